@@ -1,0 +1,1 @@
+"""Benchmarks of fusedformer beside its peers: `python -m bench --help`."""

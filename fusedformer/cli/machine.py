@@ -1,0 +1,28 @@
+"""The hardware and versions that a result was obtained on."""
+
+import importlib.util
+import platform
+import re
+from pathlib import Path
+
+import torch
+
+import fusedformer
+
+
+def describe_machine() -> dict[str, str]:
+    has_triton = importlib.util.find_spec("triton") is not None
+    return {
+        "fusedformer": fusedformer.__version__,
+        "Python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "Triton": importlib.import_module("triton").__version__ if has_triton else "not installed",
+        "GPU": torch.cuda.get_device_name() if torch.cuda.is_available() else "none",
+        "CPU": f"{_processor()} ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)",
+    }
+
+
+def _processor() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    found = cpuinfo.exists() and re.search(r"model name\s*: (.*)", cpuinfo.read_text())
+    return found[1] if found else platform.machine()

@@ -1,0 +1,76 @@
+"""How a kernel finds a tensor's elements: any strides, 64-bit offsets, and 128-bit accesses where possible."""
+
+import math
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusedformer.kernels.runtime import next_power_of_2
+
+_VECTOR, _SCALAR = tl.constexpr(8), tl.constexpr(1)
+
+
+class Strided(NamedTuple):
+    """A tensor with its strides, as a kernel argument.
+
+    Triton compiles anew for each pattern of arguments that 16 divides, and vectorises only on those. So an
+    outer stride travels as `stride / unit * 16`: 16 always divides that, and multiplying by the constant
+    `unit` in the kernel proves the alignment of a width such as 1000.
+    """
+
+    pointer: Any
+    outer_strides: Any
+    col_stride: Any
+    unit: tl.constexpr
+    width: tl.constexpr  # of the last axis
+    block: tl.constexpr  # the tile width that covers it
+
+
+def strided(tensor: Tensor | None, *, fixed_width: bool = True, vectorise: bool = True) -> Strided | None:
+    """Describe `tensor` to a kernel. Where its last axis is a length, `fixed_width` must be False."""
+    if tensor is None:
+        return None
+    *outer, col_stride = tensor.stride()
+    aligned = vectorise and math.gcd(*outer) % 8 == 0
+    factor = 2 if aligned else 16
+    width = tensor.shape[-1] if fixed_width else 0
+    return Strided(
+        tensor,
+        tuple([stride * factor for stride in outer]),
+        col_stride,
+        _VECTOR if aligned else _SCALAR,
+        tl.constexpr(width),
+        tl.constexpr(max(next_power_of_2(width), 16)),
+    )
+
+
+@triton.jit
+def offset(tensor: Strided, AXIS: tl.constexpr, index: tl.tensor) -> tl.tensor:
+    """How many elements lie before `index` along an outer axis."""
+    return tl.cast(index, tl.int64) * (tensor.outer_strides[AXIS] // 16) * tensor.unit
+
+
+@triton.jit
+def col_offset(tensor: Strided, cols: tl.tensor) -> tl.tensor:
+    return tl.cast(cols, tl.int64) * tensor.col_stride
+
+
+@triton.jit
+def load_tile(matrix: Strided, rows: tl.tensor, cols: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """`matrix[rows, cols]` for indices that broadcast to a tile; zeros where `inside` is False."""
+    return tl.load(matrix.pointer + offset(matrix, 0, rows) + col_offset(matrix, cols), inside, other=0.0)
+
+
+@triton.jit
+def store_tile(matrix: Strided, rows: tl.tensor, cols: tl.tensor, inside: tl.tensor, tile: tl.tensor) -> None:
+    """Write a tile in the matrix's dtype, unless the matrix is None."""
+    if matrix is not None:
+        tl.store(matrix.pointer + offset(matrix, 0, rows) + col_offset(matrix, cols), tile, inside)
+
+
+@triton.jit
+def rounded_to(matrix: Strided, tile: tl.tensor) -> tl.tensor:
+    """An fp32 tile as it would read back from `matrix`."""
+    return tile.to(matrix.pointer.dtype.element_ty).to(tl.float32)

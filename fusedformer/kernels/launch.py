@@ -1,0 +1,42 @@
+"""The one place where a Triton kernel is launched."""
+
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+from triton.runtime.errors import OutOfResources
+
+from fusedformer.kernels.tiles import Tile
+
+
+def launch(
+    kernel: triton.JITFunction, programs: int, tile: Tile, on: Tensor, *args: Any, **options: Any
+) -> None:
+    """Run `programs` programs on the device of the tensor `on`, in that device's current stream.
+
+    The grid has one axis, because the other two stop at 65,535.
+    """
+    if programs == 0:
+        return
+    with torch.cuda.device(on.get_device()):  # -1, for an interpreted CPU tensor, switches nothing
+        for stages in range(tile.stages, 0, -1):
+            try:
+                run_kernel(kernel, programs, args, {"num_warps": tile.warps, "num_stages": stages, **options})
+                return
+            except OutOfResources:  # a shallower pipeline needs less shared memory
+                if stages == 1:
+                    raise
+
+
+def run_kernel(
+    kernel: triton.JITFunction, programs: int, args: tuple[Any, ...], options: dict[str, Any]
+) -> None:
+    """The step that `fusedformer.testing` replaces."""
+    kernel.run(*args, grid=(programs,), warmup=False, **options)
+
+
+def dot_precision(dtype: torch.dtype) -> str:
+    """How `tl.dot` multiplies: fp32 follows torch's TF32 setting, which Triton's default would ignore."""
+    allows_tf32 = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return "tf32" if allows_tf32 and not torch.version.hip else "ieee"

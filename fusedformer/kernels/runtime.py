@@ -1,0 +1,56 @@
+"""What launchers need to know about the device, and how they allocate. Imports no Triton."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Gpu(NamedTuple):
+    arch: str  # "sm_90", "gfx942"
+    processors: int
+    shared_memory: int  # bytes that one program may use
+
+
+# Set by `fusedformer.testing` while CPU tensors stand in for a GPU's.
+simulated_gpu: Gpu | None = None
+
+
+def gpu_of(tensor: Tensor) -> Gpu:
+    """The GPU that a launch on `tensor` is planned for."""
+    if tensor.is_cuda:
+        return _query_gpu(tensor.get_device())
+    if simulated_gpu is None:
+        raise RuntimeError(
+            f"a fusedformer kernel was given {tensor.device} tensors outside ff.testing.interpret(); "
+            "a forward pass that ran inside it needs its backward pass inside it too"
+        )
+    return simulated_gpu
+
+
+@functools.cache
+def _query_gpu(index: int) -> Gpu:
+    card = torch.cuda.get_device_properties(index)
+    if torch.version.hip:
+        return Gpu(card.gcnArchName.split(":")[0], card.multi_processor_count, card.shared_memory_per_block)
+    return Gpu(f"sm_{card.major}{card.minor}", card.multi_processor_count, card.shared_memory_per_block_optin)
+
+
+def empty(shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """A contiguous buffer for a kernel to fill, on the device of `like`."""
+    return fresh(like.new_empty(shape, dtype=dtype))
+
+
+def fresh(buffer: Tensor) -> Tensor:
+    """Every uninitialised buffer passes through here, so that tests can fill it with NaN."""
+    return buffer
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def next_power_of_2(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()

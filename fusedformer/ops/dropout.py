@@ -1,0 +1,29 @@
+"""Randomness for dropout: seeds for the kernels, and masks for the torch path."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def draw_seeds(count: int, device: torch.device) -> Tensor:
+    """[count, 2] seeds from torch's generator. A kernel reads a row's first; the second keeps rows aligned."""
+    return torch.randint(2**63 - 1, (count, 2), device=device)
+
+
+def seed_for(rate: float, like: Tensor, drawn: Tensor | None = None) -> Tensor | None:
+    """One op's seed: None without dropout, else `drawn` if the caller drew several at once."""
+    if rate == 0:
+        return None
+    return draw_seeds(1, like.device) if drawn is None else drawn
+
+
+def torch_dropout(x: Tensor, rate: float) -> Tensor:
+    """`F.dropout`. On the CPU, where drawing dominates, each random int64 serves four elements."""
+    if rate == 0:
+        return x
+    threshold = round(rate * 2**16)
+    if not x.is_cpu or threshold == 2**16 or torch.compiler.is_compiling():
+        return F.dropout(x, rate)
+    words = torch.empty((x.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
+    keep = words.view(torch.int16)[: x.numel()].view(x.shape) >= threshold - 2**15
+    return x * keep * (1 / (1 - rate))

@@ -1,0 +1,59 @@
+"""Launchers as opaque torch ops, which `torch.compile` and selective checkpointing treat as one node."""
+
+import functools
+import pkgutil
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from fusedformer.kernels import runtime
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_library = torch.library.Library("fusedformer", "DEF")
+
+
+def define_op(
+    schema: str, implementation: Callable[..., Any], fake: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Register `fusedformer::<schema>`, and return it."""
+    name = _library.define(schema)
+    _library.impl(name, implementation, "CompositeExplicitAutograd")
+    _library.impl(name, fake, "Meta")
+    return getattr(torch.ops.fusedformer, name).default
+
+
+def kernel_op(schema: str, launcher: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Turn a function that allocates an op's outputs into that op.
+
+    The function alone is the op's fake. The real op then calls `launcher(outputs, *arguments)`, named as
+    "module:function" inside `fusedformer.kernels` so that Triton is imported by the first call.
+    """
+
+    @functools.cache
+    def fill() -> Callable[..., None]:
+        return pkgutil.resolve_name(f"fusedformer.kernels.{launcher}")
+
+    def register(allocate: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*arguments: Any) -> Any:
+            runtime.gpu_of(arguments[0])  # raises for a CPU tensor that outlived interpret()
+            outputs = allocate(*arguments)
+            fill()(outputs, *arguments)
+            return outputs
+
+        return define_op(schema, run, allocate)
+
+    return register
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    """Whether autograd will record a call on these. If not, ops skip their Function and save nothing."""
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def run_at_trace_time(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without its second of importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function

@@ -1,0 +1,35 @@
+"""One suite for every machine: kernels run on the GPU where there is one, and in the interpreter otherwise."""
+
+import os
+
+import pytest
+import torch
+
+import fusedformer as ff
+from tests.helpers import kernels_running
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _repeatable():
+    torch.manual_seed(0)
+    torch.backends.cuda.matmul.fp32_precision = "ieee"
+
+
+@pytest.fixture
+def launches():
+    """Forces the kernels, and fails the test unless a Triton kernel ran."""
+    with kernels_running() as launched:
+        yield launched
+    assert launched, "no kernel ran"
+
+
+@pytest.fixture(params=["kernels", "torch"])
+def backend(request):
+    """Runs the test once on each backend."""
+    if request.param == "kernels":
+        request.getfixturevalue("launches")
+    with ff.backend(request.param):
+        yield request.param
