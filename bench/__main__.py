@@ -16,9 +16,7 @@ from fusedformer.cli.machine import describe_machine
 
 
 def main(
-    names: Annotated[
-        list[str] | None, typer.Argument(help="Run the cases whose names hold any of these.")
-    ] = None,
+    names: Annotated[list[str] | None, typer.Argument(help="Run the cases whose names hold any of these.")] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Small sizes, and no compiled peers.")] = False,
     list_only: Annotated[bool, typer.Option("--list", help="Name the cases and stop.")] = False,
     out: Annotated[Path, typer.Option(help="The JSON file, rewritten after each case.")] = Path("bench.json"),
@@ -43,9 +41,7 @@ def main(
         results.append(report.summarise(case, measure(case, setting)))
         console.print(report.table(results[-1]))
         out.write_text(json.dumps({"machine": machine, "quick": quick, "cases": results}, indent=1) + "\n")
-    if any(
-        entry["unable"] for r in results for name, entry in r["contenders"].items() if name.startswith(OURS)
-    ):
+    if any(entry["unable"] for r in results for name, entry in r["contenders"].items() if name.startswith(OURS)):
         raise typer.Exit(1)
 
 

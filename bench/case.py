@@ -60,7 +60,7 @@ class Case:
 
 
 def forward_backward(
-    functions: Mapping[str, Callable[..., Tensor]],
+    functions: Mapping[str, Any],
     make_inputs: Callable[[], Sequence[Any]],
     scope: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
 ) -> dict[str, Callable[[], Step]]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -33,6 +34,7 @@ def peak_memory(step: Callable[[], Any], device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         step()
         return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler reports each start and stop
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         step()
     results: Any = profiler.profiler
@@ -53,9 +55,7 @@ def _seconds_per_call(step: Callable[[], Any], calls: int, setting: Setting) -> 
 
 def _time_interleaved(steps: dict[str, Callable[[], Any]], setting: Setting) -> dict[str, list[float]]:
     rounds, seconds_per_round = (3, 0.01) if setting.quick else (9, 0.03 if setting.on_gpu else 0.1)
-    calls = {
-        name: 1 + int(seconds_per_round / _seconds_per_call(step, 1, setting)) for name, step in steps.items()
-    }
+    calls = {name: 1 + int(seconds_per_round / _seconds_per_call(step, 1, setting)) for name, step in steps.items()}
     samples: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(rounds):
         for name, step in steps.items():

@@ -45,4 +45,4 @@ def cases(setting: Setting) -> Iterator[Case]:
     )
     for rows, width in sizes:
         yield _case(setting, rows, width, 0.1)
-    yield _case(setting, *sizes[-1], 0.0)
+    yield _case(setting, rows, width, 0.0)

@@ -10,9 +10,7 @@ from triton.runtime.errors import OutOfResources
 from fusedformer.kernels.tiles import Tile
 
 
-def launch(
-    kernel: triton.JITFunction, programs: int, tile: Tile, on: Tensor, *args: Any, **options: Any
-) -> None:
+def launch(kernel: triton.JITFunction, programs: int, tile: Tile, on: Tensor, *args: Any, **options: Any) -> None:
     """Run `programs` programs on the device of the tensor `on`, in that device's current stream.
 
     The grid has one axis, because the other two stop at 65,535.
@@ -29,9 +27,7 @@ def launch(
                     raise
 
 
-def run_kernel(
-    kernel: triton.JITFunction, programs: int, args: tuple[Any, ...], options: dict[str, Any]
-) -> None:
+def run_kernel(kernel: triton.JITFunction, programs: int, args: tuple[Any, ...], options: dict[str, Any]) -> None:
     """The step that `fusedformer.testing` replaces."""
     kernel.run(*args, grid=(programs,), warmup=False, **options)
 

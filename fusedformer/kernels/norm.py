@@ -186,9 +186,7 @@ def norm_backward(
         grad, weighted = standard, standard
         for first_col in range(0, WIDTH, COLS):
             cols, inside = _columns(rows, row_count, first_col, WIDTH, COLS)
-            standard, grad, weighted = _load_for_backward(
-                summed, grad_out, norm, rstd, rows, row_count, cols, inside
-            )
+            standard, grad, weighted = _load_for_backward(summed, grad_out, norm, rstd, rows, row_count, cols, inside)
             along_row += tl.sum(weighted * standard, 1) / WIDTH
             if norm.mean is not None:
                 along_ones += tl.sum(weighted, 1) / WIDTH

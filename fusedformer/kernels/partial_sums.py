@@ -11,12 +11,7 @@ from fusedformer.kernels.launch import launch
 
 @triton.jit
 def _sum_columns(
-    partials: tl.tensor,
-    total: tl.tensor,
-    count: tl.tensor,
-    cols: tl.tensor,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
+    partials: tl.tensor, total: tl.tensor, count: tl.tensor, cols: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr
 ) -> None:
     if total is not None:
         running = tl.zeros((ROWS, cols.shape[0]), tl.float32)

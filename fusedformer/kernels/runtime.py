@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,7 +32,7 @@ def gpu_of(tensor: Tensor) -> Gpu:
 
 @functools.cache
 def _query_gpu(index: int) -> Gpu:
-    card = torch.cuda.get_device_properties(index)
+    card: Any = torch.cuda.get_device_properties(index)
     if torch.version.hip:
         return Gpu(card.gcnArchName.split(":")[0], card.multi_processor_count, card.shared_memory_per_block)
     return Gpu(f"sm_{card.major}{card.minor}", card.multi_processor_count, card.shared_memory_per_block_optin)

@@ -108,9 +108,7 @@ def _check_recomputation(op: str, tensor: Tensor) -> None:
         return
     number = node._sequence_nr()
     then = next((entry for entry in _history if number < entry.until), None)
-    if then and _wants_kernels(tensor, then.forced, then.simulated) != _wants_kernels(
-        tensor, _forced, _is_simulated()
-    ):
+    if then and _wants_kernels(tensor, then.forced, then.simulated) != _wants_kernels(tensor, _forced, _is_simulated()):
         raise RuntimeError(
             f"{op}: a checkpointed forward pass is being recomputed under the other backend, which would draw "
             "other dropout masks; call backward inside the same ff.backend() or interpret() block"

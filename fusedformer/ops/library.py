@@ -15,9 +15,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _library = torch.library.Library("fusedformer", "DEF")
 
 
-def define_op(
-    schema: str, implementation: Callable[..., Any], fake: Callable[..., Any]
-) -> Callable[..., Any]:
+def define_op(schema: str, implementation: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
     """Register `fusedformer::<schema>`, and return it."""
     name = _library.define(schema)
     _library.impl(name, implementation, "CompositeExplicitAutograd")

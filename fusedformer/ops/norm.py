@@ -94,14 +94,7 @@ class AddNorm(torch.autograd.Function):
         grad_x, grad_residual, grad_weight, grad_bias = _backward_op(
             grad_out, grad_sum, summed, weight, mean, rstd, seed, ctx.dropout_p, *dtypes
         )
-        return (
-            grad_x,
-            grad_x if one_gradient_serves_both else grad_residual,
-            grad_weight,
-            grad_bias,
-            None,
-            None,
-        )
+        return (grad_x, grad_x if one_gradient_serves_both else grad_residual, grad_weight, grad_bias, None, None)
 
 
 def _torch_add_norm(
@@ -159,9 +152,7 @@ def _checked_add_norm(
     op = _op_name(centred)
     check_rows(op, "x", x)
     # fp32 activations also meet 16-bit residuals and parameters, under autocast or in a half-precision model.
-    dtypes = (
-        (x.dtype, torch.float16, torch.bfloat16) if x.dtype == torch.float32 else (x.dtype, torch.float32)
-    )
+    dtypes = (x.dtype, torch.float16, torch.bfloat16) if x.dtype == torch.float32 else (x.dtype, torch.float32)
     if residual is not None:
         check_tensor(op, "residual", residual, dtypes=dtypes, shape=x.shape, device=x.device)
     for name, parameter in (("weight", weight), ("bias", bias)):

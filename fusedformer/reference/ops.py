@@ -170,9 +170,7 @@ def varlen_attention(
 ) -> Any:
     """Attention on one sequence at a time. `keep` is [B, H, max_seqlen_q, max_seqlen_k]."""
     outs, lses = [], []
-    spans = zip(
-        itertools.pairwise(cu_seqlens_q.tolist()), itertools.pairwise(cu_seqlens_k.tolist()), strict=True
-    )
+    spans = zip(itertools.pairwise(cu_seqlens_q.tolist()), itertools.pairwise(cu_seqlens_k.tolist()), strict=True)
     for index, ((q_start, q_end), (k_start, k_end)) in enumerate(spans):
         rows = q[q_start:q_end], k[k_start:k_end], v[k_start:k_end]
         kept = None if keep is None else keep[index, :, : q_end - q_start, : k_end - k_start]

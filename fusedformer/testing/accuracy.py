@@ -20,9 +20,7 @@ class Error(NamedTuple):
         return self.error <= self.allowed  # False for NaN
 
 
-def measure_errors(
-    ours: Callable[..., Any], reference: Callable[..., Any], inputs: Mapping[str, Any]
-) -> list[Error]:
+def measure_errors(ours: Callable[..., Any], reference: Callable[..., Any], inputs: Mapping[str, Any]) -> list[Error]:
     """Compare `ours(**inputs)` with `reference` in fp64: every output, and every trainable input's gradient.
 
     An error may be 2x that of `reference` in the inputs' own dtypes (3x for a gradient), plus
@@ -37,8 +35,7 @@ def measure_errors(
     for name, value in actual.items():
         if (value.shape, value.dtype) != (plain[name].shape, plain[name].dtype):
             raise AssertionError(
-                f"{name} is {value.dtype} {list(value.shape)}, "
-                f"expected {plain[name].dtype} {list(plain[name].shape)}"
+                f"{name} is {value.dtype} {list(value.shape)}, expected {plain[name].dtype} {list(plain[name].shape)}"
             )
         scale = _largest(exact[name].nan_to_num(posinf=0, neginf=0))
         floor = (2 if value.element_size() == 2 else 32) * torch.finfo(value.dtype).eps * scale + 2e-5
@@ -47,22 +44,16 @@ def measure_errors(
     return errors
 
 
-def assert_accurate(
-    ours: Callable[..., Any], reference: Callable[..., Any], inputs: Mapping[str, Any]
-) -> None:
+def assert_accurate(ours: Callable[..., Any], reference: Callable[..., Any], inputs: Mapping[str, Any]) -> None:
     """Raise AssertionError unless every result of `measure_errors` passes."""
     failed = [error for error in measure_errors(ours, reference, inputs) if not error.passed]
     if failed:
         raise AssertionError(
-            "; ".join(
-                f"{name} is off by {error:.3g}, allowed {allowed:.3g}" for name, error, allowed in failed
-            )
+            "; ".join(f"{name} is off by {error:.3g}, allowed {allowed:.3g}" for name, error, allowed in failed)
         )
 
 
-def _evaluate(
-    function: Callable[..., Any], inputs: Mapping[str, Any], in_fp64: bool = False
-) -> dict[str, Tensor]:
+def _evaluate(function: Callable[..., Any], inputs: Mapping[str, Any], in_fp64: bool = False) -> dict[str, Tensor]:
     """Outputs and gradients by name, from leaves of this call's own that keep the inputs' strides."""
     leaves = dict(inputs)
     for name, value in inputs.items():
@@ -73,9 +64,7 @@ def _evaluate(
     outputs = [result] if isinstance(result, Tensor) else list(result)
     results = {f"output {index}": output.detach() for index, output in enumerate(outputs)}
 
-    trainable = {
-        name: leaf for name, leaf in leaves.items() if isinstance(leaf, Tensor) and leaf.requires_grad
-    }
+    trainable = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, Tensor) and leaf.requires_grad}
     if trainable:
         outputs = [output for output in outputs if output.requires_grad]
         upstream = [_upstream_gradient(output, index) for index, output in enumerate(outputs)]

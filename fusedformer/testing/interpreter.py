@@ -74,9 +74,7 @@ class _Builder(InterpreterBuilder):
             other = self.cast_impl(TensorHandle(np.full(pointers.data.shape, np.nan), tl.float64), dtype)
         return super().create_masked_load(pointers, mask, other, *rest)
 
-    def create_masked_store(
-        self, pointers: TensorHandle, values: TensorHandle, mask: TensorHandle, *rest: Any
-    ) -> None:
+    def create_masked_store(self, pointers: TensorHandle, values: TensorHandle, mask: TensorHandle, *rest: Any) -> None:
         self.memory.store(_active_addresses(pointers, mask))
         super().create_masked_store(pointers, values, mask, *rest)
 

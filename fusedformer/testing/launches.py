@@ -58,9 +58,7 @@ def interpret(arch: str = "sm_90") -> Iterator[list[Launch]]:
 
     def run(kernel: Any, programs: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         memory = interpreter.run(kernel, programs, args, kwargs)
-        launches.append(
-            Launch(kernel.__name__, programs, memory.bytes_read, memory.bytes_written, memory.flops)
-        )
+        launches.append(Launch(kernel.__name__, programs, memory.bytes_read, memory.bytes_written, memory.flops))
 
     with simulating(GPUS[arch]), _launching_with(run), _nan_in_fresh_buffers():
         yield launches

@@ -57,9 +57,7 @@ class CompiledLaunch:
     @functools.cached_property
     def _instructions(self) -> list[tuple[int, str, str]]:
         listing = self._run_tool("cuobjdump", "cubin", "-sass")
-        return [
-            (int(address, 16), name, operands) for address, name, operands in _INSTRUCTION.findall(listing)
-        ]
+        return [(int(address, 16), name, operands) for address, name, operands in _INSTRUCTION.findall(listing)]
 
     def _resource(self, name: str) -> int:
         return int(re.findall(rf"{name}:(\d+)", self._run_tool("cuobjdump", "cubin", "-res-usage"))[0])
