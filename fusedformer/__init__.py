@@ -4,16 +4,38 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from fusedformer.ops.attn.cached import decode_attention
+from fusedformer.ops.attn.packed import varlen_attention
+from fusedformer.ops.attn.padded import attention
+from fusedformer.ops.attn.torch_signature import scaled_dot_product_attention
 from fusedformer.ops.backends import backend
+from fusedformer.ops.beams import beam_step
+from fusedformer.ops.ffn import feed_forward
+from fusedformer.ops.loss import cross_entropy, linear_cross_entropy
 from fusedformer.ops.norm import add_layer_norm, add_rms_norm
 
 if TYPE_CHECKING:
-    from fusedformer import reference, testing
+    from fusedformer import optim, reference, testing
 
 __version__ = "0.1.0"
-__all__ = ["add_layer_norm", "add_rms_norm", "backend", "reference", "testing"]
+__all__ = [
+    "add_layer_norm",
+    "add_rms_norm",
+    "attention",
+    "backend",
+    "beam_step",
+    "cross_entropy",
+    "decode_attention",
+    "feed_forward",
+    "linear_cross_entropy",
+    "optim",
+    "reference",
+    "scaled_dot_product_attention",
+    "testing",
+    "varlen_attention",
+]
 
-_LAZY_MODULES = ("reference", "testing")
+_LAZY_MODULES = ("optim", "reference", "testing")
 
 
 def __getattr__(name: str) -> ModuleType:

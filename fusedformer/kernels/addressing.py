@@ -46,6 +46,11 @@ def strided(tensor: Tensor | None, *, fixed_width: bool = True, vectorise: bool 
     )
 
 
+def contiguous(tensor: Tensor | None) -> Tensor | None:
+    """For small operands, which kernels index without strides."""
+    return None if tensor is None else tensor.contiguous()
+
+
 @triton.jit
 def offset(tensor: Strided, AXIS: tl.constexpr, index: tl.tensor) -> tl.tensor:
     """How many elements lie before `index` along an outer axis."""

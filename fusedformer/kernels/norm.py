@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedformer.kernels import runtime, tiles
-from fusedformer.kernels.addressing import Strided, load_tile, store_tile, strided
+from fusedformer.kernels.addressing import Strided, contiguous, load_tile, store_tile, strided
 from fusedformer.kernels.dropout import Dropout, drop, dropout_for, keep_mask
 from fusedformer.kernels.launch import launch
 from fusedformer.kernels.partial_sums import PartialSums
@@ -219,10 +219,6 @@ def _rows(tensor: Tensor | None) -> Strided | None:
     return None if tensor is None else strided(tensor.reshape(-1, tensor.shape[-1]))
 
 
-def _contiguous(vector: Tensor | None) -> Tensor | None:
-    return None if vector is None else vector.contiguous()
-
-
 def forward(
     outputs: tuple[Tensor, Tensor | None, Tensor | None, Tensor],
     x: Tensor,
@@ -239,7 +235,7 @@ def forward(
     launch(
         norm_forward, runtime.ceil_div(len(rstd), tile.rows), tile, x,
         _rows(x), _rows(residual), _rows(out), _rows(summed), len(rstd), eps,
-        Norm(_contiguous(weight), _contiguous(bias), mean, rstd), dropout_for(dropout_p, seed),
+        Norm(contiguous(weight), contiguous(bias), mean, rstd), dropout_for(dropout_p, seed),
         tile.rows, tile.cols,
     )  # fmt: skip
 
@@ -264,6 +260,6 @@ def backward(
         norm_backward, programs, tile, summed,
         _rows(summed), _rows(grad_out), _rows(grad_summed), _rows(grad_x), _rows(grad_residual),
         partials.first, partials.second, len(rstd),
-        Norm(_contiguous(weight), None, mean, rstd), dropout_for(dropout_p, seed), tile.rows, tile.cols,
+        Norm(contiguous(weight), None, mean, rstd), dropout_for(dropout_p, seed), tile.rows, tile.cols,
     )  # fmt: skip
     partials.finish()

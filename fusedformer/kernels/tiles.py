@@ -91,17 +91,20 @@ _MEDIUM_ATTENTION = {
     "attention_forward": (Tile(64, 64, 4, 3), Tile(64, 32, 4, 3), Tile(32, 32, 4, 2)),
     "attention_backward_queries": (Tile(64, 64, 4, 3), Tile(64, 32, 4, 3), Tile(32, 32, 8, 2)),
     "attention_backward_keys": (Tile(32, 64, 4, 3), Tile(16, 64, 4, 3), Tile(16, 32, 8, 2)),
+    "attention_backward_bias": (Tile(64, 64, 4), Tile(64, 64, 8), Tile(32, 32, 8)),
+    "attention_decode": (Tile(16, 64, 4, 3), Tile(16, 64, 4, 2), Tile(16, 32, 4, 2)),
 }
 _SMALL_ATTENTION = (Tile(32, 32, 2), Tile(32, 32, 4), Tile(16, 32, 8))
 _FP32_ATTENTION = (Tile(32, 32, 4), Tile(32, 32, 8), Tile(16, 32, 8))
 
 
 def for_attention(kernel: str, gpu: Gpu, element_size: int, head_size: int, plain: bool) -> Tile:
-    """`plain` means no dropout, mask, bias or soft cap. The short, bias and decode kernels use small tiles."""
+    """`plain` means no dropout, mask, bias or soft cap. The short kernels use the small tiles."""
     if kernel in _overrides:
         return _overrides[kernel]
     head_class = (head_size > 64) + (head_size > 128)
     if element_size == 4:
         return _FP32_ATTENTION[head_class]
-    table = _LARGE_ATTENTION if plain and gpu.shared_memory > 128 * 1024 else _MEDIUM_ATTENTION
-    return table.get(kernel, _SMALL_ATTENTION)[head_class]
+    if plain and gpu.shared_memory > 128 * 1024:
+        return _LARGE_ATTENTION.get(kernel, _SMALL_ATTENTION)[head_class]
+    return _MEDIUM_ATTENTION.get(kernel, _SMALL_ATTENTION)[head_class]

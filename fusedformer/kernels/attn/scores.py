@@ -1,0 +1,135 @@
+"""Scores and their visibility, for every attention kernel: per element, and per tile for skipping."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from fusedformer.kernels.activations import tanh
+from fusedformer.kernels.addressing import Strided, col_offset, offset
+from fusedformer.kernels.attn.sequences import Span, Tensors, rows_inside
+from fusedformer.kernels.dropout import keep_mask
+
+
+class Scoring(NamedTuple):
+    """How q k^T becomes weights. An absent feature is None."""
+
+    scale: Any
+    precision: tl.constexpr
+    bottom_right: tl.constexpr
+    left: Any
+    right: Any
+    softcap: Any
+    key_mask: Any = None  # contiguous [B, Lk]
+    mask: Any = None  # [B, H, Lq, Lk], by strides of 0 where it broadcasts
+    bias: Any = None
+    dropout: Any = None
+
+
+class Head(NamedTuple):
+    """One query head of one sequence."""
+
+    queries: Any
+    keys: Any
+    index: Any
+
+
+@triton.jit
+def product(a: tl.tensor, b: tl.tensor, scoring: Scoring, accumulator: tl.tensor = None) -> tl.tensor:
+    """accumulator + a @ b in fp32, with `a` first rounded to the dtype of `b`."""
+    PRECISION: tl.constexpr = scoring.precision
+    return tl.dot(a.to(b.dtype), b, accumulator, input_precision=PRECISION)
+
+
+@triton.jit
+def diagonal(head: Head, scoring: Scoring) -> tl.tensor:
+    """The key at query 0's own position."""
+    key = tl.cast(0, tl.int32)
+    if scoring.bottom_right:
+        key = head.keys.length - head.queries.length
+    return key
+
+
+@triton.jit
+def visible_keys(keys: Span, first: tl.tensor, scoring: Scoring, KEYS: tl.constexpr, EDGE: tl.constexpr) -> tl.tensor:
+    """Which of KEYS keys exist and pass the key mask. Away from an EDGE they all exist."""
+    visible = tl.full((KEYS,), True, tl.int1)
+    if EDGE:
+        visible = rows_inside(keys, first, KEYS)
+    if scoring.key_mask is not None:
+        row = scoring.key_mask + tl.cast(keys.index, tl.int64) * keys.axis_length
+        visible = tl.load(row + first + tl.arange(0, KEYS), visible, other=0) != 0
+    return visible
+
+
+@triton.jit
+def in_window(rows: tl.tensor, cols: tl.tensor, head: Head, scoring: Scoring) -> tl.tensor:
+    own_position = rows + diagonal(head, scoring)
+    visible = rows >= 0
+    if scoring.left is not None:
+        visible = visible & (cols >= own_position - scoring.left)
+    if scoring.right is not None:
+        visible = visible & (cols <= own_position + scoring.right)
+    return visible
+
+
+@triton.jit
+def _load_pairs(tensor: Strided, rows: tl.tensor, cols: tl.tensor, head: Head) -> tl.tensor:
+    """A tile of the mask or the bias."""
+    plane = tensor.pointer + (offset(tensor, 0, head.queries.index) + offset(tensor, 1, head.index))
+    key_count = head.keys.length // tensor.unit * tensor.unit  # unchanged, but now known to hold whole vectors
+    inside = (rows < head.queries.length) & (cols < key_count)
+    return tl.load(plane + offset(tensor, 2, rows) + col_offset(tensor, cols), inside, other=0)
+
+
+@triton.jit
+def score_unit(scoring: Scoring) -> tl.tensor:
+    """What `score` leaves its result to be multiplied by: where it can, the scale is folded into the exponent."""
+    unit = tl.cast(1.0, tl.float32)
+    if scoring.softcap is None and scoring.bias is None:
+        unit = tl.cast(scoring.scale, tl.float32)
+    return unit
+
+
+@triton.jit
+def score(
+    products: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    key_is_visible: tl.tensor,
+    head: Head,
+    scoring: Scoring,
+    EDGE: tl.constexpr,
+) -> tuple:
+    """A tile's scores, -inf where hidden, and the soft cap's derivative.
+
+    `rows` (queries), `cols` (keys) and `key_is_visible` broadcast to the tile, which may lie either way round.
+    Only a tile at an EDGE can cross the window's border or the sequence's end.
+    """
+    scores = products
+    slope = 1.0
+    if scoring.softcap is not None:
+        squashed = tanh(products * (scoring.scale / scoring.softcap))
+        scores = squashed * scoring.softcap
+        slope = 1 - squashed * squashed
+    elif scoring.bias is not None:
+        scores = products * scoring.scale
+    if scoring.bias is not None:
+        scores += _load_pairs(scoring.bias, rows, cols, head).to(tl.float32)
+
+    visible = tl.full(products.shape, True, tl.int1)
+    if EDGE or scoring.key_mask is not None:
+        visible = visible & key_is_visible
+    if EDGE:
+        visible = visible & in_window(rows, cols, head, scoring)
+    if scoring.mask is not None:
+        visible = visible & (_load_pairs(scoring.mask, rows, cols, head) != 0)
+    return tl.where(visible, scores, -float("inf")), slope
+
+
+@triton.jit
+def kept_weights(
+    t: Tensors, head: Head, rows: tl.tensor, first_key: tl.tensor, scoring: Scoring, KEYS: tl.constexpr
+) -> tl.tensor:
+    """The [rows, KEYS] dropout mask. It depends on places within the sequence, so packing does not change it."""
+    return keep_mask(scoring.dropout, head.queries.index * t.heads + head.index, rows, first_key, KEYS, True)

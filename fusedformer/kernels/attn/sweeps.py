@@ -1,0 +1,124 @@
+"""Loops over the tiles that a held tile can see. Hidden tiles are skipped; only edge tiles pay for masking.
+
+A step is a jit function `(state, held, t, head, first, scoring, STEP, EDGE) -> state`.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from fusedformer.kernels.attn.scores import Head, Scoring, diagonal, visible_keys
+from fusedformer.kernels.attn.sequences import Span, Tensors
+
+_TILES_PER_SCAN = tl.constexpr(16)
+
+
+@triton.jit
+def _reach(
+    position: tl.tensor, before: Any, after: Any, length: tl.tensor, HELD: tl.constexpr, STEP: tl.constexpr
+) -> tuple:
+    """For HELD positions that each see `before` back and `after` ahead: (start, inner start, inner end, end).
+
+    Some of them see into [start, end); all of them see all of the inner range. Only `end` may split a tile.
+    """
+    start, inner_start = tl.cast(0, tl.int32), tl.cast(0, tl.int32)
+    inner_end, end = length, length
+    if before is not None:
+        start = tl.maximum(position - before, 0) // STEP * STEP
+        inner_start = tl.cdiv(tl.maximum(position + HELD - 1 - before, 0), STEP) * STEP
+    if after is not None:
+        inner_end = tl.minimum(tl.maximum(position + after + 1, 0), length)
+        end = tl.minimum(position + HELD + after, length)
+    return start, inner_start, tl.maximum(inner_end // STEP * STEP, inner_start), end
+
+
+@triton.jit
+def _steps(
+    step: tl.constexpr,
+    state: tuple,
+    held: tuple,
+    t: Tensors,
+    head: Head,
+    scoring: Scoring,
+    bounds: tuple,
+    STEP: tl.constexpr,
+    LOW_EDGE: tl.constexpr,
+    HIGH_EDGE: tl.constexpr,
+    ALL_EDGE: tl.constexpr,
+) -> tuple:
+    start, inner_start, inner_end, end = bounds
+    if ALL_EDGE:  # for a few tiles, one loop beats three
+        for first in range(start, end, STEP):
+            state = step(state, held, t, head, tl.multiple_of(first, STEP), scoring, STEP, True)
+    else:
+        if LOW_EDGE:
+            for first in range(start, tl.minimum(inner_start, end), STEP):
+                state = step(state, held, t, head, tl.multiple_of(first, STEP), scoring, STEP, True)
+        for first in range(tl.maximum(start, inner_start), tl.minimum(inner_end, end), STEP):
+            state = step(state, held, t, head, tl.multiple_of(first, STEP), scoring, STEP, False)
+        if HIGH_EDGE:
+            for first in range(tl.maximum(start, inner_end), end, STEP):
+                state = step(state, held, t, head, tl.multiple_of(first, STEP), scoring, STEP, True)
+    return state
+
+
+@triton.jit
+def _next_visible_run(keys: Span, start: tl.tensor, scoring: Scoring, KEYS: tl.constexpr) -> tuple:
+    """The next run of tiles that each hold a key that passes the key mask; empty if none is near."""
+    visible = visible_keys(keys, start, scoring, _TILES_PER_SCAN * KEYS, True)
+    alive = tl.max(tl.reshape(visible, (_TILES_PER_SCAN, KEYS)).to(tl.int32), 1) != 0
+    tiles = tl.arange(0, _TILES_PER_SCAN)
+    first = tl.min(tl.where(alive, tiles, _TILES_PER_SCAN))
+    beyond = tl.min(tl.where(alive | (tiles < first), _TILES_PER_SCAN, tiles))
+    return start + first * KEYS, start + beyond * KEYS
+
+
+@triton.jit
+def sweep_keys(
+    step: tl.constexpr,
+    state: tuple,
+    held: tuple,
+    t: Tensors,
+    head: Head,
+    first_row: tl.tensor,
+    scoring: Scoring,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    SHORT: tl.constexpr,
+) -> tuple:
+    """Step through the key tiles that ROWS queries can see."""
+    position = first_row + diagonal(head, scoring)
+    start, inner_start, inner_end, end = _reach(position, scoring.left, scoring.right, head.keys.length, ROWS, KEYS)
+    LOW_EDGE: tl.constexpr = scoring.left is not None
+    if scoring.key_mask is None:
+        bounds = start, inner_start, inner_end, end
+        state = _steps(step, state, held, t, head, scoring, bounds, KEYS, LOW_EDGE, True, SHORT)
+    else:
+        # Whole runs are skipped or swept, because a test inside the loop would stop its loads being pipelined.
+        while start < end:
+            run_start, start = _next_visible_run(head.keys, start, scoring, KEYS)
+            bounds = run_start, inner_start, inner_end, tl.minimum(start, end)
+            state = _steps(step, state, held, t, head, scoring, bounds, KEYS, LOW_EDGE, True, SHORT)
+    return state
+
+
+@triton.jit
+def sweep_queries(
+    step: tl.constexpr,
+    state: tuple,
+    held: tuple,
+    t: Tensors,
+    head: Head,
+    first_key: tl.tensor,
+    scoring: Scoring,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    SHORT: tl.constexpr,
+) -> tuple:
+    """Step through the query tiles that can see KEYS keys. Rows past the end load as zeros, and need no edge."""
+    length = tl.cdiv(head.queries.length, ROWS) * ROWS
+    bounds = _reach(first_key - diagonal(head, scoring), scoring.right, scoring.left, length, KEYS, ROWS)
+    return _steps(
+        step, state, held, t, head, scoring, bounds, ROWS, scoring.right is not None, scoring.left is not None, SHORT
+    )

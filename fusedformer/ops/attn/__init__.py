@@ -1,0 +1,1 @@
+"""Attention: padded, packed and cached entry points over one Function and one torch path."""

@@ -1,0 +1,87 @@
+"""The checks that every attention entry point shares."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fusedformer.kernels.attn.call import Options
+from fusedformer.ops.backends import KERNEL_DTYPES
+from fusedformer.ops.checks import check_choice, check_probability, check_tensor
+
+Window = tuple[int | None, int | None]
+_WIDEST_WINDOW = 2**30  # keeps a position plus a window within 32 bits
+
+
+def check_operands(op: str, q: Tensor, k: Tensor, v: Tensor, key_shape: tuple[int | str, ...]) -> None:
+    """Check `k` and `v` against a checked `q`. Heads are axis 1 in every layout."""
+    check_tensor(op, "k", k, dtypes=(q.dtype,), shape=key_shape, device=q.device)
+    check_tensor(op, "v", v, dtypes=(q.dtype,), shape=(*k.shape[:-1], "Dv"), device=q.device)
+    if k.shape[1] == 0 or q.shape[1] == 0 or q.shape[1] % k.shape[1]:
+        raise ValueError(f"{op}: key has {k.shape[1]} heads, which does not divide the query's {q.shape[1]}")
+    for name, tensor in (("q", q), ("v", v)):
+        if tensor.shape[-1] == 0:
+            raise ValueError(f"{op}: {name} has a head size of 0")
+
+
+def per_pair(op: str, name: str, tensor: Tensor | None, q: Tensor, key_count: int) -> Tensor | None:
+    """Check that the mask or the bias broadcasts to [B, H, Lq, Lk], and give it four axes."""
+    if tensor is None:
+        return None
+    check_tensor(
+        op, name, tensor, dtypes=(torch.bool,) if name == "mask" else (q.dtype, *KERNEL_DTYPES), device=q.device
+    )
+    full = (*q.shape[:3], key_count)
+    shape = (1,) * (4 - tensor.dim()) + tuple(tensor.shape)
+    if len(shape) > 4 or any(size != 1 and size != whole for size, whole in zip(shape, full, strict=True)):
+        raise ValueError(f"{op}: {name} has shape {list(tensor.shape)}, which does not broadcast to {list(full)}")
+    return tensor if tensor.dim() == 4 else tensor.view(shape)
+
+
+def resolve_options(
+    op: str,
+    q: Tensor,
+    k: Tensor,
+    *,
+    aligned: bool,
+    causal: bool | str,
+    window: Window | None,
+    softcap: float | None,
+    scale: float | None,
+    dropout_p: float = 0.0,
+    longest: tuple[int, int] = (0, 0),
+) -> tuple[Tensor, Options]:
+    """Check the options, and give them in the kernels' terms. `aligned` says that Lq equals Lk.
+
+    The kernels find the largest score before scaling, so a scale that is not positive moves into `q`.
+    """
+    check_choice(op, "causal", causal, (False, True, "top_left", "bottom_right"))
+    if not aligned and not isinstance(causal, str) and (causal or window is not None):
+        same = "one offsets tensor for queries and keys" if q.dim() == 3 else "as many queries as keys"
+        raise ValueError(
+            f"{op}: {'causal=True' if causal else 'window'} needs {same}; "
+            "otherwise name the alignment, with causal='top_left' or causal='bottom_right'"
+        )
+    left = right = None
+    if window is not None:
+        if not (isinstance(window, tuple | list) and len(window) == 2 and all(map(_is_reach, window))):
+            raise ValueError(f"{op}: window must be (left, right), each None or an integer from 0, not {window!r}")
+        left, right = (None if reach is None else min(reach, _WIDEST_WINDOW) for reach in window)
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ValueError(f"{op}: softcap must be positive and finite, not {softcap}")
+    check_probability(op, "dropout_p", dropout_p)
+    if scale is None:
+        scale = q.shape[-1] ** -0.5
+    elif not -math.inf < scale < math.inf:
+        raise ValueError(f"{op}: scale must be finite, not {scale}")
+    elif scale <= 0:
+        q, scale = (-q, -scale) if scale else (q * 0, 1.0)
+    softcap = None if softcap is None else float(softcap)
+    bottom_right = causal == "bottom_right"
+    return q, Options(
+        float(scale), k.shape[1], left, 0 if causal else right, bottom_right, softcap, float(dropout_p), *longest
+    )
+
+
+def _is_reach(value: object) -> bool:
+    return value is None or (isinstance(value, int) and value >= 0)

@@ -1,0 +1,102 @@
+"""Attention of a few new queries to a preallocated cache, for generation."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedformer.kernels.attn.call import Options
+from fusedformer.ops.attn.arguments import Window, check_operands, resolve_options
+from fusedformer.ops.attn.function import OPTIONS_SCHEMA, empty_like_heads, runs_kernels
+from fusedformer.ops.attn.torch_padded import masked_attention
+from fusedformer.ops.checks import check_tensor, check_values
+from fusedformer.ops.library import kernel_op, needs_gradient
+from fusedformer.ops.precision import autocast_inputs
+
+_OP = "decode_attention"
+_INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+@kernel_op(
+    f"attention_decode(Tensor q, Tensor k, Tensor v, Tensor lengths, Tensor? ancestors, {OPTIONS_SCHEMA}) -> Tensor",
+    launcher="attn.decode:forward",
+)
+def decode_op(q: Tensor, _k: Tensor, v: Tensor, *_rest: Any) -> Tensor:
+    return empty_like_heads(q, v.shape[-1])
+
+
+def follow_ancestors(cache: Tensor, ancestors: Tensor) -> Tensor:
+    """The [B, Hkv, L, D] keys or values that a [B, L] table selects."""
+    positions = torch.arange(ancestors.shape[1], device=cache.device)
+    return cache.transpose(1, 2)[ancestors, positions].transpose(1, 2)
+
+
+def _torch_decode(
+    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, ancestors: Tensor | None, options: Options
+) -> Tensor:
+    longest = k.shape[2]
+    if q.is_cpu and len(lengths) and not torch.compiler.is_compiling():
+        longest = int(lengths.max())
+    used = torch.arange(longest, device=q.device) < lengths[:, None]
+    k, v = k[:, :, :longest], v[:, :, :longest]
+    if ancestors is not None:
+        k, v = (follow_ancestors(cache, ancestors[:, :longest] * used) for cache in (k, v))
+    k, v = (torch.where(used[:, None, :, None], cache, 0) for cache in (k, v))
+    gap = lengths.view(-1, 1, 1, 1) - q.shape[2]
+    return masked_attention(q, k, v, used[:, None, None, :], None, gap, options, return_lse=False)[0]
+
+
+def decode_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    lengths: Tensor,
+    *,
+    ancestors: Tensor | None = None,
+    causal: bool = True,
+    window: Window | None = None,
+    softcap: float | None = None,
+    scale: float | None = None,
+) -> Tensor:
+    """Attention to the used part of a cache, with no host read and no gradient.
+
+    Args:
+        q: [B, H, Lq, D], a few queries per sequence.
+        k, v: the cache, [rows, Hkv, capacity, D] and [rows, Hkv, capacity, Dv]. Unused slots may hold anything.
+        lengths: [B] integers, the used slots of each sequence, the new tokens' included.
+        ancestors: [B, capacity] integers. Sequence b finds position j in cache row `ancestors[b, j]`, so beam
+            search reorders this table and never the cache. By default sequence b owns row b.
+        causal: the queries are the last Lq positions, and each sees none after itself. False, for
+            cross-attention, shows every used slot.
+    """
+    q, k, v = autocast_inputs(q, k, v)
+    check_tensor(_OP, "q", q, shape=("B", "H", "Lq", "D"))
+    check_operands(_OP, q, k, v, (q.shape[0] if ancestors is None else "rows", "Hkv", "capacity", q.shape[3]))
+    check_tensor(_OP, "lengths", lengths, dtypes=_INDEX_DTYPES, shape=q.shape[:1], device=q.device)
+    if ancestors is not None:
+        check_tensor(_OP, "ancestors", ancestors, dtypes=_INDEX_DTYPES, shape=(q.shape[0], k.shape[2]), device=q.device)
+    if needs_gradient(q, k, v):
+        raise RuntimeError(f"{_OP}: q, k or v requires a gradient, which it has none of; call it under torch.no_grad()")
+    if window is not None and not causal:
+        raise ValueError(f"{_OP}: window needs causal=True, which gives the queries their positions")
+    q, options = resolve_options(
+        _OP,
+        q,
+        k,
+        aligned=False,
+        causal="bottom_right" if causal else False,
+        window=window,
+        softcap=softcap,
+        scale=scale,
+    )
+    kernels = runs_kernels(_OP, q, v)
+    if q.is_cpu or not kernels:
+        check_values(_OP, (lengths >= 0) & (lengths <= k.shape[2]), "lengths must lie between 0 and the capacity")
+        if ancestors is not None:
+            unused = torch.arange(k.shape[2], device=q.device) >= lengths[:, None]
+            check_values(
+                _OP, unused | ((ancestors >= 0) & (ancestors < len(k))), "ancestors names a row not in the cache"
+            )
+    if kernels:
+        return decode_op(q, k, v, lengths, ancestors, *options)
+    return _torch_decode(q, k, v, lengths, ancestors, options)

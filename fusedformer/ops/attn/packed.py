@@ -1,0 +1,73 @@
+"""Attention on sequences packed end to end."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedformer.kernels.attn.call import Inputs
+from fusedformer.ops.attn.arguments import Window, check_operands, resolve_options
+from fusedformer.ops.attn.function import attend, runs_kernels
+from fusedformer.ops.checks import check_tensor, check_values
+from fusedformer.ops.precision import autocast_inputs
+
+_OP = "varlen_attention"
+
+
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    causal: bool | str = False,
+    window: Window | None = None,
+    softcap: float | None = None,
+    scale: float | None = None,
+    dropout_p: float = 0.0,
+    return_lse: bool = False,
+) -> Any:
+    """`attention` within each sequence of a packed batch. The kernels read the offsets only on the device.
+
+    Args:
+        q, k, v: [Tq, H, D], [Tk, Hkv, D] and [Tk, Hkv, Dv].
+        cu_seqlens_q, cu_seqlens_k: B + 1 int32 offsets from 0; sequence i is rows `offsets[i]:offsets[i + 1]`,
+            and may be empty. Rows past the last offset may hold anything, and give zeros.
+        max_seqlen_q, max_seqlen_k: at least the longest lengths.
+        causal: True if both offsets are the same tensor; otherwise "top_left" or "bottom_right".
+
+    The other options are `attention`'s. The log-sum-exp is [H, Tq].
+    """
+    q, k, v = autocast_inputs(q, k, v)
+    check_tensor(_OP, "q", q, shape=("Tq", "H", "D"))
+    check_operands(_OP, q, k, v, ("Tk", "Hkv", q.shape[2]))
+    check_tensor(_OP, "cu_seqlens_q", cu_seqlens_q, dtypes=(torch.int32,), shape=("B + 1",), device=q.device)
+    check_tensor(_OP, "cu_seqlens_k", cu_seqlens_k, dtypes=(torch.int32,), shape=cu_seqlens_q.shape, device=q.device)
+    if cu_seqlens_q.shape[0] == 0:
+        raise ValueError(f"{_OP}: cu_seqlens_q is empty, but must start with 0")
+    for side, offsets, rows, longest in (("q", cu_seqlens_q, q, max_seqlen_q), ("k", cu_seqlens_k, k, max_seqlen_k)):
+        if not isinstance(longest, int | torch.SymInt) or longest < 0:
+            raise ValueError(f"{_OP}: max_seqlen_{side} must be an int from 0, not {longest!r}")
+        if q.is_cpu or not runs_kernels(_OP, q, v):  # the kernels check on the device, at no launch
+            _check_offsets(side, offsets, rows.shape[0], longest)
+    q, options = resolve_options(
+        _OP, q, k, aligned=_same_tensor(cu_seqlens_q, cu_seqlens_k), longest=(max_seqlen_q, max_seqlen_k),
+        causal=causal, window=window, softcap=softcap, scale=scale, dropout_p=dropout_p,
+    )  # fmt: skip
+    out, lse = attend(_OP, Inputs(q, k, v, query_offsets=cu_seqlens_q, key_offsets=cu_seqlens_k), options, return_lse)
+    return (out, lse) if return_lse else out
+
+
+def _same_tensor(first: Tensor, second: Tensor) -> bool:
+    """Reentrant checkpointing hands on each argument as an alias of its own."""
+    return first is second or (not torch.compiler.is_compiling() and first.is_set_to(second))
+
+
+def _check_offsets(side: str, offsets: Tensor, row_count: int, longest: int) -> None:
+    lengths = offsets.diff()
+    check_values(_OP, (offsets[0] == 0) & (lengths >= 0).all(), f"cu_seqlens_{side} must start at 0 and never fall")
+    check_values(_OP, offsets[-1] <= row_count, f"cu_seqlens_{side} ends beyond the rows of {side}")
+    check_values(_OP, lengths <= longest, f"max_seqlen_{side} is less than the longest sequence")
