@@ -1,5 +1,15 @@
 """Textbook PyTorch ops and model: slow, plain, and sharing no arithmetic with what they check."""
 
+from fusedformer.reference.loss import beam_step, cross_entropy, linear_cross_entropy
 from fusedformer.reference.ops import add_layer_norm, add_rms_norm, attention, feed_forward, varlen_attention
 
-__all__ = ["add_layer_norm", "add_rms_norm", "attention", "feed_forward", "varlen_attention"]
+__all__ = [
+    "add_layer_norm",
+    "add_rms_norm",
+    "attention",
+    "beam_step",
+    "cross_entropy",
+    "feed_forward",
+    "linear_cross_entropy",
+    "varlen_attention",
+]

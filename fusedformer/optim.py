@@ -1,0 +1,189 @@
+"""AdamW with the clipping of the gradients' global norm built in."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw as torch_adamw
+from torch.optim.optimizer import ParamsT
+
+from fusedformer.kernels import adamw as kernel
+from fusedformer.kernels.adamw import Group, Slot
+from fusedformer.ops.backends import KERNEL_DTYPES
+from fusedformer.ops.extension_backend import use_extension
+from fusedformer.ops.precision import at_least_fp32
+
+__all__ = ["AdamW"]
+
+_MOMENTS = Slot._fields[3:]
+
+
+class AdamW(torch.optim.AdamW):
+    """`clip_grad_norm_(params, max_grad_norm)` and `torch.optim.AdamW` as one step that never waits for the GPU.
+
+    The arguments and the `state_dict` are torch's. The step is always fused and capturable, whatever `foreach`,
+    `fused` and `capturable` say. Give `lr` as a tensor on the device for a CUDA graph to follow a scheduler.
+
+    The norm spans all groups. A step leaves `.grad` as it was, and the norm before clipping in `grad_norm`.
+    """
+
+    grad_norm: Tensor | None = None
+    _step_supports_amp_scaling = True  # GradScaler then hands over `grad_scale` and `found_inf`, and does not sync
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        if differentiable:
+            raise ValueError("AdamW: differentiable=True is not supported; use torch.optim.AdamW")
+        if max_grad_norm is not None and not max_grad_norm > 0:
+            raise ValueError(f"AdamW: max_grad_norm must be positive, or None for no clipping, not {max_grad_norm}")
+        first, second = map(float, betas)
+        super().__init__(params, lr, (first, second), eps, weight_decay, amsgrad, maximize=maximize, fused=True)
+        self.max_grad_norm = max_grad_norm
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"max_grad_norm": self.max_grad_norm}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As torch's, but a learning rate that is a tensor stays that tensor: schedulers and graphs hold it."""
+        rates = [group["lr"] for group in self.param_groups]
+        # Marked as fused, torch's own checkpoints get their step counts moved to the device.
+        groups = [group | {"fused": True, "foreach": None} for group in state_dict["param_groups"]]
+        super().load_state_dict(state_dict | {"param_groups": groups})
+        restored: dict[int, float] = {}
+        for group, rate in zip(self.param_groups, rates, strict=True):
+            value = float(group["lr"])
+            if not isinstance(rate, Tensor):
+                group["lr"] = value
+            elif restored.setdefault(id(rate), value) == value:
+                group["lr"] = rate.fill_(value)
+            else:  # the groups shared one tensor, and now differ
+                group["lr"] = torch.full_like(rate, value)
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        params: list[Tensor] = []
+        groups: list[Group] = []
+        for group in self.param_groups:
+            if live := [param for param in group["params"] if param.grad is not None]:
+                params += live
+                groups.append((group, [self._slot(param, group["amsgrad"]) for param in live]))
+        if not params:
+            self.grad_norm = None
+            return loss
+
+        update = kernel.update if use_extension("AdamW", params[0], _obstacle(params)) else _torch_update
+        scaler = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        self.grad_norm = update(groups, self.max_grad_norm, *(_on_device(value, params[0]) for value in scaler))
+        for param, slot in zip(params, (slot for _, slots in groups for slot in slots), strict=True):
+            if slot.param is not param:
+                param.copy_(slot.param)
+        torch.autograd.graph.increment_version(params)
+        return loss
+
+    def _slot(self, param: Tensor, amsgrad: bool) -> Slot:
+        """Both backends walk raw memory, so everything is brought to the parameter's dtype, device and layout."""
+        grad: Any = param.grad
+        if grad.layout != torch.strided or not param.is_floating_point():
+            raise TypeError(f"AdamW: gradients must be dense and real, but one is {grad.layout} {grad.dtype}")
+        state = self.state[param]
+        if not param.is_contiguous() and torch.empty_like(param, device="meta").stride() != param.stride():
+            param = param.contiguous()  # it has gaps
+        layout = _layout(param)
+        moments = _MOMENTS[: 2 + amsgrad]
+        for name in moments:
+            if name not in state:
+                _refuse_capture(param)
+                state[name] = torch.zeros_like(param)
+            elif _layout(state[name]) != layout:
+                state[name] = _like(param, state[name], name)
+        step = state.get("step")
+        if step is None or step.dtype != torch.float32 or step.device != param.device:
+            step = state["step"] = torch.full((), 0 if step is None else step, dtype=torch.float32, device=param.device)
+        grad = grad if _layout(grad) == layout else _like(param, grad, "gradient")
+        return Slot(param, grad, step, *[state[name] for name in moments])
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.device, tensor.shape, tensor.is_contiguous() or tensor.stride()
+
+
+def _like(param: Tensor, tensor: Tensor, name: str) -> Tensor:
+    if tensor.shape != param.shape:
+        raise ValueError(f"AdamW: a parameter has shape {list(param.shape)}, but its {name} has {list(tensor.shape)}")
+    return torch.empty_like(param).copy_(tensor)
+
+
+def _refuse_capture(param: Tensor) -> None:
+    if param.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("AdamW: take one step before capturing a CUDA graph, or each replay would zero the state")
+
+
+def _on_device(value: Tensor | None, param: Tensor) -> Tensor | None:
+    return None if value is None else value.to(param.device, torch.float32).reshape(())
+
+
+def _obstacle(params: Sequence[Tensor]) -> str | None:
+    for kind, device, dtype in {(type(param), param.device, param.dtype) for param in params}:
+        if kind not in (Tensor, torch.nn.Parameter):
+            return f"a parameter is a {kind.__name__}"
+        if device != params[0].device:
+            return "the parameters are on several devices"
+        if dtype not in KERNEL_DTYPES:
+            return f"there is no kernel for {dtype}"
+    return None
+
+
+def _global_norm(grads: Sequence[Tensor]) -> Tensor:
+    if all(type(grad) is Tensor and grad.is_cpu for grad in grads):
+        # On a CPU, a dot product is both quicker and more exact than a norm.
+        flat = (grad.reshape(-1).to(at_least_fp32(grad.dtype)) for grad in grads)
+        return torch.stack([values.dot(values) for values in flat]).sum().sqrt()
+    wide = torch.float64 if any(grad.dtype == torch.float64 for grad in grads) else torch.float32
+    norms = torch._foreach_norm(list(grads), 2, dtype=wide)
+    return torch.linalg.vector_norm(torch.stack([norm.to(grads[0].device) for norm in norms]))
+
+
+def _torch_update(
+    groups: Sequence[Group], max_grad_norm: float | None, grad_scale: Tensor | None, found_inf: Tensor | None
+) -> Tensor | None:
+    norm, factor = None, None if grad_scale is None else 1 / grad_scale
+    if max_grad_norm is not None:
+        unscale = 1 if factor is None else factor
+        norm = _global_norm([slot.grad for _, slots in groups for slot in slots]) * unscale
+        factor = (max_grad_norm / (norm + 1e-6)).clamp(max=1) * unscale
+    for settings, slots in groups:
+        params, grads, steps, exp_avgs, exp_avg_sqs, max_exp_avg_sqs = map(list, zip(*slots, strict=True))
+        if factor is not None and not (factor.is_cpu and factor == 1):
+            grads = _scaled(grads, factor)
+        torch_adamw(
+            params, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs if settings["amsgrad"] else [], steps,
+            fused=True, found_inf=found_inf, beta1=settings["betas"][0], beta2=settings["betas"][1],
+            **{name: settings[name] for name in ("amsgrad", "lr", "weight_decay", "eps", "maximize")},
+        )  # fmt: skip
+    return norm
+
+
+def _scaled(grads: list[Tensor], factor: Tensor) -> list[Tensor]:
+    if all(grad.dtype == factor.dtype and grad.device == factor.device for grad in grads):
+        return list(torch._foreach_mul(grads, factor))
+    # A 16-bit product would round the factor itself, in fp16 perhaps to zero.
+    return [(grad.to(at_least_fp32(grad.dtype)) * factor.to(grad.device)).to(grad.dtype) for grad in grads]
