@@ -9,7 +9,7 @@ from torch import Tensor
 from fusedformer.kernels import extension, runtime
 from fusedformer.kernels.extension import pointer
 
-_BLOCKS_PER_PROCESSOR = 8
+_BLOCKS_PER_PROCESSOR = 12  # whole waves of both kernels: a processor holds 6 blocks of one and 4 of the other
 
 
 class Slot(NamedTuple):
