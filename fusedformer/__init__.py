@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from fusedformer.adapters.swapping import restore, swap
 from fusedformer.ops.attn.cached import decode_attention
 from fusedformer.ops.attn.packed import varlen_attention
 from fusedformer.ops.attn.padded import attention
@@ -15,7 +16,7 @@ from fusedformer.ops.loss import cross_entropy, linear_cross_entropy
 from fusedformer.ops.norm import add_layer_norm, add_rms_norm
 
 if TYPE_CHECKING:
-    from fusedformer import optim, reference, testing
+    from fusedformer import nn, optim, reference, testing
 
 __version__ = "0.1.0"
 __all__ = [
@@ -28,14 +29,17 @@ __all__ = [
     "decode_attention",
     "feed_forward",
     "linear_cross_entropy",
+    "nn",
     "optim",
     "reference",
+    "restore",
     "scaled_dot_product_attention",
+    "swap",
     "testing",
     "varlen_attention",
 ]
 
-_LAZY_MODULES = ("optim", "reference", "testing")
+_LAZY_MODULES = ("nn", "optim", "reference", "testing")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -1,0 +1,1 @@
+"""`swap`, and the fused subclasses that it gives to torch.nn and Hugging Face modules."""

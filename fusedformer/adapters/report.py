@@ -1,0 +1,37 @@
+"""What `swap` did."""
+
+import collections
+import dataclasses
+from typing import NamedTuple
+
+
+class Entry(NamedTuple):
+    """One part of one module."""
+
+    path: str  # as in `named_modules`
+    module: str  # the class's name
+    part: str
+    reason: str | None = None  # why it was left; None if it is fused
+
+
+@dataclasses.dataclass(frozen=True)
+class SwapReport:
+    """Prints as a table, with one row for each kind of module, part and outcome."""
+
+    entries: tuple[Entry, ...]
+
+    @property
+    def fused(self) -> list[Entry]:
+        return [entry for entry in self.entries if entry.reason is None]
+
+    @property
+    def left(self) -> list[Entry]:
+        return [entry for entry in self.entries if entry.reason is not None]
+
+    def __repr__(self) -> str:
+        counts = collections.Counter(entry[1:] for entry in self.fused + self.left)
+        rows = [("Module", "Count", "Part", "Outcome")]
+        for (module, part, reason), count in counts.items():
+            rows.append((module, str(count), part, "fused" if reason is None else f"left: {reason}"))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
