@@ -24,11 +24,12 @@ _ROW_TILES_PER_BAND = tl.constexpr(8)
 
 
 class Projection(NamedTuple):
-    """source @ weight^T + bias. With no weight, `source` is the product."""
+    """source @ weight^T + bias. With no weight, `source` is the product; with no source, there is none."""
 
-    source: Any
-    weight: Any
+    source: Any = None
+    weight: Any = None
     bias: Any = None
+    transposed: tl.constexpr = None  # `weight` is [in, out]: the contiguous axis goes last, to be vectorised
 
 
 @triton.jit
@@ -51,14 +52,15 @@ def _project(
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
     PRECISION: tl.constexpr,
+    BOTH: tl.constexpr,
 ) -> tuple:
-    """fp32 tiles of one projection and, unless it is None, of a second one of the same source."""
+    """fp32 tiles of one projection or of BOTH, which then share one pass over their source."""
     tile = tl.zeros((rows.shape[0], cols.shape[1]), tl.float32)
     other = tile
     if first.weight is None:
         inside = (rows < row_count) & (cols < WIDTH)
         tile = load_tile(first.source, rows, cols, inside).to(tl.float32)
-        if second is not None:
+        if BOTH:
             other = load_tile(second.source, rows, cols, inside).to(tl.float32)
     else:
         INNER: tl.constexpr = first.source.width
@@ -69,26 +71,25 @@ def _project(
                 present = inner < INNER
             source = load_tile(first.source, rows, inner[None, :], (rows < row_count) & present[None, :])
             inside = present[:, None] & (cols < WIDTH)
-            tile = tl.dot(source, _load_weight(first.weight, inner, cols, inside), tile, input_precision=PRECISION)
-            if second is not None:
-                weight = _load_weight(second.weight, inner, cols, inside)
+            tile = tl.dot(source, _load_weight(first, inner, cols, inside), tile, input_precision=PRECISION)
+            if BOTH:
+                weight = _load_weight(second, inner, cols, inside)
                 other = tl.dot(source, weight, other, input_precision=PRECISION)
 
     if first.bias is not None:
         tile += tl.load(first.bias + cols, cols < WIDTH, other=0.0).to(tl.float32)
-    if second is not None:
+    if BOTH:
         if second.bias is not None:
             other += tl.load(second.bias + cols, cols < WIDTH, other=0.0).to(tl.float32)
     return tile, other
 
 
 @triton.jit
-def _load_weight(weight: tuple, inner: tl.tensor, cols: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    """An [inner, cols] tile of a (matrix, is it [inner, cols] already) pair."""
-    if weight[1]:
-        tile = load_tile(weight[0], inner[:, None], cols, inside)
+def _load_weight(projection: Projection, inner: tl.tensor, cols: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    if projection.transposed:
+        tile = load_tile(projection.weight, inner[:, None], cols, inside)
     else:
-        tile = load_tile(weight[0], cols, inner[:, None], inside)
+        tile = load_tile(projection.weight, cols, inner[:, None], inside)
     return tile
 
 
@@ -114,15 +115,16 @@ def ffn_forward(
     rows, cols = row_ids[:, None], first_col + tl.arange(0, COLS)[None, :]
     inside = (rows < row_count) & (cols < WIDTH)
 
-    values, gates = _project(linear, gate, rows, cols, row_count, WIDTH, DEPTH, PRECISION)
+    GATED: tl.constexpr = gate.source is not None
+    values, gates = _project(linear, gate, rows, cols, row_count, WIDTH, DEPTH, PRECISION, GATED)
     # Rounded first, so that backward recomputes the very same hidden layer.
     values, gates = rounded_to(hidden, values), rounded_to(hidden, gates)
     store_tile(kept_linear, rows, cols, inside, values)
     store_tile(kept_gate, rows, cols, inside, gates)
-    if gate is None:
-        result = activate(values, ACTIVATION)[0]
-    else:
+    if GATED:
         result = activate(gates, ACTIVATION)[0] * values
+    else:
+        result = activate(values, ACTIVATION)[0]
     if dropout is not None:
         result = drop(result, keep_mask(dropout, 0, row_ids, first_col, COLS, False), dropout)
     store_tile(hidden, rows, cols, inside, result)
@@ -170,7 +172,7 @@ def ffn_backward(
     rows, cols = row_ids[:, None], first_col + tl.arange(0, COLS)[None, :]
     inside = (rows < row_count) & (cols < WIDTH)
 
-    grad = _project(grad_hidden, None, rows, cols, row_count, WIDTH, DEPTH, PRECISION)[0]
+    grad = _project(grad_hidden, grad_hidden, rows, cols, row_count, WIDTH, DEPTH, PRECISION, False)[0]
     values = load_tile(kept_linear, rows, cols, inside).to(tl.float32)
     if kept_gate is None:
         result, derivative = activate(values, ACTIVATION)
@@ -190,16 +192,15 @@ def ffn_backward(
         _write_gradient(grad_gate, gate_bias_partials, row_tile, rows, cols, inside, grad * values * gate_slope)
 
 
-def _projection(source: Tensor, weight: Tensor | None, bias: Tensor | None, tile: tiles.Tile) -> Projection:
+def _projection(source: Tensor | None, weight: Tensor | None, bias: Tensor | None, tile: tiles.Tile) -> Projection:
     """`F.linear(source, weight, bias)`, left to the kernel or done by cuBLAS, as the tile says."""
-    if weight is None:
-        return Projection(strided(source), None)
+    if source is None or weight is None:
+        return Projection(strided(source))
     if tile.depth == 0:
-        return Projection(strided(F.linear(source, weight, bias)), None)
-    # The contiguous axis goes last, where `strided` proves the other one aligned.
+        return Projection(strided(F.linear(source, weight, bias)))
     transposed = weight.stride(0) == 1
     matrix = strided(weight.T if transposed else weight)
-    return Projection(strided(source), (matrix, tl.constexpr(transposed)), contiguous(bias))
+    return Projection(strided(source), matrix, contiguous(bias), tl.constexpr(transposed))
 
 
 def _tile(kernel: str, source: Tensor, weight: Tensor | None, gated: bool) -> tiles.Tile:
@@ -230,7 +231,7 @@ def forward(
     launch(
         ffn_forward, _programs(hidden, tile), tile, x,
         _projection(x, weight, bias, tile),
-        None if gate_x is None else _projection(gate_x, gate_weight, gate_bias, tile),
+        _projection(gate_x, gate_weight, gate_bias, tile),
         strided(hidden), strided(kept_linear), strided(kept_gate), len(x), dropout_for(dropout_p, seed),
         activation, dot_precision(x.dtype), tile.rows, tile.cols, tile.depth,
     )  # fmt: skip

@@ -7,6 +7,7 @@ import triton
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
+from fusedformer.kernels.runtime import gpu_of
 from fusedformer.kernels.tiles import Tile
 
 
@@ -17,6 +18,8 @@ def launch(kernel: triton.JITFunction, programs: int, tile: Tile, on: Tensor, *a
     """
     if programs == 0:
         return
+    if tile.registers and gpu_of(on).arch.startswith("sm_"):
+        options["maxnreg"] = tile.registers
     with torch.cuda.device(on.get_device()):  # -1, for an interpreted CPU tensor, switches nothing
         for stages in range(tile.stages, 0, -1):
             try:

@@ -5,8 +5,8 @@ import triton.language as tl
 
 from fusedformer.kernels.attn.forward import SIZES, find_query_tile
 from fusedformer.kernels.attn.gradients import key_tile_gradients, query_tile_gradients
-from fusedformer.kernels.attn.scores import Head, Scoring
-from fusedformer.kernels.attn.sequences import Tensors, clear_rows, find_tile, is_short, span_of, unused_rows
+from fusedformer.kernels.attn.scores import Scoring
+from fusedformer.kernels.attn.sequences import Head, Tensors, clear_rows, find_tile, is_short, span_of, unused_rows
 
 
 @triton.jit(do_not_specialize=SIZES)

@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedformer.kernels import runtime
-from fusedformer.kernels.attn.gradients import load_delta, load_queries, score_gradients
-from fusedformer.kernels.attn.scores import Head, Scoring, diagonal, in_window, visible_keys
-from fusedformer.kernels.attn.sequences import Tensors, span_of
+from fusedformer.kernels.attn.gradients import load_queries, score_gradients
+from fusedformer.kernels.attn.scores import Scoring, diagonal, in_window, visible_keys
+from fusedformer.kernels.attn.sequences import Head, Tensors, load_statistic, span_of
 from fusedformer.kernels.launch import launch
 from fusedformer.kernels.tiles import Tile
 
@@ -18,7 +18,7 @@ _SIZES = ["batch_size", "query_count", "key_count", "bias_batches", "bias_heads"
 
 
 @triton.jit
-def _unravel(flat: tl.tensor, sizes: tuple) -> tuple:
+def _unravel(flat: tl.tensor, sizes: tl.tuple) -> tuple:
     """(what is left over, batch, head, row tile, key tile)"""
     batches, heads, row_tiles, key_tiles = sizes
     rest = flat // key_tiles // row_tiles
@@ -73,7 +73,7 @@ def attention_backward_bias(
         nearest = tl.minimum(tl.maximum(cols - diagonal(head, scoring), first_row), first_row + ROWS - 1)
         seen = visible_keys(head.keys, first_key, scoring, KEYS, True) & in_window(nearest, cols, head, scoring)
         if tl.max(seen.to(tl.int32)) != 0:
-            held = load_queries(t, head, first_row, ROWS), load_delta(t, head, first_row, ROWS), rows
+            held = load_queries(t, head, first_row, ROWS), load_statistic(t.delta, t, head, first_row, ROWS), rows
             total += score_gradients(held, t, head, first_key, scoring, KEYS, True)[0]
 
     if bias_rows == 1:

@@ -8,12 +8,13 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedformer.kernels import runtime, tiles
+from fusedformer.kernels.activations import LOG2_E
 from fusedformer.kernels.addressing import Strided, col_offset, contiguous, offset, strided
 from fusedformer.kernels.attn.call import Options
 from fusedformer.kernels.attn.launchers import scoring_for
-from fusedformer.kernels.attn.scores import Head, Scoring, diagonal, product, score
-from fusedformer.kernels.attn.sequences import span_of
-from fusedformer.kernels.attn.softmax import LOG2_E, add_tile, finish_softmax, finite, start_softmax
+from fusedformer.kernels.attn.scores import Scoring, diagonal, product, score
+from fusedformer.kernels.attn.sequences import Head, span_of
+from fusedformer.kernels.attn.softmax import add_tile, finish_softmax, finite, start_softmax
 from fusedformer.kernels.launch import launch
 
 _MOST_SPLITS = tl.constexpr(32)

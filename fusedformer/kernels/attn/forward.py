@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
-from fusedformer.kernels.attn.scores import Head, Scoring, kept_weights, product, score, visible_keys
+from fusedformer.kernels.attn.scores import Scoring, kept_weights, product, score, visible_keys
 from fusedformer.kernels.attn.sequences import (
+    Head,
     Tensors,
     assert_valid,
     clear_rows,
@@ -13,8 +14,8 @@ from fusedformer.kernels.attn.sequences import (
     load_rows,
     rows_inside,
     span_of,
-    statistic_index,
     store_rows,
+    store_statistic,
     unused_rows,
 )
 from fusedformer.kernels.attn.softmax import Softmax, add_tile, finish_softmax, start_softmax
@@ -26,7 +27,7 @@ SIZES = ["batch_size", "query_count", "key_count", "short_limit"]
 @triton.jit
 def _attend_to_keys(
     state: Softmax,
-    held: tuple,
+    held: tl.tuple,
     t: Tensors,
     head: Head,
     first_key: tl.tensor,
@@ -64,10 +65,8 @@ def _attend(
     state = sweep_keys(_attend_to_keys, start_softmax(t.v, ROWS), held, t, head, first_row, scoring, ROWS, KEYS, SHORT)
     out, lse, lse_rest = finish_softmax(state, scoring)
     store_rows(t.out, head.queries, head.index, first_row, out)
-    statistics = statistic_index(t, head.queries, head.index, first_row, ROWS)
-    tl.store(t.lse + statistics, lse, inside)
-    if t.lse_rest is not None:
-        tl.store(t.lse_rest + statistics, lse_rest, inside)
+    store_statistic(t.lse, t, head, first_row, lse)
+    store_statistic(t.lse_rest, t, head, first_row, lse_rest)
 
 
 @triton.jit
@@ -127,9 +126,10 @@ def attention_short_forward(
         assert_valid(keys)
         clear_rows(t.out, unused, head, index, batch_size, ROWS)
         for first in range(index * ROWS, unused.length, batch_size * ROWS):
-            tl.store(
-                t.lse + statistic_index(t, unused, head, first, ROWS), -float("inf"), rows_inside(unused, first, ROWS)
-            )
+            store_statistic(t.lse, t, Head(unused, keys, head), first, tl.full((ROWS,), -float("inf"), tl.float32))
     if is_short(queries, keys, short_limit):
-        for first_row in range(0, queries.length, ROWS):
-            _attend(t, Head(queries, keys, head), first_row, scoring, ROWS, KEYS, True)
+        if queries.length <= ROWS:
+            _attend(t, Head(queries, keys, head), tl.cast(0, tl.int32), scoring, ROWS, KEYS, True)
+        else:  # taller tiles read the keys half as often
+            for first_row in range(0, queries.length, 2 * ROWS):
+                _attend(t, Head(queries, keys, head), first_row, scoring, 2 * ROWS, KEYS, True)

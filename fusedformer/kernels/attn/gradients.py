@@ -8,14 +8,16 @@ With P the weights, dP = dO V^T and delta = rowsum(P * dP) = rowsum(O * dO):
 import triton
 import triton.language as tl
 
-from fusedformer.kernels.attn.scores import Head, Scoring, kept_weights, product, score, visible_keys
+from fusedformer.kernels.attn.scores import Scoring, kept_weights, product, score, visible_keys
 from fusedformer.kernels.attn.sequences import (
+    Head,
     Span,
     Tensors,
     load_rows,
+    load_statistic,
     rows_inside,
-    statistic_index,
     store_rows,
+    store_statistic,
     zero_rows,
 )
 from fusedformer.kernels.attn.softmax import recover_weights
@@ -27,39 +29,32 @@ from fusedformer.kernels.dropout import drop
 def load_queries(t: Tensors, head: Head, first_row: tl.tensor, ROWS: tl.constexpr) -> tuple:
     """(q, grad_out, lse, lse_rest). A row past the end has an infinite `lse`, and so no weight."""
     inside = rows_inside(head.queries, first_row, ROWS)
-    statistics = statistic_index(t, head.queries, head.index, first_row, ROWS)
     q = load_rows(t.q, head.queries, head.index, first_row, inside)
     grad_out = load_rows(t.grad_out, head.queries, head.index, first_row, inside)
-    lse = tl.load(t.lse + statistics, inside, other=float("inf"))
-    lse_rest = tl.zeros((ROWS,), tl.float32)
-    if t.lse_rest is not None:
-        lse_rest = tl.load(t.lse_rest + statistics, inside, other=0.0)
-    return q, grad_out, lse, lse_rest
-
-
-@triton.jit
-def load_delta(t: Tensors, head: Head, first_row: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    statistics = statistic_index(t, head.queries, head.index, first_row, ROWS)
-    return tl.load(t.delta + statistics, rows_inside(head.queries, first_row, ROWS), other=0.0)
+    lse = load_statistic(t.lse, t, head, first_row, ROWS, float("inf"))
+    return q, grad_out, lse, load_statistic(t.lse_rest, t, head, first_row, ROWS)
 
 
 @triton.jit
 def _publish_delta(t: Tensors, head: Head, first_row: tl.tensor, row_sums: tl.tensor, lse: tl.tensor) -> tl.tensor:
     """Fold in the gradient of `lse`, which is P for each score, and store delta for the passes that follow."""
-    ROWS: tl.constexpr = row_sums.shape[0]
-    inside = rows_inside(head.queries, first_row, ROWS)
-    statistics = statistic_index(t, head.queries, head.index, first_row, ROWS)
     delta = row_sums
     if t.grad_lse is not None:
-        delta -= tl.load(t.grad_lse + statistics, inside, other=0.0)
-    delta = tl.where(lse == -float("inf"), 0.0, delta)
-    tl.store(t.delta + statistics, delta, inside)
+        grad_lse = load_statistic(t.grad_lse, t, head, first_row, lse.shape[0])
+        delta -= tl.where(lse == -float("inf"), 0.0, grad_lse)
+    store_statistic(t.delta, t, head, first_row, delta)
     return delta
 
 
 @triton.jit
 def score_gradients(
-    held: tuple, t: Tensors, head: Head, first_key: tl.tensor, scoring: Scoring, KEYS: tl.constexpr, EDGE: tl.constexpr
+    held: tl.tuple,
+    t: Tensors,
+    head: Head,
+    first_key: tl.tensor,
+    scoring: Scoring,
+    KEYS: tl.constexpr,
+    EDGE: tl.constexpr,
 ) -> tuple:
     """For held queries and KEYS keys: (dS, the soft cap's derivative, k)."""
     queries, delta, rows = held
@@ -80,7 +75,7 @@ def score_gradients(
 @triton.jit
 def _add_to_grad_q(
     grad_q: tl.tensor,
-    held: tuple,
+    held: tl.tuple,
     t: Tensors,
     head: Head,
     first_key: tl.tensor,
@@ -115,8 +110,8 @@ def query_tile_gradients(
 
 @triton.jit
 def _add_to_grad_kv(
-    state: tuple,
-    held: tuple,
+    state: tl.tuple,
+    held: tl.tuple,
     t: Tensors,
     head: Head,
     first_row: tl.tensor,
@@ -150,7 +145,7 @@ def _add_to_grad_kv(
     if ALL_KEYS:
         delta = _publish_delta(t, head, first_row, tl.sum(weights * grad_weights, 0), lse)
     else:
-        delta = load_delta(t, head, first_row, ROWS)
+        delta = load_statistic(t.delta, t, head, first_row, ROWS)
     grad_products = (weights * (grad_weights - delta[None, :]) * slope).to(q.dtype)
     if t.grad_k is not None:
         grad_k = product(grad_products, q, scoring, grad_k)
@@ -182,18 +177,19 @@ def key_tile_gradients(
     held = k, v, visible, first_key
     state = zero_rows(t.k, KEYS), zero_rows(t.v, KEYS)
 
-    if scoring.key_mask is not None and not ALL_KEYS:
-        watching = tl.where(tl.max(visible.to(tl.int32)) != 0, queries.length, 0)
-        queries = Span(queries.index, queries.start, watching, queries.axis_length)
-    for member in range(t.group):
-        head = Head(queries, keys, kv_head * t.group + member)
-        if ALL_KEYS:
+    if ALL_KEYS:
+        for member in range(t.group):
+            head = Head(queries, keys, kv_head * t.group + member)
             for first_row in range(0, queries.length, ROWS):
                 state = _add_to_grad_kv(state, held, t, head, first_row, scoring, ROWS, True, True)
-        else:
+    elif (queries.length > 0) & (scoring.key_mask is None or tl.max(visible.to(tl.int32)) != 0):
+        for member in range(t.group):
+            head = Head(queries, keys, kv_head * t.group + member)
             state = sweep_queries(_add_to_grad_kv, state, held, t, head, first_key, scoring, ROWS, KEYS, SHORT)
 
     grad_k, grad_v = state
+    if scoring.key_mask is not None:  # inner tiles ignored the mask, which spoils only the hidden keys' own rows
+        grad_k, grad_v = tl.where(visible[:, None], grad_k, 0.0), tl.where(visible[:, None], grad_v, 0.0)
     if t.grad_k is not None:
         store_rows(t.grad_k, keys, kv_head, first_key, grad_k * scoring.scale)
     if t.grad_v is not None:

@@ -28,7 +28,9 @@ _WITH_ASSERTIONS = {"debug": True, "sanitize_overflow": False}
 
 def scoring_for(options: Options, dtype: torch.dtype) -> Scoring:
     precision, bottom_right = tl.constexpr(dot_precision(dtype)), tl.constexpr(options.bottom_right)
-    return Scoring(options.scale, precision, bottom_right, options.left, options.right, options.softcap)
+    return Scoring(
+        options.scale, options.left, options.right, options.softcap, bottom_right=bottom_right, precision=precision
+    )
 
 
 class _Plan:
@@ -52,9 +54,9 @@ class _Plan:
         self.is_empty = 0 in self.sizes
 
         self.tensors = Tensors(
-            tl.constexpr(self.heads), tl.constexpr(self.heads // self.kv_heads),
             contiguous(inputs.query_offsets), contiguous(inputs.key_offsets),
             strided(q), strided(k), strided(v), strided(out), lse, lse_rest,
+            heads=tl.constexpr(self.heads), group=tl.constexpr(self.heads // self.kv_heads),
         )  # fmt: skip
         self.scoring = scoring_for(options, q.dtype)
         self._plain = options.softcap is None and inputs.seed is None and inputs.bias is None and inputs.mask is None

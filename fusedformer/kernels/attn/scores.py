@@ -7,7 +7,7 @@ import triton.language as tl
 
 from fusedformer.kernels.activations import tanh
 from fusedformer.kernels.addressing import Strided, col_offset, offset
-from fusedformer.kernels.attn.sequences import Span, Tensors, rows_inside
+from fusedformer.kernels.attn.sequences import Head, Span, Tensors, rows_inside
 from fusedformer.kernels.dropout import keep_mask
 
 
@@ -15,8 +15,6 @@ class Scoring(NamedTuple):
     """How q k^T becomes weights. An absent feature is None."""
 
     scale: Any
-    precision: tl.constexpr
-    bottom_right: tl.constexpr
     left: Any
     right: Any
     softcap: Any
@@ -24,14 +22,8 @@ class Scoring(NamedTuple):
     mask: Any = None  # [B, H, Lq, Lk], by strides of 0 where it broadcasts
     bias: Any = None
     dropout: Any = None
-
-
-class Head(NamedTuple):
-    """One query head of one sequence."""
-
-    queries: Any
-    keys: Any
-    index: Any
+    bottom_right: tl.constexpr = None  # last, as in `Tensors`
+    precision: tl.constexpr = None
 
 
 @triton.jit
@@ -52,13 +44,13 @@ def diagonal(head: Head, scoring: Scoring) -> tl.tensor:
 
 @triton.jit
 def visible_keys(keys: Span, first: tl.tensor, scoring: Scoring, KEYS: tl.constexpr, EDGE: tl.constexpr) -> tl.tensor:
-    """Which of KEYS keys exist and pass the key mask. Away from an EDGE they all exist."""
+    """Which of KEYS keys exist and pass the key mask. Away from an EDGE they all do."""
     visible = tl.full((KEYS,), True, tl.int1)
     if EDGE:
         visible = rows_inside(keys, first, KEYS)
-    if scoring.key_mask is not None:
-        row = scoring.key_mask + tl.cast(keys.index, tl.int64) * keys.axis_length
-        visible = tl.load(row + first + tl.arange(0, KEYS), visible, other=0) != 0
+        if scoring.key_mask is not None:
+            row = scoring.key_mask + tl.cast(keys.index, tl.int64) * keys.axis_length
+            visible = tl.load(row + first + tl.arange(0, KEYS), visible, other=0) != 0
     return visible
 
 
@@ -104,7 +96,7 @@ def score(
     """A tile's scores, -inf where hidden, and the soft cap's derivative.
 
     `rows` (queries), `cols` (keys) and `key_is_visible` broadcast to the tile, which may lie either way round.
-    Only a tile at an EDGE can cross the window's border or the sequence's end.
+    Only a tile at an EDGE is checked against the window, the key mask and the sequence's end.
     """
     scores = products
     slope = 1.0
@@ -118,10 +110,8 @@ def score(
         scores += _load_pairs(scoring.bias, rows, cols, head).to(tl.float32)
 
     visible = tl.full(products.shape, True, tl.int1)
-    if EDGE or scoring.key_mask is not None:
-        visible = visible & key_is_visible
     if EDGE:
-        visible = visible & in_window(rows, cols, head, scoring)
+        visible = visible & key_is_visible & in_window(rows, cols, head, scoring)
     if scoring.mask is not None:
         visible = visible & (_load_pairs(scoring.mask, rows, cols, head) != 0)
     return tl.where(visible, scores, -float("inf")), slope

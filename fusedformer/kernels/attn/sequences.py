@@ -11,8 +11,6 @@ from fusedformer.kernels.addressing import Strided, col_offset, offset
 class Tensors(NamedTuple):
     """A launch's operands. What it neither reads nor writes is None."""
 
-    heads: tl.constexpr
-    group: tl.constexpr  # query heads per key head
     query_offsets: Any  # None for a padded batch
     key_offsets: Any
     q: Any
@@ -28,6 +26,9 @@ class Tensors(NamedTuple):
     grad_q: Any = None
     grad_k: Any = None
     grad_v: Any = None
+    # Triton 3.6 forgets the constants in nested tuples unless the outer tuple ends in a constant of its own.
+    heads: tl.constexpr = None
+    group: tl.constexpr = None  # query heads per key head
 
 
 class Span(NamedTuple):
@@ -37,6 +38,14 @@ class Span(NamedTuple):
     start: Any  # the first row in a packed tensor
     length: Any
     axis_length: Any  # of the tensor's row axis: the padded length, or all packed rows
+
+
+class Head(NamedTuple):
+    """One query head of one sequence."""
+
+    queries: Any
+    keys: Any
+    index: Any
 
 
 @triton.jit
@@ -126,7 +135,7 @@ def _row_pointers(tensor: Strided, span: Span, head: tl.tensor, first: tl.tensor
 
 @triton.jit
 def rows_inside(span: Span, first: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    return first + tl.arange(0, ROWS) < span.length
+    return tl.arange(0, ROWS) < span.length - first
 
 
 @triton.jit
@@ -160,9 +169,29 @@ def clear_rows(
 
 
 @triton.jit
-def statistic_index(t: Tensors, queries: Span, head: tl.tensor, first: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    """Where ROWS rows lie in `lse` and the other row statistics."""
-    plane = tl.cast(head, tl.int64)
+def _statistic_pointers(
+    statistic: tl.tensor, t: Tensors, head: Head, first: tl.tensor, ROWS: tl.constexpr
+) -> tl.tensor:
+    plane = tl.cast(head.index, tl.int64)
     if t.query_offsets is None:
-        plane += tl.cast(queries.index, tl.int64) * t.heads
-    return plane * queries.axis_length + queries.start + first + tl.arange(0, ROWS)
+        plane += tl.cast(head.queries.index, tl.int64) * t.heads
+    return statistic + (plane * head.queries.axis_length + head.queries.start + first) + tl.arange(0, ROWS)
+
+
+@triton.jit
+def load_statistic(
+    statistic: tl.tensor, t: Tensors, head: Head, first: tl.tensor, ROWS: tl.constexpr, OTHER: tl.constexpr = 0.0
+) -> tl.tensor:
+    """`lse` or another row statistic; OTHER past the end, or if the statistic is None."""
+    values = tl.full((ROWS,), OTHER, tl.float32)
+    if statistic is not None:
+        pointers = _statistic_pointers(statistic, t, head, first, ROWS)
+        values = tl.load(pointers, rows_inside(head.queries, first, ROWS), other=OTHER)
+    return values
+
+
+@triton.jit
+def store_statistic(statistic: tl.tensor, t: Tensors, head: Head, first: tl.tensor, values: tl.tensor) -> None:
+    if statistic is not None:
+        pointers = _statistic_pointers(statistic, t, head, first, values.shape[0])
+        tl.store(pointers, values, rows_inside(head.queries, first, values.shape[0]))

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from fusedformer.kernels.activations import LOG2_E
 from fusedformer.kernels.addressing import Strided
 from fusedformer.kernels.attn.scores import Scoring, product, score_unit
 from fusedformer.kernels.attn.sequences import zero_rows
 
-LOG2_E = tl.constexpr(1.4426950408889634)
 _LOWEST_FLOAT = tl.constexpr(-3.4028234663852886e38)
 
 

@@ -3,20 +3,18 @@
 A step is a jit function `(state, held, t, head, first, scoring, STEP, EDGE) -> state`.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
-from fusedformer.kernels.attn.scores import Head, Scoring, diagonal, visible_keys
-from fusedformer.kernels.attn.sequences import Span, Tensors
+from fusedformer.kernels.attn.scores import Scoring, diagonal, visible_keys
+from fusedformer.kernels.attn.sequences import Head, Span, Tensors
 
 _TILES_PER_SCAN = tl.constexpr(16)
 
 
 @triton.jit
 def _reach(
-    position: tl.tensor, before: Any, after: Any, length: tl.tensor, HELD: tl.constexpr, STEP: tl.constexpr
+    position: tl.tensor, before: tl.tensor, after: tl.tensor, length: tl.tensor, HELD: tl.constexpr, STEP: tl.constexpr
 ) -> tuple:
     """For HELD positions that each see `before` back and `after` ahead: (start, inner start, inner end, end).
 
@@ -36,12 +34,12 @@ def _reach(
 @triton.jit
 def _steps(
     step: tl.constexpr,
-    state: tuple,
-    held: tuple,
+    state: tl.tuple,
+    held: tl.tuple,
     t: Tensors,
     head: Head,
     scoring: Scoring,
-    bounds: tuple,
+    bounds: tl.tuple,
     STEP: tl.constexpr,
     LOW_EDGE: tl.constexpr,
     HIGH_EDGE: tl.constexpr,
@@ -65,20 +63,26 @@ def _steps(
 
 @triton.jit
 def _next_visible_run(keys: Span, start: tl.tensor, scoring: Scoring, KEYS: tl.constexpr) -> tuple:
-    """The next run of tiles that each hold a key that passes the key mask; empty if none is near."""
+    """(start, inner end, end) of the next tiles that the key mask shows: first wholly, then in part."""
     visible = visible_keys(keys, start, scoring, _TILES_PER_SCAN * KEYS, True)
-    alive = tl.max(tl.reshape(visible, (_TILES_PER_SCAN, KEYS)).to(tl.int32), 1) != 0
+    shown = tl.sum(tl.reshape(visible, (_TILES_PER_SCAN, KEYS)).to(tl.int32), 1)
+    first = _first_tile(shown > 0, 0)
+    first_partial = _first_tile(shown < KEYS, first)
+    beyond = _first_tile((shown == 0) | (shown == KEYS), first_partial)
+    return start + first * KEYS, start + first_partial * KEYS, start + beyond * KEYS
+
+
+@triton.jit
+def _first_tile(matches: tl.tensor, earliest: tl.tensor) -> tl.tensor:
     tiles = tl.arange(0, _TILES_PER_SCAN)
-    first = tl.min(tl.where(alive, tiles, _TILES_PER_SCAN))
-    beyond = tl.min(tl.where(alive | (tiles < first), _TILES_PER_SCAN, tiles))
-    return start + first * KEYS, start + beyond * KEYS
+    return tl.min(tl.where(matches & (tiles >= earliest), tiles, _TILES_PER_SCAN))
 
 
 @triton.jit
 def sweep_keys(
     step: tl.constexpr,
-    state: tuple,
-    held: tuple,
+    state: tl.tuple,
+    held: tl.tuple,
     t: Tensors,
     head: Head,
     first_row: tl.tensor,
@@ -97,8 +101,9 @@ def sweep_keys(
     else:
         # Whole runs are skipped or swept, because a test inside the loop would stop its loads being pipelined.
         while start < end:
-            run_start, start = _next_visible_run(head.keys, start, scoring, KEYS)
-            bounds = run_start, inner_start, inner_end, tl.minimum(start, end)
+            run_start, run_inner_end, start = _next_visible_run(head.keys, start, scoring, KEYS)
+            run_inner_end = tl.maximum(tl.minimum(run_inner_end, inner_end), inner_start)
+            bounds = run_start, inner_start, run_inner_end, tl.minimum(start, end)
             state = _steps(step, state, held, t, head, scoring, bounds, KEYS, LOW_EDGE, True, SHORT)
     return state
 
@@ -106,8 +111,8 @@ def sweep_keys(
 @triton.jit
 def sweep_queries(
     step: tl.constexpr,
-    state: tuple,
-    held: tuple,
+    state: tl.tuple,
+    held: tl.tuple,
     t: Tensors,
     head: Head,
     first_key: tl.tensor,
@@ -118,6 +123,7 @@ def sweep_queries(
 ) -> tuple:
     """Step through the query tiles that can see KEYS keys. Rows past the end load as zeros, and need no edge."""
     length = tl.cdiv(head.queries.length, ROWS) * ROWS
+    tl.assume(length > 0)  # if the loop might not run, ptxas serialises its matrix instructions
     bounds = _reach(first_key - diagonal(head, scoring), scoring.right, scoring.left, length, KEYS, ROWS)
     return _steps(
         step, state, held, t, head, scoring, bounds, ROWS, scoring.right is not None, scoring.left is not None, SHORT
