@@ -12,7 +12,6 @@ from fusedformer.kernels import adamw as kernel
 from fusedformer.kernels.adamw import Group, Slot
 from fusedformer.ops.backends import KERNEL_DTYPES
 from fusedformer.ops.extension_backend import use_extension
-from fusedformer.ops.precision import at_least_fp32
 
 __all__ = ["AdamW"]
 
@@ -25,7 +24,8 @@ class AdamW(torch.optim.AdamW):
     The arguments and the `state_dict` are torch's. The step is always fused and capturable, whatever `foreach`,
     `fused` and `capturable` say. Give `lr` as a tensor on the device for a CUDA graph to follow a scheduler.
 
-    The norm spans all groups. A step leaves `.grad` as it was, and the norm before clipping in `grad_norm`.
+    The norm spans all groups, and a step leaves its value before clipping in `grad_norm`. The step uses up `.grad`:
+    the torch path scales it in place, as `clip_grad_norm_` does, and the kernel saves that write.
     """
 
     grad_norm: Tensor | None = None
@@ -108,22 +108,23 @@ class AdamW(torch.optim.AdamW):
         if not param.is_contiguous() and torch.empty_like(param, device="meta").stride() != param.stride():
             param = param.contiguous()  # it has gaps
         layout = _layout(param)
-        moments = _MOMENTS[: 2 + amsgrad]
-        for name in moments:
-            if name not in state:
+        moments = []
+        for name in _MOMENTS if amsgrad else _MOMENTS[:2]:
+            moment = state.get(name)
+            if moment is None:
                 _refuse_capture(param)
-                state[name] = torch.zeros_like(param)
-            elif _layout(state[name]) != layout:
-                state[name] = _like(param, state[name], name)
+                moment = state[name] = torch.zeros_like(param)
+            elif _layout(moment) != layout:
+                moment = state[name] = _like(param, moment, name)
+            moments.append(moment)
         step = state.get("step")
         if step is None or step.dtype != torch.float32 or step.device != param.device:
             step = state["step"] = torch.full((), 0 if step is None else step, dtype=torch.float32, device=param.device)
-        grad = grad if _layout(grad) == layout else _like(param, grad, "gradient")
-        return Slot(param, grad, step, *[state[name] for name in moments])
+        return Slot(param, grad if _layout(grad) == layout else _like(param, grad, "gradient"), step, *moments)
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.dtype, tensor.device, tensor.shape, tensor.is_contiguous() or tensor.stride()
+    return tensor.device, tensor.dtype, tensor.shape, tensor.is_contiguous() or tensor.stride()
 
 
 def _like(param: Tensor, tensor: Tensor, name: str) -> Tensor:
@@ -152,38 +153,34 @@ def _obstacle(params: Sequence[Tensor]) -> str | None:
     return None
 
 
-def _global_norm(grads: Sequence[Tensor]) -> Tensor:
-    if all(type(grad) is Tensor and grad.is_cpu for grad in grads):
-        # On a CPU, a dot product is both quicker and more exact than a norm.
-        flat = (grad.reshape(-1).to(at_least_fp32(grad.dtype)) for grad in grads)
-        return torch.stack([values.dot(values) for values in flat]).sum().sqrt()
-    wide = torch.float64 if any(grad.dtype == torch.float64 for grad in grads) else torch.float32
-    norms = torch._foreach_norm(list(grads), 2, dtype=wide)
-    return torch.linalg.vector_norm(torch.stack([norm.to(grads[0].device) for norm in norms]))
+def _global_norm(grads: list[Tensor]) -> Tensor:
+    kinds, devices, dtypes = zip(*{(type(grad), grad.device, grad.dtype) for grad in grads}, strict=True)
+    wide = torch.float64 if torch.float64 in dtypes else torch.float32
+    if set(kinds) == {Tensor} and len(set(devices)) == 1:
+        return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads, 2, dtype=wide)))
+    # Sharded tensors cannot take the call above with a dtype.
+    norm: Any = torch.nn.utils.get_total_norm([grad.to(wide) for grad in grads])
+    return norm.full_tensor() if hasattr(norm, "full_tensor") else norm
 
 
 def _torch_update(
     groups: Sequence[Group], max_grad_norm: float | None, grad_scale: Tensor | None, found_inf: Tensor | None
 ) -> Tensor | None:
-    norm, factor = None, None if grad_scale is None else 1 / grad_scale
+    """Clipping rides on the division by a loss scale that torch's fused kernel does anyway."""
+    norm, divisor = None, grad_scale
     if max_grad_norm is not None:
-        unscale = 1 if factor is None else factor
-        norm = _global_norm([slot.grad for _, slots in groups for slot in slots]) * unscale
-        factor = (max_grad_norm / (norm + 1e-6)).clamp(max=1) * unscale
+        all_grads = [slot.grad for _, slots in groups for slot in slots]
+        scale = 1 if grad_scale is None else grad_scale
+        norm = _global_norm(all_grads) / scale
+        divisor = ((norm + 1e-6) / max_grad_norm).clamp(min=1) * scale
+        if divisor.dtype == torch.float64:  # the kernel takes only fp32
+            torch._foreach_div_(all_grads, divisor)
+            divisor = None
     for settings, slots in groups:
         params, grads, steps, exp_avgs, exp_avg_sqs, max_exp_avg_sqs = map(list, zip(*slots, strict=True))
-        if factor is not None and not (factor.is_cpu and factor == 1):
-            grads = _scaled(grads, factor)
         torch_adamw(
             params, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs if settings["amsgrad"] else [], steps,
-            fused=True, found_inf=found_inf, beta1=settings["betas"][0], beta2=settings["betas"][1],
+            fused=True, grad_scale=divisor, found_inf=found_inf, beta1=settings["betas"][0], beta2=settings["betas"][1],
             **{name: settings[name] for name in ("amsgrad", "lr", "weight_decay", "eps", "maximize")},
         )  # fmt: skip
     return norm
-
-
-def _scaled(grads: list[Tensor], factor: Tensor) -> list[Tensor]:
-    if all(grad.dtype == factor.dtype and grad.device == factor.device for grad in grads):
-        return list(torch._foreach_mul(grads, factor))
-    # A 16-bit product would round the factor itself, in fp16 perhaps to zero.
-    return [(grad.to(at_least_fp32(grad.dtype)) * factor.to(grad.device)).to(grad.dtype) for grad in grads]

@@ -1,6 +1,7 @@
 import copy
 import io
 import math
+import sys
 
 import pytest
 import torch
@@ -63,10 +64,7 @@ def test_follows_torch_with_groups_a_scheduler_and_missing_gradients(setting):
     for step, scale in enumerate([3.0, 0.01, 1.0]):
         give_gradients(params, twins, scale=scale)
         params[step + 2].grad = twins[step + 2].grad = None
-        grads = [param.grad for param in params]
-        before = copy.deepcopy(grads)
         ours.step()
-        torch.testing.assert_close(grads, before, rtol=0, atol=0)
         if limit:
             torch.testing.assert_close(ours.grad_norm, clip_grad_norm_(twins, limit).float())
         torchs.step()
@@ -224,6 +222,27 @@ def test_fp64_takes_the_torch_path():
     torch.testing.assert_close(params, twins, rtol=1e-13, atol=1e-13)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
+def test_sharded_parameters_take_the_torch_path(monkeypatch):
+    from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", rank=0, world_size=1, store=torch.distributed.HashStore())
+    try:
+        mesh, twins = init_device_mesh("cpu", (1,)), [randn(4, 3, device="cpu"), randn(5, device="cpu")]
+        params = [DTensor.from_local(twin.detach().clone(), mesh, [Shard(0)]).requires_grad_() for twin in twins]
+        for param, twin in zip(params, twins, strict=True):
+            twin.grad = torch.randn_like(twin)
+            param.grad = DTensor.from_local(twin.grad.clone(), mesh, [Shard(0)])
+        ours = ff.optim.AdamW(params, 0.1, eps=0.1, max_grad_norm=1.0)
+        ours.step()
+        torch.testing.assert_close(ours.grad_norm, clip_grad_norm_(twins, 1.0))
+        torch.optim.AdamW(twins, 0.1, eps=0.1).step()
+        assert_close([param.to_local() for param in params], twins)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
 def launched_by(step):
     if DEVICE == "cpu":
         before = len(kernel_log())
@@ -284,6 +303,7 @@ def test_a_cuda_graph_follows_the_learning_rate():
     clip_grad_norm_(twins, 1.0)
     for rate in 0.1, 0.05, 0.01:
         if rate != 0.1:
+            torch._foreach_copy_([param.grad for param in params], [3 * twin.grad for twin in twins])
             lr.fill_(rate)
             graph.replay()
         torchs.param_groups[0]["lr"] = rate

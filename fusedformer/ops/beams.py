@@ -1,5 +1,6 @@
 """One step of beam search: log-softmax, the beams' scores and each sentence's best continuations."""
 
+import itertools
 import math
 
 import torch
@@ -13,6 +14,7 @@ from fusedformer.ops.extension_backend import use_extension
 from fusedformer.ops.library import define_op
 
 _BLOCK = 128
+_FEW = 50_000
 
 
 def _allocate(logits: Tensor, beam_scores: Tensor, banned: Tensor | None, k: int, kernels: bool) -> tuple[Tensor, ...]:
@@ -25,20 +27,38 @@ def _step(logits: Tensor, beam_scores: Tensor, banned: Tensor | None, k: int, ke
         outputs = _allocate(logits, beam_scores, banned, k, kernels)
         kernel.select(outputs, logits, beam_scores, banned)
         return outputs
-    totals = logits.log_softmax(2, torch.float32).add_(beam_scores[:, :, None])
+    totals = _log_softmax(logits).add_(beam_scores.unsqueeze(2))
     if banned is not None and totals.is_cpu:
-        totals.index_fill_(2, banned.nonzero()[:, 0], -math.inf)
+        totals.index_fill_(2, banned.nonzero().view(-1), -math.inf)
     elif banned is not None:
         totals.masked_fill_(banned, -math.inf)
     totals = totals.flatten(1)
-    chosen = _best_through_blocks(totals, k) if totals.shape[1] > 4 * k * _BLOCK else _best(totals, k)
-    return totals.gather(1, chosen), chosen // logits.shape[2], chosen % logits.shape[2]
+    # Few fp32 scores seldom tie, and on a CPU it costs nothing to look.
+    hopeful = logits.is_cpu and logits.dtype == torch.float32 and k < totals.shape[1] and totals.numel() <= _FEW
+    chosen = _best_unless_tied(totals, k) if hopeful else None
+    if chosen is None:
+        chosen = _best_through_blocks(totals, k) if totals.shape[1] > 4 * k * _BLOCK else _best(totals, k)
+    return totals.gather(1, chosen), chosen.floor_divide(logits.shape[2]), chosen.remainder(logits.shape[2])
+
+
+def _log_softmax(logits: Tensor) -> Tensor:
+    """In fp32, with one buffer."""
+    if logits.dtype == torch.float32:
+        return logits.log_softmax(2)
+    wide = logits.to(torch.float32, memory_format=torch.contiguous_format)
+    return torch.log_softmax(wide, 2, out=wide)
+
+
+def _best_unless_tied(values: Tensor, k: int) -> Tensor | None:
+    best, chosen = values.topk(k + 1)
+    distinct = all(higher > lower for row in best.tolist() for higher, lower in itertools.pairwise(row))
+    return chosen[:, :k].contiguous() if distinct else None
 
 
 def _best(values: Tensor, k: int) -> Tensor:
     """Where each row's k largest are. `topk` orders ties as it likes, so it is given integers that never tie."""
     bits = values.nan_to_num(math.inf, math.inf, -math.inf).view(torch.int32)
-    ordered = torch.where(bits < 0, -(2**31) - bits, bits)
+    ordered = bits.bitwise_and(2**31 - 1).mul_(bits.sign())
     return torch.add(torch.arange(0, -values.shape[1], -1, device=values.device), ordered, alpha=2**32).topk(k).indices
 
 
@@ -46,10 +66,9 @@ def _best_through_blocks(values: Tensor, k: int) -> Tensor:
     """The k largest lie in the k blocks with the largest maxima, and a maximum costs far less than a selection."""
     if short := -values.shape[1] % _BLOCK:
         values = F.pad(values, (0, short), value=-math.inf)
-    blocks = values.unflatten(1, (-1, _BLOCK))
-    kept = _best(blocks.amax(2), k).sort().values
-    within = _best(blocks.gather(1, kept[:, :, None].expand(-1, -1, _BLOCK)).flatten(1), k)
-    return torch.add(within % _BLOCK, kept.gather(1, within // _BLOCK), alpha=_BLOCK)
+    kept = _best(values.unfold(1, _BLOCK, _BLOCK).amax(2), k).sort().values
+    places = torch.add(torch.arange(_BLOCK, device=values.device), kept.unsqueeze(2), alpha=_BLOCK).flatten(1)
+    return places.gather(1, _best(values.gather(1, places), k))
 
 
 _step_op = define_op(

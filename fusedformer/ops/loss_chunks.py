@@ -52,6 +52,8 @@ def linear_loss(
     x = x.to(dtype) if x.is_cpu else torch.where(live[:, None], x.to(dtype), 0)  # 0 x NaN would reach grad_weight
     weight, bias = _padded(weight, dtype), None if bias is None else _padded(bias, dtype)
     losses, grad_x, grad_weight, grad_bias = allocate(x, weight, dtype, wanted)
+    if grad_weight is not None and x.is_cpu:
+        grad_weight = grad_weight.view(weight.T.shape).T  # oneDNN then reads each chunk's gradient as it lies
     headroom = None
     if any(wanted) and upstream is None:
         upstream = torch.ones_like(losses)
@@ -73,7 +75,7 @@ def linear_loss(
                 grad_bias += padded.sum(0, dtype=grad_bias.dtype)
             del padded, logits, grad  # or two chunks would be alive at once
 
-    gradients = [grad_x, *(None if grad is None else grad[:classes] for grad in (grad_weight, grad_bias))]
+    gradients = [grad_x, *(None if grad is None else grad[:classes].contiguous() for grad in (grad_weight, grad_bias))]
     if headroom is not None:
         gradients = [None if grad is None else grad.div_(headroom) for grad in gradients]
     return losses, *gradients
@@ -118,7 +120,7 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         left, right = left.float(), right.float()
     if not left.is_cpu and left.dtype == total.dtype:
         total.addmm_(left, right)
-    elif left.is_contiguous():
+    elif total.is_contiguous():
         total += _linear(left, right.T)
-    else:  # spares a transposed copy of the large factor
+    else:
         total += _linear(right.T, left).T

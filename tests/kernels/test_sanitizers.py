@@ -50,7 +50,7 @@ def test_the_kernels_are_clean(sanitizer):
 @pytest.mark.parametrize(
     ("sanitizer", "file", "right", "wrong", "report"),
     [
-        ("address,undefined", "cross_entropy.cu", "< unsigned(cached", "<= unsigned(cached", "heap-buffer-overflow"),
+        ("address,undefined", "cross_entropy.cu", "thread < edges", "thread <= edges", "heap-buffer-overflow"),
         ("thread", "common.cuh", "__syncthreads();  // the next call", "//", "data race"),
     ],
     ids=["overflow", "missing barrier"],
