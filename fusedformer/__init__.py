@@ -14,12 +14,25 @@ from fusedformer.ops.beams import beam_step
 from fusedformer.ops.ffn import feed_forward
 from fusedformer.ops.loss import cross_entropy, linear_cross_entropy
 from fusedformer.ops.norm import add_layer_norm, add_rms_norm
+from fusedformer.transformer.config import TransformerConfig
+from fusedformer.transformer.model import DecoderOnlyTransformer, EncoderOnlyTransformer, Transformer
+from fusedformer.transformer.non_autoregressive import NonAutoregressiveTransformer
+from fusedformer.transformer.packing import Capacity, Packed
+from fusedformer.transformer.step import GraphedStep
 
 if TYPE_CHECKING:
     from fusedformer import nn, optim, reference, testing
 
 __version__ = "0.1.0"
 __all__ = [
+    "Capacity",
+    "DecoderOnlyTransformer",
+    "EncoderOnlyTransformer",
+    "GraphedStep",
+    "NonAutoregressiveTransformer",
+    "Packed",
+    "Transformer",
+    "TransformerConfig",
     "add_layer_norm",
     "add_rms_norm",
     "attention",

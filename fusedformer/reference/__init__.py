@@ -1,9 +1,21 @@
 """Textbook PyTorch ops and model: slow, plain, and sharing no arithmetic with what they check."""
 
 from fusedformer.reference.loss import beam_step, cross_entropy, linear_cross_entropy
+from fusedformer.reference.model import (
+    DecoderOnlyTransformer,
+    EncoderOnlyTransformer,
+    NonAutoregressiveTransformer,
+    Transformer,
+)
 from fusedformer.reference.ops import add_layer_norm, add_rms_norm, attention, feed_forward, varlen_attention
+from fusedformer.reference.torch_nn import TorchTransformer
 
 __all__ = [
+    "DecoderOnlyTransformer",
+    "EncoderOnlyTransformer",
+    "NonAutoregressiveTransformer",
+    "TorchTransformer",
+    "Transformer",
     "add_layer_norm",
     "add_rms_norm",
     "attention",

@@ -10,6 +10,7 @@ from fusedformer.ops.attn.arguments import Window, check_operands, resolve_optio
 from fusedformer.ops.attn.function import OPTIONS_SCHEMA, empty_like_heads, runs_kernels
 from fusedformer.ops.attn.torch_padded import masked_attention
 from fusedformer.ops.checks import check_tensor, check_values
+from fusedformer.ops.host import can_read_values
 from fusedformer.ops.library import kernel_op, needs_gradient
 from fusedformer.ops.precision import autocast_inputs
 
@@ -25,25 +26,44 @@ def decode_op(q: Tensor, _k: Tensor, v: Tensor, *_rest: Any) -> Tensor:
     return empty_like_heads(q, v.shape[-1])
 
 
-def follow_ancestors(cache: Tensor, ancestors: Tensor) -> Tensor:
+def _follow_ancestors(cache: Tensor, ancestors: Tensor) -> Tensor:
     """The [B, Hkv, L, D] keys or values that a [B, L] table selects."""
     positions = torch.arange(ancestors.shape[1], device=cache.device)
     return cache.transpose(1, 2)[ancestors, positions].transpose(1, 2)
 
 
 def _torch_decode(
-    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, ancestors: Tensor | None, options: Options
+    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, ancestors: Tensor | None, options: Options, finite: bool
 ) -> Tensor:
-    longest = k.shape[2]
-    if q.is_cpu and len(lengths) and not torch.compiler.is_compiling():
-        longest = int(lengths.max())
-    used = torch.arange(longest, device=q.device) < lengths[:, None]
-    k, v = k[:, :, :longest], v[:, :, :longest]
+    shortest, longest = 0, k.shape[2]
+    if q.is_cpu and len(lengths) and can_read_values(q):
+        shortest, longest = min(on_host := lengths.tolist()), max(on_host)
+        k, v = k.narrow(2, 0, longest), v.narrow(2, 0, longest)
+    used = None if shortest == longest else torch.arange(longest, device=q.device) < lengths[:, None]
     if ancestors is not None:
-        k, v = (follow_ancestors(cache, ancestors[:, :longest] * used) for cache in (k, v))
-    k, v = (torch.where(used[:, None, :, None], cache, 0) for cache in (k, v))
+        ancestors = ancestors[:, :longest] if used is None else ancestors[:, :longest] * used
+        k, v = _follow_ancestors(k, ancestors), _follow_ancestors(v, ancestors)
+    if used is None:
+        return masked_attention(q, k, v, None, None, longest - q.shape[2], options, return_lse=False)[0]
+    if not finite:
+        k, v = (torch.where(used[:, None, :, None], cache, 0) for cache in (k, v))
     gap = lengths.view(-1, 1, 1, 1) - q.shape[2]
     return masked_attention(q, k, v, used[:, None, None, :], None, gap, options, return_lse=False)[0]
+
+
+def attend_cache(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    lengths: Tensor,
+    ancestors: Tensor | None,
+    options: Options,
+    unused_are_finite: bool = False,
+) -> Tensor:
+    """`decode_attention` for checked input."""
+    if runs_kernels(_OP, q, v):
+        return decode_op(q, k, v, lengths, ancestors, *options)
+    return _torch_decode(q, k, v, lengths, ancestors, options, unused_are_finite)
 
 
 def decode_attention(
@@ -89,14 +109,11 @@ def decode_attention(
         softcap=softcap,
         scale=scale,
     )
-    kernels = runs_kernels(_OP, q, v)
-    if q.is_cpu or not kernels:
+    if q.is_cpu or not runs_kernels(_OP, q, v):
         check_values(_OP, (lengths >= 0) & (lengths <= k.shape[2]), "lengths must lie between 0 and the capacity")
         if ancestors is not None:
             unused = torch.arange(k.shape[2], device=q.device) >= lengths[:, None]
             check_values(
                 _OP, unused | ((ancestors >= 0) & (ancestors < len(k))), "ancestors names a row not in the cache"
             )
-    if kernels:
-        return decode_op(q, k, v, lengths, ancestors, *options)
-    return _torch_decode(q, k, v, lengths, ancestors, options)
+    return attend_cache(q, k, v, lengths, ancestors, options)

@@ -8,7 +8,7 @@ from torch import Tensor
 from fusedformer.kernels.attn.call import Inputs
 from fusedformer.ops.attn.arguments import Window, check_operands, resolve_options
 from fusedformer.ops.attn.function import attend, runs_kernels
-from fusedformer.ops.checks import check_tensor, check_values
+from fusedformer.ops.checks import check_offsets, check_tensor
 from fusedformer.ops.precision import autocast_inputs
 
 _OP = "varlen_attention"
@@ -52,7 +52,7 @@ def varlen_attention(
         if not isinstance(longest, int | torch.SymInt) or longest < 0:
             raise ValueError(f"{_OP}: max_seqlen_{side} must be an int from 0, not {longest!r}")
         if q.is_cpu or not runs_kernels(_OP, q, v):  # the kernels check on the device, at no launch
-            _check_offsets(side, offsets, rows.shape[0], longest)
+            check_offsets(_OP, (f"cu_seqlens_{side}", side, f"max_seqlen_{side}"), offsets, rows.shape[0], longest)
     q, options = resolve_options(
         _OP, q, k, aligned=_same_tensor(cu_seqlens_q, cu_seqlens_k), longest=(max_seqlen_q, max_seqlen_k),
         causal=causal, window=window, softcap=softcap, scale=scale, dropout_p=dropout_p,
@@ -64,10 +64,3 @@ def varlen_attention(
 def _same_tensor(first: Tensor, second: Tensor) -> bool:
     """Reentrant checkpointing hands on each argument as an alias of its own."""
     return first is second or (not torch.compiler.is_compiling() and first.is_set_to(second))
-
-
-def _check_offsets(side: str, offsets: Tensor, row_count: int, longest: int) -> None:
-    lengths = offsets.diff()
-    check_values(_OP, (offsets[0] == 0) & (lengths >= 0).all(), f"cu_seqlens_{side} must start at 0 and never fall")
-    check_values(_OP, offsets[-1] <= row_count, f"cu_seqlens_{side} ends beyond the rows of {side}")
-    check_values(_OP, lengths <= longest, f"max_seqlen_{side} is less than the longest sequence")

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fusedformer.kernels.attn.call import Inputs, Options, unstack
 from fusedformer.ops.attn.torch_padded import masked_attention
+from fusedformer.ops.host import can_read_values
 
 _FIRST_BUCKET = 32  # lengths up to this share a bucket; beyond it, those within a factor of 2 do
 
@@ -20,8 +21,7 @@ class _Bucket(NamedTuple):
 
 def _buckets(query_lengths: Tensor, key_lengths: Tensor, options: Options) -> list[_Bucket]:
     everything = torch.arange(len(query_lengths), device=query_lengths.device)
-    # A compiled graph cannot take its shapes from the lengths.
-    if torch.compiler.is_compiling() or max(options.max_seqlen_q, options.max_seqlen_k) <= _FIRST_BUCKET:
+    if not can_read_values(query_lengths) or max(options.max_seqlen_q, options.max_seqlen_k) <= _FIRST_BUCKET:
         return [_Bucket(everything, options.max_seqlen_q, options.max_seqlen_k)]
     lengths = torch.stack([query_lengths, key_lengths], 1)
     classes = lengths.clamp(min=_FIRST_BUCKET).log2().ceil()

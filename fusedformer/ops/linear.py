@@ -1,0 +1,3 @@
+import torch.nn.functional as F
+
+linear = F.linear

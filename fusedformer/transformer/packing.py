@@ -1,0 +1,99 @@
+"""Sequences laid end to end, with no padding."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusedformer.ops.checks import check_tensor
+
+ID_DTYPES = (torch.int64, torch.int32)
+
+
+class Capacity(NamedTuple):
+    """Sizes that many batches fit, so that all can have one shape."""
+
+    tokens: int
+    sequences: int
+    max_length: int
+
+
+class Packed(NamedTuple):
+    """Sequence i is `values[offsets[i]:offsets[i + 1]]`. Rows past the last offset are unused, whatever they hold."""
+
+    values: Tensor  # [T] ids, or [T, features] frames
+    offsets: Tensor  # [B + 1] int32, from 0
+    max_length: int  # at least the longest length
+
+    @classmethod
+    def from_lengths(cls, values: Tensor, lengths: Tensor | Sequence[int]) -> "Packed":
+        """Of values that already lie end to end."""
+        lengths = torch.as_tensor(lengths, dtype=torch.int64)
+        if lengths.dim() != 1 or (lengths < 0).any() or lengths.sum() > len(values):
+            raise ValueError(f"Packed: lengths must be a list of counts that add up to at most the {len(values)} rows")
+        return _of_any_size(values, offsets_of(lengths).to(values.device), longest(lengths))
+
+    @classmethod
+    def from_sequences(cls, sequences: Sequence[Any]) -> "Packed":
+        """Of lists of ids, [L] id tensors, or [L, features] frame tensors."""
+        if len(sequences) and all(isinstance(sequence, Tensor) for sequence in sequences):
+            values = torch.cat(list(sequences))
+        else:
+            ids = [token for sequence in sequences for token in sequence]
+            values = torch.tensor(ids, dtype=None if ids else torch.int64)
+        return cls.from_lengths(values, [len(sequence) for sequence in sequences])
+
+    @classmethod
+    def from_padded(cls, ids: Tensor, pad_id: int) -> "Packed":
+        """Of [B, L] ids, without `pad_id` wherever it stands."""
+        check_tensor("Packed.from_padded", "ids", ids, dtypes=ID_DTYPES, shape=("B", "L"))
+        real = ids != pad_id
+        return cls.from_lengths(ids[real], real.sum(1))
+
+    @property
+    def batch_size(self) -> int:
+        return self.offsets.shape[0] - 1
+
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> "Packed":
+        values, offsets = (tensor.to(device, non_blocking=non_blocking) for tensor in self[:2])
+        return _of_any_size(values, offsets, self.max_length)
+
+    def fill(self, capacity: Capacity) -> "Packed":
+        """The same batch at exactly these sizes, with unused rows and empty sequences after it."""
+        self.check_fits(capacity)
+        values = F.pad(self.values, (0, 0) * (self.values.dim() - 1) + (0, capacity.tokens - len(self.values)))
+        offsets = torch.cat([self.offsets, self.offsets[-1:].expand(capacity.sequences - self.batch_size)])
+        return Packed(values, offsets, capacity.max_length)
+
+    def check_fits(self, capacity: Capacity) -> None:
+        sizes = len(self.values), self.batch_size, self.max_length
+        for name, size, room in zip(Capacity._fields, sizes, capacity, strict=True):
+            if size > room:
+                raise ValueError(f"Packed: the batch needs {name}={size}, but the capacity has {name}={room}")
+
+    def unpack(self, rows: Tensor | None = None, fill: float = 0) -> Tensor:
+        """`values`, or other [T, ...] rows such as logits, as [B, max_length, ...] with `fill` on the right."""
+        rows = self.values if rows is None else rows
+        index = self.offsets[:-1, None] + torch.arange(self.max_length, device=rows.device)
+        padding = rows.new_full((1, *rows.shape[1:]), fill)
+        return torch.cat([rows, padding])[torch.where(index < self.offsets[1:, None], index, rows.shape[0])]
+
+
+def offsets_of(lengths: Tensor) -> Tensor:
+    return F.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
+
+
+def longest(lengths: Tensor) -> int:
+    return int(lengths.max()) if len(lengths) else 0
+
+
+def _of_any_size(values: Tensor, offsets: Tensor, max_length: int) -> Packed:
+    """Tell `torch.compile` that the sizes vary, or it would compile for the first batch's alone."""
+    from torch._dynamo import maybe_mark_dynamic
+    from torch.fx.experimental.sym_node import DynamicInt
+
+    for tensor in (values, offsets):
+        maybe_mark_dynamic(tensor, 0)
+    return Packed(values, offsets, DynamicInt(max_length))
