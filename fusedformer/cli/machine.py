@@ -10,6 +10,10 @@ import torch
 import fusedformer
 
 
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
 def describe_machine() -> dict[str, str]:
     has_triton = importlib.util.find_spec("triton") is not None
     return {
