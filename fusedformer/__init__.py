@@ -1,8 +1,7 @@
 """Fused Transformer kernels for PyTorch, and a thin Transformer built on them."""
 
 import importlib
-from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fusedformer.adapters.swapping import restore, swap
 from fusedformer.ops.attn.cached import decode_attention
@@ -22,6 +21,7 @@ from fusedformer.transformer.step import GraphedStep
 
 if TYPE_CHECKING:
     from fusedformer import nn, optim, reference, testing
+    from fusedformer.training.translator import Translator as Translator
 
 __version__ = "0.1.0"
 __all__ = [
@@ -55,7 +55,9 @@ __all__ = [
 _LAZY_MODULES = ("nn", "optim", "reference", "testing")
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
+    if name == "Translator":  # it needs the `train` extra, so `__all__` leaves it out
+        return importlib.import_module("fusedformer.training.translator").Translator
     if name in _LAZY_MODULES:
         return importlib.import_module(f"fusedformer.{name}")
     raise AttributeError(f"module 'fusedformer' has no attribute {name!r}")

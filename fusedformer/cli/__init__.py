@@ -8,6 +8,9 @@ import typer
 
 from fusedformer.cli.check import check
 from fusedformer.cli.demo import demo
+from fusedformer.cli.train import train
+from fusedformer.cli.translate import translate
+from fusedformer.cli.tune import tune
 
 app = typer.Typer(
     help="Fused Transformer kernels for PyTorch.",
@@ -33,3 +36,6 @@ def _register(command: Callable[..., None]) -> None:
 
 _register(demo)
 _register(check)
+_register(tune)
+_register(train)
+_register(translate)

@@ -1,0 +1,128 @@
+"""The training loop: update, report, and now and then validate and save."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fusedformer.training.batches import Batches
+from fusedformer.training.bleu import bleu
+from fusedformer.training.corpus import Corpus
+from fusedformer.training.display import Display
+from fusedformer.training.folder import Record, RunFolder
+from fusedformer.training.plots import plot_metrics
+from fusedformer.training.ranks import Ranks
+from fusedformer.training.state import State
+from fusedformer.training.text import ParallelText, read_lines
+from fusedformer.training.translator import Translator
+from fusedformer.training.update import Update
+
+_GPU_STEPS_PER_REPORT = 20  # reading a loss waits for the GPU
+
+
+class Loop:
+    """Every rank runs it; rank 0 validates and writes."""
+
+    def __init__(
+        self,
+        state: State,
+        corpus: Corpus,
+        validation: ParallelText | None,
+        folder: RunFolder,
+        ranks: Ranks,
+        display: Display,
+    ) -> None:
+        self._state, self._corpus, self._validation = state, corpus, validation
+        self._folder, self._ranks, self._display = folder, ranks, display
+        self._unreported: list[tuple[Record, Tensor]] = []
+        self._saved_step, self._status = state.step, ""
+
+    def run(self, batches: Batches, update: Update, deadline: float, interrupted: Callable[[], bool]) -> None:
+        """Until the recipe's last step, the `time.monotonic()` deadline or an interruption."""
+        state, recipe, ranks = self._state, self._state.recipe, self._ranks
+        started = self._reported_at = time.monotonic()
+        upcoming = batches.starting_at(state.position)
+        while state.step < recipe.max_steps:
+            pairs, state.position = next(upcoming)
+            self._step(update, pairs)
+            stopping = ranks.any(interrupted())
+            finished = ranks.any(state.step == recipe.max_steps or time.monotonic() >= deadline)
+            due = finished or state.step % recipe.save_every == 0
+            if due or stopping or ranks.device.type == "cpu" or state.step % _GPU_STEPS_PER_REPORT == 0:
+                self._report()
+                time_used = (time.monotonic() - started) / (deadline - started) if deadline > started else 1
+                self._display.show(max(state.step / recipe.max_steps, time_used), self._status)
+            if due or stopping:
+                self._save(validate=due and not stopping)
+            if finished or stopping:
+                return
+
+    def _step(self, update: Update, pairs: np.ndarray) -> None:
+        state, device = self._state, self._ranks.device
+        state.step += 1
+        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        seeds = np.random.SeedSequence(state.recipe.seed, spawn_key=(state.step, self._ranks.own))
+        generator.manual_seed(int(seeds.generate_state(1, np.uint64)[0]))
+        rate = state.optimizer.param_groups[0]["lr"] = state.recipe.rate_at(state.step)
+        loss = update(pairs)
+        state.update_average()
+        tokens = int(self._corpus.target.lengths[pairs].sum())
+        record = {"step": state.step, "epoch": state.position.epoch + 1, "learning_rate": rate, "tokens": tokens}
+        self._unreported.append((record, loss))
+
+    def _report(self) -> None:
+        records, shares = zip(*self._unreported, strict=True)
+        self._unreported.clear()
+        losses = self._ranks.sum(torch.stack(shares)).tolist()
+        now = time.monotonic()
+        speed = round(sum(record["tokens"] for record in records) / (now - self._reported_at))
+        self._reported_at = now
+        for record, loss in zip(records, losses, strict=True):
+            if not math.isfinite(loss):
+                self._give_up(f"the loss is {loss} at step {record['step']}")
+            record |= {"loss": loss, "tokens_per_second": speed}
+        self._write(lambda: self._folder.append_metrics(records))
+        self._status = "step {step:,}  epoch {epoch}  loss {loss:.3f}  {tokens_per_second:,} tokens/s".format(**record)
+
+    def _save(self, validate: bool) -> None:
+        if not self._state.is_finite():
+            self._give_up(f"the weights are not finite after step {self._state.step}")
+        self._write(lambda: self._save_files(validate))
+        self._saved_step, self._reported_at = self._state.step, time.monotonic()
+
+    def _save_files(self, validate: bool) -> None:
+        """The checkpoint comes last. If it is not reached, a resumed run writes the others again."""
+        state, folder, summary = self._state, self._folder, self._status
+        longest_source = self._corpus.source.longest - 1  # without the end token
+        last, average = (Translator(model, state.vocabulary, longest_source) for model in (state.model, state.average))
+        last.save_pretrained(folder.last)
+        average.save_pretrained(folder.average)
+        if validate and self._validation is not None:
+            translations = average.translate(read_lines(self._validation.source), beam=1, warn=lambda _: None)
+            score = bleu(translations, list(read_lines(self._validation.target))).score
+            folder.append_metrics([{"step": state.step, "bleu": score}])
+            summary += f"  BLEU {score:.2f}"
+            if state.best_bleu is None or score >= state.best_bleu:
+                state.best_bleu, summary = score, f"{summary} (best)"
+                average.save_pretrained(folder.best)
+        plot_metrics(folder.read_metrics(), folder.plot)
+        state.save(folder.checkpoint)
+        self._display.say(summary)
+
+    def _write(self, work: Callable[[], None]) -> None:
+        try:
+            self._ranks.on_first(work)
+        except OSError as error:
+            raise OSError(
+                f"cannot save in {self._folder.path}: {error}. {self._what_is_left()} with --resume"
+            ) from None
+
+    def _give_up(self, problem: str) -> NoReturn:
+        raise ValueError(f"{problem}. {self._what_is_left()} with --resume and a lower --learning-rate")
+
+    def _what_is_left(self) -> str:
+        return f"The checkpoint of step {self._saved_step} is whole; go on from it"

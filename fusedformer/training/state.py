@@ -1,0 +1,96 @@
+"""All that a run needs to go on, and its form on disk: one safetensors file with a JSON description in its header."""
+
+import copy
+import dataclasses
+import json
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from fusedformer.optim import AdamW
+from fusedformer.training.batches import Position
+from fusedformer.training.recipe import Recipe
+from fusedformer.training.vocabulary import Vocabulary
+from fusedformer.transformer.files import replacing
+from fusedformer.transformer.model import Transformer
+
+FORMAT_VERSION = 1
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+_AVERAGE_POWER = 15  # step t counts as t ** 15, which puts four fifths of the weight on the last tenth of a run
+
+
+class State:
+    """The random state is not stored: each step seeds itself from its number."""
+
+    def __init__(self, recipe: Recipe, vocabulary: Vocabulary, device: torch.device) -> None:
+        self.recipe, self.vocabulary = recipe, vocabulary
+        self.step, self.position = 0, Position()
+        self.best_bleu: float | None = None
+        self.corpus_fingerprint: str | None = None
+        torch.manual_seed(recipe.seed)
+        self.model = Transformer(recipe.config(len(vocabulary))).to(device)
+        self.average = copy.deepcopy(self.model).requires_grad_(False).eval()
+        self.optimizer = AdamW(self.model.parameters(), betas=(0.9, 0.98), weight_decay=0.01, max_grad_norm=1.0)
+        self._weights: list[Tensor] = [weight.detach() for weight in self.model.parameters()]
+        self._averages: list[Tensor] = list(self.average.parameters())
+
+    def update_average(self) -> None:
+        """Like the mean of the last checkpoints, but with one copy, and right wherever the run stops."""
+        torch._foreach_lerp_(self._averages, self._weights, (_AVERAGE_POWER + 1) / (_AVERAGE_POWER + self.step))
+
+    def is_finite(self) -> bool:
+        return all(tensor.isfinite().all() for tensor in self._tensors().values())
+
+    def _tensors(self) -> dict[str, Tensor]:
+        """By their names in the file. They share memory with the models and the optimiser."""
+        tensors = self.model.state_dict(prefix="model/") | self.average.state_dict(prefix="average/")
+        for name, weight in self.model.named_parameters():
+            if moments := self.optimizer.state.get(weight):
+                tensors |= {f"{moment}/{name}": moments[moment] for moment in _MOMENTS}
+        return tensors
+
+    def save(self, path: Path) -> None:
+        description = {
+            "format_version": FORMAT_VERSION,
+            "recipe": dataclasses.asdict(self.recipe),
+            "step": self.step,
+            "position": self.position._asdict(),
+            "best_bleu": self.best_bleu,
+            "corpus_fingerprint": self.corpus_fingerprint,
+        }
+        tensors = {name: tensor.cpu() for name, tensor in self._tensors().items()}
+        tensors["vocabulary"] = torch.tensor(np.frombuffer(self.vocabulary.serialized, np.uint8))
+        with replacing(path) as partial:
+            partial.write_bytes(safetensors.torch.save(tensors, {"training": json.dumps(description)}))
+
+    @classmethod
+    def load(cls, path: Path, choices: dict, device: torch.device) -> "State":
+        """`choices` change the stored recipe."""
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                description = json.loads((file.metadata() or {})["training"])
+                if description["format_version"] > FORMAT_VERSION:
+                    raise ValueError(
+                        f"{path} has format version {description['format_version']}, newer than this release's "
+                        f"{FORMAT_VERSION}; upgrade fusedformer"
+                    )
+                vocabulary = Vocabulary(file.get_tensor("vocabulary").numpy().tobytes())
+                state = cls(Recipe(**description["recipe"]).resumed(choices), vocabulary, device)
+                state.step, state.position = description["step"], Position(**description["position"])
+                state.best_bleu, state.corpus_fingerprint = description["best_bleu"], description["corpus_fingerprint"]
+                if state.step:
+                    state._make_room_for_moments()
+                for name, tensor in state._tensors().items():
+                    tensor.copy_(file.get_tensor(name))
+        except (safetensors.SafetensorError, KeyError) as error:
+            raise ValueError(f"{path} is truncated or is not a training checkpoint ({error})") from None
+        return state
+
+    def _make_room_for_moments(self) -> None:
+        for weight in self.model.parameters():
+            moments = {moment: torch.empty_like(weight) for moment in _MOMENTS}
+            self.optimizer.state[weight] = moments | {"step": weight.new_full((), self.step)}
