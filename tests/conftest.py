@@ -12,6 +12,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+os.environ["FUSEDFORMER_TUNING_DIR"] = os.path.join(os.path.dirname(__file__), "no tuning")  # test the shipped tiles
+
+
 @pytest.fixture(autouse=True)
 def _repeatable():
     torch.manual_seed(0)
@@ -32,4 +35,11 @@ def backend(request):
     if request.param == "kernels":
         request.getfixturevalue("launches")
     with ff.backend(request.param):
+        yield request.param
+
+
+@pytest.fixture(params=["kernels", "torch"])
+def idle_backend(request):
+    """`backend`, for input so empty that no kernel need run."""
+    with kernels_running(), ff.backend(request.param):
         yield request.param

@@ -1,5 +1,6 @@
 """How a kernel finds a tensor's elements: any strides, 64-bit offsets, and 128-bit accesses where possible."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -9,7 +10,8 @@ from torch import Tensor
 
 from fusedformer.kernels.runtime import next_power_of_2
 
-_VECTOR, _SCALAR = tl.constexpr(8), tl.constexpr(1)
+# Triton compares constants at each launch, in Python unless they are the same object.
+constant = functools.lru_cache(maxsize=None, typed=True)(tl.constexpr)
 
 
 class Strided(NamedTuple):
@@ -32,18 +34,15 @@ def strided(tensor: Tensor | None, *, fixed_width: bool = True, vectorise: bool 
     """Describe `tensor` to a kernel. Where its last axis is a length, `fixed_width` must be False."""
     if tensor is None:
         return None
-    *outer, col_stride = tensor.stride()
-    aligned = vectorise and math.gcd(*outer) % 8 == 0
-    factor = 2 if aligned else 16
-    width = tensor.shape[-1] if fixed_width else 0
-    return Strided(
-        tensor,
-        tuple([stride * factor for stride in outer]),
-        col_stride,
-        _VECTOR if aligned else _SCALAR,
-        tl.constexpr(width),
-        tl.constexpr(max(next_power_of_2(width), 16)),
-    )
+    return Strided(tensor, *_layout(tensor.stride(), tensor.shape[-1] if fixed_width else 0, vectorise))
+
+
+@functools.lru_cache(maxsize=4096)
+def _layout(strides: tuple[int, ...], width: int, vectorise: bool) -> tuple[Any, ...]:
+    *outer, col_stride = strides
+    unit = 8 if vectorise and math.gcd(*outer) % 8 == 0 else 1
+    outer_strides = tuple(stride // unit * 16 for stride in outer)
+    return outer_strides, col_stride, constant(unit), constant(width), constant(max(next_power_of_2(width), 16))
 
 
 def contiguous(tensor: Tensor | None) -> Tensor | None:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fusedformer.kernels import runtime, tiles
 from fusedformer.kernels.activations import activate
-from fusedformer.kernels.addressing import Strided, contiguous, load_tile, rounded_to, store_tile, strided
+from fusedformer.kernels.addressing import Strided, constant, contiguous, load_tile, rounded_to, store_tile, strided
 from fusedformer.kernels.dropout import Dropout, drop, dropout_for, keep_mask
 from fusedformer.kernels.launch import dot_precision, launch
 from fusedformer.kernels.partial_sums import PartialSums
@@ -200,7 +200,7 @@ def _projection(source: Tensor | None, weight: Tensor | None, bias: Tensor | Non
         return Projection(strided(F.linear(source, weight, bias)))
     transposed = weight.stride(0) == 1
     matrix = strided(weight.T if transposed else weight)
-    return Projection(strided(source), matrix, contiguous(bias), tl.constexpr(transposed))
+    return Projection(strided(source), matrix, contiguous(bias), constant(transposed))
 
 
 def _tile(kernel: str, source: Tensor, weight: Tensor | None, gated: bool) -> tiles.Tile:
@@ -232,7 +232,7 @@ def forward(
         ffn_forward, _programs(hidden, tile), tile, x,
         _projection(x, weight, bias, tile),
         _projection(gate_x, gate_weight, gate_bias, tile),
-        strided(hidden), strided(kept_linear), strided(kept_gate), len(x), dropout_for(dropout_p, seed),
+        strided(hidden), strided(kept_linear), strided(kept_gate), x.shape[0], dropout_for(dropout_p, seed),
         activation, dot_precision(x.dtype), tile.rows, tile.cols, tile.depth,
     )  # fmt: skip
 
@@ -251,12 +251,12 @@ def backward(
     """`grad` is that of the block's output or, with no `w_out`, of the hidden layer."""
     hidden, grad_linear, grad_gate, grad_bias, grad_gate_bias = outputs
     tile = _tile("ffn_backward", grad, w_out, kept_gate is not None)
-    partials = PartialSums(runtime.ceil_div(len(grad), tile.rows), grad_bias, grad_gate_bias)
+    partials = PartialSums(runtime.ceil_div(grad.shape[0], tile.rows), grad_bias, grad_gate_bias)
     launch(
         ffn_backward, _programs(kept_linear, tile), tile, grad,
         _projection(grad, None if w_out is None else w_out.T, None, tile),
         strided(kept_linear), strided(kept_gate), strided(hidden), strided(grad_linear), strided(grad_gate),
-        partials.first, partials.second, len(grad), dropout_for(dropout_p, seed),
+        partials.first, partials.second, grad.shape[0], dropout_for(dropout_p, seed),
         activation, dot_precision(grad.dtype), tile.rows, tile.cols, tile.depth,
     )  # fmt: skip
     partials.finish()

@@ -7,8 +7,7 @@ import triton
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
-from fusedformer.kernels.runtime import gpu_of
-from fusedformer.kernels.tiles import Tile
+from fusedformer.kernels.runtime import Tile, gpu_of
 
 
 def launch(kernel: triton.JITFunction, programs: int, tile: Tile, on: Tensor, *args: Any, **options: Any) -> None:

@@ -216,7 +216,7 @@ def norm_backward(
 
 
 def _rows(tensor: Tensor | None) -> Strided | None:
-    return None if tensor is None else strided(tensor.reshape(-1, tensor.shape[-1]))
+    return strided(tensor if tensor is None or tensor.dim() == 2 else tensor.reshape(-1, tensor.shape[-1]))
 
 
 def forward(
@@ -231,10 +231,10 @@ def forward(
     *_allocation_options: object,
 ) -> None:
     out, summed, mean, rstd = outputs
-    tile = tiles.for_norm("norm_forward", x.shape[-1])
+    tile = tiles.for_norm("norm_forward", runtime.gpu_of(x), x.element_size(), x.shape[-1])
     launch(
-        norm_forward, runtime.ceil_div(len(rstd), tile.rows), tile, x,
-        _rows(x), _rows(residual), _rows(out), _rows(summed), len(rstd), eps,
+        norm_forward, runtime.ceil_div(rstd.numel(), tile.rows), tile, x,
+        _rows(x), _rows(residual), _rows(out), _rows(summed), rstd.numel(), eps,
         Norm(contiguous(weight), contiguous(bias), mean, rstd), dropout_for(dropout_p, seed),
         tile.rows, tile.cols,
     )  # fmt: skip
@@ -253,13 +253,14 @@ def backward(
     *_allocation_options: object,
 ) -> None:
     grad_x, grad_residual, grad_weight, grad_bias = outputs
-    tile = tiles.for_norm("norm_backward", summed.shape[-1])
-    programs = min(runtime.ceil_div(len(rstd), tile.rows), 2 * runtime.gpu_of(summed).processors)
+    gpu = runtime.gpu_of(summed)
+    tile = tiles.for_norm("norm_backward", gpu, grad_out.element_size(), summed.shape[-1])
+    programs = min(runtime.ceil_div(rstd.numel(), tile.rows), 2 * gpu.processors)
     partials = PartialSums(programs, grad_weight, grad_bias)
     launch(
         norm_backward, programs, tile, summed,
         _rows(summed), _rows(grad_out), _rows(grad_summed), _rows(grad_x), _rows(grad_residual),
-        partials.first, partials.second, len(rstd),
+        partials.first, partials.second, rstd.numel(),
         Norm(contiguous(weight), None, mean, rstd), dropout_for(dropout_p, seed), tile.rows, tile.cols,
     )  # fmt: skip
     partials.finish()

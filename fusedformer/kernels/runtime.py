@@ -12,6 +12,18 @@ class Gpu(NamedTuple):
     arch: str  # "sm_90", "gfx942"
     processors: int
     shared_memory: int  # bytes that one program may use
+    name: str = "simulated"
+
+
+class Tile(NamedTuple):
+    """One program's share of the work. For attention, rows are queries and columns are keys."""
+
+    rows: int
+    cols: int
+    warps: int
+    stages: int = 1
+    depth: int = 0  # a matrix product's step along its inner axis; 0 leaves the product to cuBLAS
+    registers: int | None = None  # a cap per thread, so that more programs share a processor
 
 
 # Set by `fusedformer.testing` while CPU tensors stand in for a GPU's.
@@ -34,8 +46,10 @@ def gpu_of(tensor: Tensor) -> Gpu:
 def _query_gpu(index: int) -> Gpu:
     card: Any = torch.cuda.get_device_properties(index)
     if torch.version.hip:
-        return Gpu(card.gcnArchName.split(":")[0], card.multi_processor_count, card.shared_memory_per_block)
-    return Gpu(f"sm_{card.major}{card.minor}", card.multi_processor_count, card.shared_memory_per_block_optin)
+        arch, shared_memory = card.gcnArchName.split(":")[0], card.shared_memory_per_block
+    else:
+        arch, shared_memory = f"sm_{card.major}{card.minor}", card.shared_memory_per_block_optin
+    return Gpu(arch, card.multi_processor_count, shared_memory, card.name)
 
 
 def empty(shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:

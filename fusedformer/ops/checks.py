@@ -33,10 +33,16 @@ def check_tensor(
 def _fits(actual: Sequence[int], expected: Sequence[int | str]) -> bool:
     if len(actual) != len(expected):
         return False
-    for size, wanted in zip(actual, expected, strict=True):
-        if not isinstance(wanted, str) and size != wanted:
+    for axis, wanted in enumerate(expected):  # noqa: SIM110 (on every call; a generator is twice as slow)
+        if type(wanted) is not str and actual[axis] != wanted:
             return False
     return True
+
+
+def check_broadcasts(op: str, name: str, tensor: Tensor, shape: Sequence[int]) -> None:
+    sizes = zip(tensor.shape[::-1], shape[::-1], strict=False)
+    if tensor.dim() > len(shape) or any(size != 1 and size != whole for size, whole in sizes):
+        raise ValueError(f"{op}: {name} has shape {list(tensor.shape)}, which does not broadcast to {list(shape)}")
 
 
 def check_rows(op: str, name: str, tensor: Tensor) -> None:
@@ -63,3 +69,18 @@ def check_values(op: str, holds: Tensor, problem: str) -> None:
             raise ValueError(f"{op}: {problem}")
     else:
         torch._assert_async(holds.all(), f"{op}: {problem}")
+
+
+def check_integer(op: str, name: str, value: object, least: int, most: int | None = None) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or value < least or (most is not None and value > most):
+        span = f"from {least}" if most is None else f"from {least} to {most}"
+        raise ValueError(f"{op}: {name} must be an int {span}, not {value!r}")
+
+
+def check_offsets(op: str, names: tuple[str, str, str], offsets: Tensor, row_count: int, longest: int) -> None:
+    """Require the offsets of packed sequences. `names` are those of the offsets, the rows and the longest length."""
+    offsets_name, rows_name, longest_name = names
+    lengths = offsets.diff()
+    check_values(op, (offsets[0] == 0) & (lengths >= 0).all(), f"{offsets_name} must start at 0 and never fall")
+    check_values(op, offsets[-1] <= row_count, f"{offsets_name} ends beyond the rows of {rows_name}")
+    check_values(op, lengths <= longest, f"{longest_name} is less than the longest sequence")

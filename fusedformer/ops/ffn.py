@@ -13,8 +13,9 @@ from fusedformer.kernels import runtime
 from fusedformer.ops.backends import use_kernels
 from fusedformer.ops.checks import check_choice, check_probability, check_rows, check_tensor
 from fusedformer.ops.dropout import seed_for, torch_dropout
-from fusedformer.ops.library import kernel_op, needs_gradient
-from fusedformer.ops.precision import autocast_inputs
+from fusedformer.ops.library import distinct, kernel_op, needs_gradient
+from fusedformer.ops.linear import linear as torch_linear
+from fusedformer.ops.precision import autocast_inputs, without_autocast
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -93,34 +94,28 @@ class FeedForward(torch.autograd.Function):
         x, w_in, w_out, w_gate, kept, gate, seed = ctx.saved_tensors
         wants_x, wants_w_in, wants_b_in, wants_w_out, wants_b_out, wants_w_gate, wants_b_gate = ctx.needs_input_grad[:7]
         rows, grad_out = x.reshape(-1, x.shape[-1]), grad_out.reshape(-1, grad_out.shape[-1]).contiguous()
-        hidden, grad_linear, grad_gate, grad_b_in, grad_b_gate = _backward_op(
-            grad_out,
-            w_out,
-            kept,
-            gate,
-            seed,
-            *ctx.options,
-            wants_w_out and not ctx.keeps_hidden,
-            wants_b_in,
-            wants_b_gate,
-        )
-        grad_x = None
-        if wants_x:
-            grad_x = grad_linear @ w_in
-            if w_gate is not None:
-                grad_x.addmm_(grad_gate, w_gate)
-            grad_x = grad_x.view(x.shape)
-        return (
-            grad_x,
-            grad_linear.T @ rows if wants_w_in else None,
-            grad_b_in,
-            grad_out.T @ (kept if ctx.keeps_hidden else hidden) if wants_w_out else None,
-            grad_out.sum(0) if wants_b_out else None,
-            grad_gate.T @ rows if wants_w_gate else None,
-            grad_b_gate,
-            None,
-            None,
-        )
+        with without_autocast(x):
+            hidden, grad_linear, grad_gate, grad_b_in, grad_b_gate = _backward_op(
+                grad_out, w_out, kept, gate, seed, *ctx.options,
+                wants_w_out and not ctx.keeps_hidden, wants_b_in, wants_b_gate,
+            )  # fmt: skip
+            grad_x = None
+            if wants_x:
+                grad_x = grad_linear @ w_in
+                if w_gate is not None:
+                    grad_x.addmm_(grad_gate, w_gate)
+                grad_x = grad_x.view(x.shape)
+            return (
+                grad_x,
+                grad_linear.T @ rows if wants_w_in else None,
+                grad_b_in,
+                grad_out.T @ (kept if ctx.keeps_hidden else hidden) if wants_w_out else None,
+                grad_out.sum(0) if wants_b_out else None,
+                grad_gate.T @ rows if wants_w_gate else None,
+                grad_b_gate,
+                None,
+                None,
+            )
 
 
 def _output_layer(hidden: Tensor, w_out: Tensor, b_out: Tensor | None, x: Tensor) -> Tensor:
@@ -178,11 +173,11 @@ def run_feed_forward(
 ) -> Tensor:
     """`feed_forward` for checked input of one dtype."""
     if not use_kernels("feed_forward", x):
-        gate = None if w_gate is None else F.linear(x, w_gate, b_gate)
-        return F.linear(_torch_activate(F.linear(x, w_in, b_in), gate, options), w_out, b_out)
+        gate = None if w_gate is None else torch_linear(x, w_gate, b_gate)
+        return torch_linear(_torch_activate(torch_linear(x, w_in, b_in), gate, options), w_out, b_out)
     seed = seed_for(options.dropout_p, x, seed)
     if needs_gradient(x, w_in, b_in, w_out, b_out, w_gate, b_gate):
-        return FeedForward.apply(x, w_in, b_in, w_out, b_out, w_gate, b_gate, seed, options)
+        return FeedForward.apply(*distinct(x, w_in, b_in, w_out, b_out, w_gate, b_gate), seed, options)
     rows = x.reshape(-1, x.shape[-1])
     hidden = _forward_op(rows, w_in, b_in, None if w_gate is None else rows, w_gate, b_gate, seed, *options, False)[0]
     return _output_layer(hidden, w_out, b_out, x)

@@ -2,7 +2,7 @@
 
 import functools
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -49,6 +49,16 @@ def kernel_op(schema: str, launcher: str) -> Callable[[Callable[..., Any]], Call
 def needs_gradient(*tensors: Tensor | None) -> bool:
     """Whether autograd will record a call on these. If not, ops skip their Function and save nothing."""
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def distinct(*tensors: Tensor | None) -> Sequence[Any]:
+    """A Function's inputs. The compiler refuses one tensor in two places, so there a repeat becomes a view."""
+    if not torch.compiler.is_compiling():
+        return tensors
+    return [
+        tensor.view_as(tensor) if tensor is not None and any(tensor is other for other in tensors[:index]) else tensor
+        for index, tensor in enumerate(tensors)
+    ]
 
 
 def run_at_trace_time(function: Function) -> Function:

@@ -11,7 +11,7 @@ from fusedformer.kernels import runtime
 from fusedformer.ops.backends import use_kernels
 from fusedformer.ops.checks import check_choice, check_probability, check_rows, check_tensor
 from fusedformer.ops.dropout import seed_for, torch_dropout
-from fusedformer.ops.library import kernel_op, needs_gradient
+from fusedformer.ops.library import distinct, kernel_op, needs_gradient
 from fusedformer.ops.precision import at_least_fp32, without_autocast
 
 
@@ -100,10 +100,8 @@ class AddNorm(torch.autograd.Function):
 def _torch_add_norm(
     x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, options: NormOptions
 ) -> tuple[Tensor, Tensor]:
-    summed = torch_dropout(x, options.dropout_p)
-    if residual is not None:
-        summed = summed + residual
-    elif summed is x and options.return_sum:
+    summed = torch_dropout(x, options.dropout_p, residual)
+    if summed is x and options.return_sum:
         summed = x.clone()
     # In 16 bits, torch's CPU kernels also sum the parameters' gradients in 16 bits.
     dtype = at_least_fp32(summed.dtype)
@@ -133,7 +131,7 @@ def add_norm(
         return _torch_add_norm(x, residual, weight, bias, options)
     seed = seed_for(options.dropout_p, x, seed)
     if needs_gradient(x, residual, weight, bias):
-        return AddNorm.apply(x, residual, weight, bias, seed, options)
+        return AddNorm.apply(*distinct(x, residual, weight, bias), seed, options)
     return _forward_op(x, residual, weight, bias, seed, *options)[:2]
 
 

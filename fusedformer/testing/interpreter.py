@@ -9,6 +9,7 @@ import contextlib
 import functools
 import inspect
 import textwrap
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -164,7 +165,8 @@ def _language_executed_by(builder: _Builder) -> Iterator[None]:
     scope.set_attr(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
     scope.set_attr(JITFunction, "__call__", lambda jitted, *args, **kw: _as_python(jitted.fn)(*args, **kw))
     try:
-        with np.errstate(all="ignore"):  # a GPU computes with infinities in silence
+        # A GPU computes with infinities and NaN in silence.
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             yield
     finally:
         scope.restore()

@@ -10,6 +10,8 @@ from triton.runtime.errors import OutOfResources
 
 from fusedformer.kernels.runtime import Gpu
 
+_TENSOR_MEMORY_COLUMNS = 512  # on sm_100
+
 
 class _AbsentDriver:
     """Answers what Triton asks before it compiles."""
@@ -30,9 +32,12 @@ class _AbsentDriver:
 
 
 def compile_kernel(kernel: JITFunction, gpu: Gpu, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Compile one launch, and refuse it as a real GPU would if it needs too much shared memory."""
+    """Compile one launch, and refuse it as a real GPU would if it needs too much shared or tensor memory."""
     with mock.patch.object(driver, "_active", _AbsentDriver(gpu.arch)):
         compiled = kernel.run(*args, grid=None, warmup=True, **kwargs)
     if compiled.metadata.shared > gpu.shared_memory:
         raise OutOfResources(compiled.metadata.shared, gpu.shared_memory, "shared memory")
+    tensor_memory = getattr(compiled.metadata, "tmem_size", None) or 0
+    if tensor_memory > _TENSOR_MEMORY_COLUMNS:
+        raise OutOfResources(tensor_memory, _TENSOR_MEMORY_COLUMNS, "tensor memory")
     return compiled

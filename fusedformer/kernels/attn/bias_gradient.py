@@ -12,7 +12,7 @@ from fusedformer.kernels.attn.gradients import load_queries, score_gradients
 from fusedformer.kernels.attn.scores import Scoring, diagonal, in_window, visible_keys
 from fusedformer.kernels.attn.sequences import Head, Tensors, load_statistic, span_of
 from fusedformer.kernels.launch import launch
-from fusedformer.kernels.tiles import Tile
+from fusedformer.kernels.runtime import Tile
 
 _SIZES = ["batch_size", "query_count", "key_count", "bias_batches", "bias_heads", "bias_rows", "bias_keys", "splits"]
 

@@ -143,7 +143,9 @@ def _add_to_grad_kv(
         grad_v = product(surviving, grad_out, scoring, grad_v)
 
     if ALL_KEYS:
-        delta = _publish_delta(t, head, first_row, tl.sum(weights * grad_weights, 0), lse)
+        # A rounded `lse` leaves the weights' sum off 1 (or it is 0, with no key), which `dP - delta` would magnify.
+        row_sums = tl.sum(weights * grad_weights, 0) / tl.maximum(tl.sum(weights, 0), 0.5)
+        delta = _publish_delta(t, head, first_row, row_sums, lse)
     else:
         delta = load_statistic(t.delta, t, head, first_row, ROWS)
     grad_products = (weights * (grad_weights - delta[None, :]) * slope).to(q.dtype)

@@ -4,11 +4,10 @@ import math
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 
 from fusedformer.kernels import runtime, tiles
-from fusedformer.kernels.addressing import Strided, contiguous, strided
+from fusedformer.kernels.addressing import Strided, constant, contiguous, strided
 from fusedformer.kernels.attn import backward as backward_kernels
 from fusedformer.kernels.attn import forward as forward_kernels
 from fusedformer.kernels.attn.bias_gradient import bias_gradient
@@ -27,7 +26,7 @@ _WITH_ASSERTIONS = {"debug": True, "sanitize_overflow": False}
 
 
 def scoring_for(options: Options, dtype: torch.dtype) -> Scoring:
-    precision, bottom_right = tl.constexpr(dot_precision(dtype)), tl.constexpr(options.bottom_right)
+    precision, bottom_right = constant(dot_precision(dtype)), constant(options.bottom_right)
     return Scoring(
         options.scale, options.left, options.right, options.softcap, bottom_right=bottom_right, precision=precision
     )
@@ -38,15 +37,16 @@ class _Plan:
 
     def __init__(self, inputs: Inputs, options: Options, out: Tensor, lse: Tensor, lse_rest: Tensor | None) -> None:
         q, k, v = unstack(inputs.q, inputs.k, inputs.v, options.kv_heads)
-        self._q, self.heads, self.kv_heads = q, q.shape[1], k.shape[1]
-        self._head_size = max(q.shape[-1], v.shape[-1])
+        q_shape, k_shape = q.shape, k.shape
+        self._q, self.heads, self.kv_heads = q, q_shape[1], k_shape[1]
+        self._head_size = max(q_shape[-1], v.shape[-1])
         self.packed = inputs.query_offsets is not None
         if inputs.query_offsets is None:
-            self.sizes = q.shape[0], q.shape[2], k.shape[2]
+            self.sizes = q_shape[0], q_shape[2], k_shape[2]
             self.has_long = max(self.sizes[1:]) > _SHORT
             self._short_limit = 0 if self.has_long else _NO_LIMIT
         else:
-            self.sizes = len(inputs.query_offsets) - 1, q.shape[0], k.shape[0]
+            self.sizes = inputs.query_offsets.numel() - 1, q_shape[0], k_shape[0]
             limit = _LONGEST_AMONG_SHORT if max(self.sizes[1:]) <= _SHORT * self.sizes[0] else _SHORT
             self.has_long = max(options.max_seqlen_q, options.max_seqlen_k) > limit
             self._short_limit = limit if self.has_long else _NO_LIMIT
@@ -56,7 +56,7 @@ class _Plan:
         self.tensors = Tensors(
             contiguous(inputs.query_offsets), contiguous(inputs.key_offsets),
             strided(q), strided(k), strided(v), strided(out), lse, lse_rest,
-            heads=tl.constexpr(self.heads), group=tl.constexpr(self.heads // self.kv_heads),
+            heads=constant(self.heads), group=constant(self.heads // self.kv_heads),
         )  # fmt: skip
         self.scoring = scoring_for(options, q.dtype)
         self._plain = options.softcap is None and inputs.seed is None and inputs.bias is None and inputs.mask is None

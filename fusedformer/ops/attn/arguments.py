@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusedformer.kernels.attn.call import Options
 from fusedformer.ops.backends import KERNEL_DTYPES
-from fusedformer.ops.checks import check_choice, check_probability, check_tensor
+from fusedformer.ops.checks import check_broadcasts, check_choice, check_probability, check_tensor
 
 Window = tuple[int | None, int | None]
 _WIDEST_WINDOW = 2**30  # keeps a position plus a window within 32 bits
@@ -31,11 +31,12 @@ def per_pair(op: str, name: str, tensor: Tensor | None, q: Tensor, key_count: in
     check_tensor(
         op, name, tensor, dtypes=(torch.bool,) if name == "mask" else (q.dtype, *KERNEL_DTYPES), device=q.device
     )
-    full = (*q.shape[:3], key_count)
-    shape = (1,) * (4 - tensor.dim()) + tuple(tensor.shape)
-    if len(shape) > 4 or any(size != 1 and size != whole for size, whole in zip(shape, full, strict=True)):
-        raise ValueError(f"{op}: {name} has shape {list(tensor.shape)}, which does not broadcast to {list(full)}")
-    return tensor if tensor.dim() == 4 else tensor.view(shape)
+    check_broadcasts(op, name, tensor, (*q.shape[:3], key_count))
+    return with_rank(tensor, 4)
+
+
+def with_rank(tensor: Tensor, rank: int) -> Tensor:
+    return tensor if tensor.dim() == rank else tensor[(None,) * (rank - tensor.dim())]
 
 
 def resolve_options(

@@ -46,7 +46,7 @@ def softmax_weights(
     if return_lse:
         blind = (scores == -math.inf).all(-1)
         lse = scores.masked_fill(blind[..., None], 0).logsumexp(-1).masked_fill(blind, -math.inf)
-    return torch._safe_softmax(scores, -1), lse  # type: ignore[attr-defined]
+    return torch.ops.aten._safe_softmax(scores, -1), lse
 
 
 def _grouped_product(per_query_head: Tensor, per_key_head: Tensor) -> Tensor:

@@ -5,9 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from fusedformer.ops.attn.arguments import with_rank
 from fusedformer.ops.attn.padded import attention
 from fusedformer.ops.backends import KERNEL_DTYPES
-from fusedformer.ops.checks import check_tensor
+from fusedformer.ops.checks import check_broadcasts, check_tensor
 from fusedformer.ops.precision import autocast_inputs
 
 _OP = "scaled_dot_product_attention"
@@ -40,17 +41,19 @@ def scaled_dot_product_attention(
             "from value's length and query's head size"
         )
     rank = max(query.dim(), key.dim(), value.dim())
-    if attn_mask is not None:
-        check_tensor(_OP, "attn_mask", attn_mask, dtypes=(torch.bool, query.dtype, *KERNEL_DTYPES), device=query.device)
-        if attn_mask.dim() > rank:
-            raise ValueError(f"{_OP}: attn_mask has {attn_mask.dim()} axes, but the scores have {rank}")
-
-    query, key, value = (_with_rank(tensor, max(rank, 4)) for tensor in (query, key, value))
+    query, key, value = (with_rank(tensor, max(rank, 4)) for tensor in (query, key, value))
     heads, kv_heads = _head_counts(query.shape[-3], key.shape[-3], value.shape[-3], enable_gqa)
     batch = _batch_shape(query, key, value)
+    scores_shape = (*batch, heads, query.shape[-2], key.shape[-2])[-rank:]
+    if attn_mask is not None:
+        check_tensor(_OP, "attn_mask", attn_mask, dtypes=(torch.bool, query.dtype, *KERNEL_DTYPES), device=query.device)
+        check_broadcasts(_OP, "attn_mask", attn_mask, scores_shape)
+    if heads == 0:  # as in an empty 3-D batch; the product is empty too, and attached to autograd
+        return (query @ key.mT @ value).view(*scores_shape[:-1], value.shape[-1])
+
     query, key, value = _merged(query, batch, heads), _merged(key, batch, kv_heads), _merged(value, batch, kv_heads)
     if attn_mask is not None and len(batch) > 1:
-        attn_mask = _with_rank(attn_mask, rank)
+        attn_mask = with_rank(attn_mask, rank)
         shared = all(size == 1 for size in attn_mask.shape[:-3])
         attn_mask = (attn_mask if shared else attn_mask.expand(*batch, -1, -1, -1)).flatten(0, -4)
 
@@ -59,18 +62,14 @@ def scaled_dot_product_attention(
         query, key, value, causal="top_left" if is_causal else False, scale=scale, dropout_p=dropout_p,
         mask=attn_mask if is_boolean else None, bias=None if is_boolean else attn_mask,
     )  # fmt: skip
-    return out if rank == 4 else out.view((*batch, *out.shape[1:])[-rank:])
-
-
-def _with_rank(tensor: Tensor, rank: int) -> Tensor:
-    return tensor if tensor.dim() == rank else tensor[(None,) * (rank - tensor.dim())]
+    return out if rank == 4 else out.view(*scores_shape[:-1], out.shape[-1])
 
 
 def _head_counts(query: int, key: int, value: int, enable_gqa: bool) -> tuple[int, int]:
     """(query heads, key and value heads). One broadcast key head is a group like any other."""
-    heads = query if enable_gqa else max(query, key, value)
+    heads = query if enable_gqa else next((count for count in (query, key, value) if count != 1), 1)
     for name, count in (("query", query), ("key", key), ("value", value)):
-        if count == 0 or (heads % count if enable_gqa else count not in (1, heads)):
+        if count not in (1, heads) and not (enable_gqa and 0 < count < heads and heads % count == 0):
             relation = "divide" if enable_gqa else "broadcast, without enable_gqa, to"
             raise ValueError(f"{_OP}: {name} has {count} heads, which does not {relation} {heads}")
     return heads, key if key == value else math.lcm(key, value)

@@ -1,0 +1,65 @@
+"""What `fusedformer tune` measured: one JSON file per card and Triton version."""
+
+import functools
+import hashlib
+import importlib
+import json
+import logging
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from fusedformer.kernels.runtime import Gpu, Tile
+
+
+class Tuning(NamedTuple):
+    tiles: dict[str, Tile]  # by slot: a kernel's name and a shape class
+    cudnn: list[str]  # the classes of plain long attention that go to torch's cuDNN kernel
+
+
+def path_for(gpu: Gpu) -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    folder = Path(os.environ.get("FUSEDFORMER_TUNING_DIR") or cache / "fusedformer")
+    name = f"{gpu.name} {gpu.arch} triton {importlib.import_module('triton').__version__}"
+    return folder / (re.sub(r"[^\w.]+", "-", name) + ".json")
+
+
+@functools.cache
+def load(gpu: Gpu) -> Tuning:
+    """The card's tuning. With no usable file it is empty, and the shipped tables apply."""
+    path = path_for(gpu)
+    try:
+        return _parse(path.read_text())
+    except FileNotFoundError:
+        pass
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        logging.getLogger("fusedformer").warning(f"ignoring {path} ({error!r}); `fusedformer tune` writes a new one")
+    return Tuning({}, [])
+
+
+def save(gpu: Gpu, tuning: Tuning) -> None:
+    path = path_for(gpu)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    tiles = {slot: tile._asdict() for slot, tile in tuning.tiles.items()}
+    draft = path.with_suffix(f".{os.getpid()}")  # so that no other process reads half a file
+    draft.write_text(json.dumps({"kernels": _source_digest(), "tiles": tiles, "cudnn": tuning.cudnn}, indent=1) + "\n")
+    draft.replace(path)
+    load.cache_clear()
+
+
+def _parse(text: str) -> Tuning:
+    stored = json.loads(text)
+    if stored["kernels"] != _source_digest():
+        raise ValueError("it was measured on another version of the kernels")
+    tiles = {slot: Tile(**fields) for slot, fields in stored["tiles"].items()}
+    for slot, tile in tiles.items():
+        sizes = tile.rows, tile.cols, tile.warps, tile.depth or 1
+        if any(size < 1 or size.bit_count() != 1 for size in sizes) or tile.stages not in range(1, 9):
+            raise ValueError(f"{slot} has an impossible tile")
+    return Tuning(tiles, list(stored["cudnn"]))
+
+
+def _source_digest() -> str:
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:16]

@@ -1,0 +1,85 @@
+"""The calls that `fusedformer tune` times: one for each shape class worth tuning, at sizes that end mid-tile."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedformer.ops.attn import cudnn
+from fusedformer.ops.attn.cached import decode_attention
+from fusedformer.ops.attn.packed import varlen_attention
+from fusedformer.ops.attn.padded import attention
+from fusedformer.ops.ffn import feed_forward
+from fusedformer.ops.norm import add_layer_norm
+
+_ROWS = 16_381
+_HEADS = 8
+
+
+class Workload(NamedTuple):
+    name: str
+    function: Callable[..., Tensor]
+    make_inputs: Callable[[torch.device], dict[str, Any]]
+    cudnn_class: str | None = None  # if cuDNN could take these inputs and their `causal`
+
+
+def _random(device: torch.device, *shape: int, scale: float = 1.0) -> Tensor:
+    return (torch.randn(shape, device=device, dtype=torch.bfloat16) * scale).requires_grad_()
+
+
+def _norm_inputs(device: torch.device, width: int) -> dict[str, Any]:
+    shapes = {"x": (4 * _ROWS, width), "residual": (4 * _ROWS, width), "weight": (width,), "bias": (width,)}
+    return {name: _random(device, *shape) for name, shape in shapes.items()} | {"dropout_p": 0.1}
+
+
+def _ffn_inputs(device: torch.device, width: int, gated: bool) -> dict[str, Any]:
+    hidden = 4 * width
+    return {
+        "x": _random(device, _ROWS, width),
+        "w_in": _random(device, hidden, width, scale=width**-0.5),
+        "b_in": _random(device, hidden),
+        "w_out": _random(device, width, hidden, scale=hidden**-0.5),
+        "b_out": None,
+        "w_gate": _random(device, hidden, width, scale=width**-0.5) if gated else None,
+        "activation": "silu" if gated else "gelu",
+    }
+
+
+def _attention_inputs(device: torch.device, size: int, **options: Any) -> dict[str, Any]:
+    return {name: _random(device, 8, _HEADS, 2040, size) for name in "qkv"} | options
+
+
+def _biased_inputs(device: torch.device, size: int) -> dict[str, Any]:
+    return _attention_inputs(device, size, bias=_random(device, _HEADS, 2040, 2040), dropout_p=0.1)
+
+
+def _ragged_inputs(device: torch.device, size: int, dropout_p: float) -> dict[str, Any]:
+    lengths = torch.empty(4000).log_normal_(3.15, 0.6).clamp(1, 256).int().tolist()  # of mean 28
+    offsets = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+    sizes = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "max_seqlen_q": 256, "max_seqlen_k": 256}
+    return {name: _random(device, sum(lengths), _HEADS, size) for name in "qkv"} | sizes | {"dropout_p": dropout_p}
+
+
+def _decode_inputs(device: torch.device, size: int) -> dict[str, Any]:
+    shapes = {"q": (64, 4 * _HEADS, 1, size), "k": (64, _HEADS, 4096, size), "v": (64, _HEADS, 4096, size)}
+    lengths = torch.randint(1, 4097, (64,), device=device)
+    return {name: _random(device, *shape).detach() for name, shape in shapes.items()} | {"lengths": lengths}
+
+
+def all_workloads() -> Iterator[Workload]:
+    bind = functools.partial
+    for width in 512, 1024, 2048, 4096:
+        yield Workload(f"norm {width}", add_layer_norm, bind(_norm_inputs, width=width))
+        yield Workload(f"ffn {width}", feed_forward, bind(_ffn_inputs, width=width, gated=False))
+        yield Workload(f"ffn {width} gated", feed_forward, bind(_ffn_inputs, width=width, gated=True))
+    for size in 64, 128:
+        for name, causal in ("causal", True), ("dense", False):
+            inputs = bind(_attention_inputs, size=size, causal=causal)
+            yield Workload(f"attention {size} {name}", attention, inputs, cudnn.shape_class(size, causal))
+        yield Workload(f"attention {size} biased", attention, bind(_biased_inputs, size=size))
+        yield Workload(f"ragged {size}", varlen_attention, bind(_ragged_inputs, size=size, dropout_p=0.0))
+        yield Workload(f"ragged {size} dropout", varlen_attention, bind(_ragged_inputs, size=size, dropout_p=0.1))
+        yield Workload(f"decode {size}", decode_attention, bind(_decode_inputs, size=size))

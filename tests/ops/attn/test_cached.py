@@ -1,0 +1,109 @@
+import math
+
+import pytest
+import torch
+
+import fusedformer as ff
+from fusedformer.kernels.attn.call import Options
+from fusedformer.ops.attn.cached import decode_op
+from tests.helpers import DEVICE, all_pairs, describe, names
+from tests.ops.inputs import decode_inputs
+
+
+def reference(q, k, v, lengths, ancestors=None, causal=True, **options):
+    outs = []
+    for index, length in enumerate(lengths.tolist()):
+        slots = torch.arange(length, device=q.device)
+        rows = torch.full_like(slots, index) if ancestors is None else ancestors[index, :length]
+        keys, values = (cache[rows, :, slots].transpose(0, 1)[None] for cache in (k, v))
+        outs.append(ff.reference.attention(q[index, None], keys, values, causal=causal and "bottom_right", **options))
+    return torch.cat(outs)
+
+
+def assert_matches(inputs, **options):
+    ff.testing.assert_accurate(ff.decode_attention, reference, inputs | options)
+
+
+def spoil_unused_slots(inputs):
+    unused = torch.arange(inputs["k"].shape[2], device=DEVICE) >= inputs["lengths"][:, None]
+    if "ancestors" in inputs:
+        inputs["ancestors"][unused] = 10**6
+        unused = unused.all(0, keepdim=True)
+    for name in "kv":
+        inputs[name].masked_fill_(unused[:, None, :, None], math.nan)
+    return inputs
+
+
+SETTINGS = all_pairs(
+    cache=[([5, 40, 17], 48), ([700, 30], 800)],
+    queries=[1, 3, 9],
+    dtype=[torch.float16, torch.bfloat16, torch.float32],
+    heads=[(2, 2), (4, 2)],
+    sizes=[(32, 32), (24, 136)],
+    beams=[False, True],
+    sees=[{}, {"causal": False}, {"window": (20, 0)}],
+    softcap=[None, 1.5],
+    scale=[None, 0.4],
+)
+
+
+@pytest.mark.parametrize("setting", SETTINGS, ids=describe)
+def test_every_pair_of_options(backend, setting):
+    shapes = {name: setting[name] for name in ("queries", "dtype", "heads", "sizes", "beams")}
+    inputs = spoil_unused_slots(decode_inputs(*setting["cache"], **shapes))
+    assert_matches(inputs, softcap=setting["softcap"], scale=setting["scale"], **setting["sees"])
+
+
+@pytest.mark.parametrize("capacity", [65, 513])
+@pytest.mark.parametrize("queries", [1, 2])
+def test_lengths_around_a_tile(backend, capacity, queries):
+    assert_matches(spoil_unused_slots(decode_inputs([0, 1, 63, 64, 65, capacity], capacity, queries, torch.float16)))
+
+
+@pytest.mark.parametrize(("lengths", "capacity", "queries"), [([], 8, 1), ([0], 0, 1), ([3], 8, 0)])
+def test_nothing_to_attend_to(idle_backend, lengths, capacity, queries):
+    inputs = decode_inputs(lengths, capacity, queries)
+    assert torch.equal(ff.decode_attention(**inputs), torch.zeros_like(inputs["q"]))
+
+
+def test_beams_may_outnumber_the_rows_of_the_cache(backend):
+    inputs = decode_inputs([7, 7, 4, 4], 9)
+    inputs |= {name: inputs[name][:2] for name in "kv"}
+    inputs["ancestors"] = torch.tensor([0, 0, 1, 1], device=DEVICE)[:, None].expand(4, 9)
+    assert_matches(inputs | {"lengths": inputs["lengths"].long()}, causal=False)
+
+
+def test_a_long_cache_is_split_across_programs(launches):
+    assert_matches(decode_inputs([1000], 1024, dtype=torch.float16))
+    assert names(launches) == ["attention_decode", "attention_decode_merge"]
+    assert launches[0].programs == 4
+
+
+@pytest.mark.parametrize("capacity", [16, 600])
+@pytest.mark.parametrize("fault", ["too long", "negative length", "ancestor too high", "negative ancestor"])
+def test_on_the_device_an_index_out_of_range_gives_nan(launches, fault, capacity):
+    inputs = decode_inputs([5, 5], capacity, beams=True)
+    if "ancestor" in fault:
+        inputs["ancestors"][1, 2] = 2 if "high" in fault else -1
+    else:
+        inputs["lengths"][1] = capacity + 1 if "long" in fault else -1
+    out = decode_op(*inputs.values(), *Options(0.25, kv_heads=1))
+    assert out[0].isfinite().all()
+    assert out[1].isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"lengths": torch.tensor([3, 9])}, ValueError, "lengths must lie between 0 and the capacity"),
+        ({"lengths": torch.tensor([3.0, 4.0])}, TypeError, "lengths has dtype torch.float32"),
+        ({"lengths": torch.tensor([3])}, ValueError, r"lengths has shape \[1\], expected \[2\]"),
+        ({"ancestors": torch.full((2, 8), 2)}, ValueError, "ancestors names a row not in the cache"),
+        ({"ancestors": torch.full((2, 4), 0)}, ValueError, r"ancestors has shape \[2, 4\], expected \[2, 8\]"),
+        ({"q": torch.ones(2, 2, 1, 16, requires_grad=True)}, RuntimeError, "q, k or v requires a gradient"),
+        ({"causal": False, "window": (2, 0)}, ValueError, "window needs causal=True"),
+    ],
+)
+def test_errors_name_the_argument(change, error, message):
+    with pytest.raises(error, match=f"decode_attention: {message}"):
+        ff.decode_attention(**decode_inputs([3, 4], 8, device="cpu") | change)

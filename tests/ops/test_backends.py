@@ -1,0 +1,108 @@
+import logging
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import fusedformer as ff
+from fusedformer.ops import backends
+from tests.helpers import names
+
+
+def norm(x):
+    return ff.add_rms_norm(x, None, None, dropout_p=0.5)
+
+
+def leaf(dtype=torch.float32):
+    return torch.randn(3, 8, dtype=dtype, requires_grad=True)
+
+
+def test_an_unknown_backend_is_refused():
+    with pytest.raises(ValueError, match="name must be 'kernels' or 'torch', not 'triton'"):
+        ff.backend("triton")
+
+
+def test_scopes_nest_and_end_even_on_an_error():
+    with ff.testing.interpret() as launches:
+        with pytest.raises(KeyError), ff.backend("torch"):
+            raise KeyError(norm(leaf()))
+        assert not launches
+        norm(leaf())
+    norm(leaf())
+    assert names(launches) == ["norm_forward"]
+
+
+def test_forced_kernels_raise_where_none_applies():
+    with ff.backend("kernels"):
+        with pytest.raises(
+            RuntimeError, match="add_rms_norm: the kernels backend is forced, but the tensors are on cpu"
+        ):
+            norm(leaf())
+        with ff.testing.interpret(), pytest.raises(RuntimeError, match=r"no kernel for torch\.float64"):
+            norm(leaf(torch.float64))
+
+
+def test_a_step_down_is_logged_once_and_the_cpu_is_not_one(caplog):
+    backends._log_once.cache_clear()
+    with caplog.at_level(logging.WARNING, "fusedformer"):
+        norm(leaf())
+        with ff.testing.interpret():
+            norm(leaf(torch.float64))
+            norm(leaf(torch.float64))
+    assert caplog.messages == ["add_rms_norm: using the torch path, because there is no kernel for torch.float64"]
+
+
+def test_backward_uses_the_backend_of_its_forward():
+    with ff.testing.interpret() as launches:
+        with ff.backend("torch"):
+            by_torch = norm(leaf())
+        by_torch.sum().backward()
+        by_kernels = norm(leaf())
+        with ff.backend("torch"):
+            by_kernels.sum().backward()
+    assert names(launches) == ["norm_forward", "norm_backward"]
+
+
+def test_a_kernel_backward_on_the_cpu_outside_the_interpreter_raises():
+    with ff.testing.interpret():
+        out = norm(leaf())
+    with pytest.raises(RuntimeError, match=r"outside ff\.testing\.interpret"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize(("first", "second"), [("kernels", "torch"), ("torch", "kernels")])
+def test_recomputing_a_checkpoint_under_the_other_backend_raises(first, second, reentrant):
+    with ff.testing.interpret():
+        with ff.backend(first):
+            out = checkpoint(norm, leaf(), use_reentrant=reentrant)
+        with ff.backend(second), pytest.raises(RuntimeError, match="recomputed under the other backend"):
+            out.sum().backward()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_function_may_choose_its_own_backend(reentrant):
+    def by_torch(x):
+        with ff.backend("torch"):
+            return norm(x)
+
+    x = leaf()
+    with ff.testing.interpret() as launches:
+        checkpoint(by_torch, x, use_reentrant=reentrant).sum().backward()
+    assert x.grad is not None
+    assert not launches
+
+
+def test_the_torch_path_needs_no_triton():
+    script = """
+import sys
+sys.modules["triton"] = None
+import torch, fusedformer as ff
+x = torch.randn(1, 2, 8, 8, requires_grad=True)
+hidden = ff.feed_forward(ff.attention(x, x, x, causal=True), x[0, 0], None, x[0, 1], None)
+ff.add_layer_norm(hidden, x, None, None, dropout_p=0.1).sum().backward()
+assert x.grad is not None and not torch.cuda.is_initialized()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,0 +1,212 @@
+"""The tuner's logic, on interpreted kernels and with timers that are passed in."""
+
+import json
+import logging
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._subclasses.fake_tensor import FakeTensorMode
+from typer.testing import CliRunner
+
+import fusedformer as ff
+from fusedformer.cli import app
+from fusedformer.kernels import tiles, tuned
+from fusedformer.kernels.runtime import Tile
+from fusedformer.ops import backends, tuning
+from fusedformer.ops.attn import cudnn
+from fusedformer.ops.workloads import Workload, all_workloads
+from tests.helpers import names
+from tests.ops.inputs import attention_inputs, decode_inputs, ffn_inputs, norm_inputs, varlen_inputs
+
+GPU, CPU, BF16 = ff.testing.GPUS["sm_90"], torch.device("cpu"), torch.bfloat16
+NORM = Workload(
+    "norm", ff.add_layer_norm, lambda device: norm_inputs(64, 256, BF16, device=device) | {"dropout_p": 0.1}
+)
+FFN = Workload(
+    "ffn", ff.feed_forward, lambda device: ffn_inputs(70, 32, 64, BF16, device=device) | {"activation": "gelu"}
+)
+LONG = Workload(
+    "attention",
+    ff.attention,
+    lambda device: attention_inputs(70, 70, BF16, device=device) | {"causal": True},
+    cudnn.shape_class(16, True),
+)
+
+
+@pytest.fixture(autouse=True)
+def launched(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSEDFORMER_TUNING_DIR", str(tmp_path / "tuning"))
+    tuned.load.cache_clear()
+    with ff.testing.interpret() as launches:
+        yield launches
+    tuned.load.cache_clear()
+
+
+def counting(cost, launched):
+    """A timer that charges `cost(launch)` for each launch of the step."""
+
+    def timer(step):
+        launched.clear()
+        step()
+        return 1 + sum(map(cost, launched))
+
+    return timer
+
+
+def tune(workload, timer, allow_cudnn=False):
+    return list(tuning.tune([workload], CPU, timer, allow_cudnn))
+
+
+def test_the_fastest_tile_is_stored_and_later_calls_use_it(launched):
+    forward, _ = tune(NORM, counting(lambda launch: launch.programs * (launch.name == "norm_forward"), launched))
+    assert (forward.slot, forward.choice.rows, forward.gain) == ("norm_forward, 16-bit, width 256", 32, 3)
+    tuned.load.cache_clear()
+    launched.clear()
+    for width in 256, 200, 512:
+        ff.add_layer_norm(**norm_inputs(64, width, BF16, device=CPU))
+    assert [launch.programs for launch in launched] == [2, 2, 16]
+    assert not tuned.load(GPU._replace(name="another card")).tiles
+
+
+def test_a_gain_within_the_noise_keeps_the_shipped_tile(launched):
+    shipped = tiles.for_norm("norm_forward", GPU, 2, 256)
+    assert tune(NORM, counting(lambda launch: launch.programs / 1000, launched))[0].choice == shipped
+
+
+def test_cublas_is_chosen_where_it_is_faster(launched):
+    findings = tune(FFN, counting(lambda launch: launch.flops, launched))
+    assert [finding.choice for finding in findings] == [tiles.ELEMENTWISE] * 2
+
+
+def test_fast_candidates_that_are_wrong_or_do_not_compile_are_rejected(monkeypatch):
+    wrong, broken = Tile(8, 32, 1), Tile(3, 256, 1)
+
+    def faulty(**inputs):
+        in_use = tiles.for_norm("norm_forward", GPU, 2, 256)
+        return ff.add_layer_norm(**inputs) * (1.1 if in_use == wrong else 1)
+
+    monkeypatch.setattr(tiles, "candidates", lambda kernel, current: [wrong, broken])
+    forward, _ = tune(NORM._replace(function=faulty), mock.Mock(side_effect=[100, 1, 1, 1]))
+    assert forward.rejected == {wrong: "wrong result", broken: "ValueError"}
+    assert forward.choice not in forward.rejected
+
+
+@pytest.mark.parametrize(
+    ("function", "inputs"),
+    [
+        (NORM.function, NORM.make_inputs),
+        (FFN.function, FFN.make_inputs),
+        (LONG.function, lambda device: LONG.make_inputs(device) | {"dropout_p": 0.1}),
+        (ff.varlen_attention, lambda device: varlen_inputs([9, 40], None, BF16, device=device) | {"dropout_p": 0.1}),
+        (ff.decode_attention, lambda device: decode_inputs([9, 140], 140, 1, BF16, device=device)),
+    ],
+    ids=["norm", "ffn", "attention", "ragged", "decode"],
+)
+def test_every_candidate_is_correct(function, inputs):
+    findings = tune(Workload("", function, inputs), lambda step: 1.0)
+    assert findings
+    assert not any(finding.rejected for finding in findings)
+
+
+@pytest.mark.parametrize("workload", all_workloads(), ids=lambda workload: workload.name)
+def test_the_shipped_workloads_are_valid_calls(workload, monkeypatch):
+    monkeypatch.setattr("fusedformer.ops.attn.packed.check_offsets", lambda *arguments: None)
+    inputs = workload.make_inputs(torch.device("meta"))
+    with FakeTensorMode():
+        for name, value in inputs.items():
+            if torch.is_tensor(value):
+                inputs[name] = torch.empty(value.shape, dtype=value.dtype, requires_grad=value.requires_grad)
+        with mock.patch("fusedformer.ops.attn.cached.check_values"), ff.backend("kernels"):
+            assert workload.function(**inputs).dtype == BF16
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda stored: "{",
+        lambda stored: "[]",
+        lambda stored: json.dumps(stored | {"kernels": "older"}),
+        lambda stored: json.dumps(stored | {"tiles": {"slot": {"rows": 3, "cols": 32, "warps": 4}}}),
+        lambda stored: json.dumps(stored | {"tiles": {"slot": {"rows": "4"}}}),
+    ],
+    ids=["cut short", "not an object", "stale", "impossible", "incomplete"],
+)
+def test_a_bad_file_is_ignored_with_one_warning(spoil, caplog, launched):
+    tuned.save(GPU, tuned.Tuning({"norm_forward, 16-bit, width 256": Tile(32, 256, 4)}, []))
+    path = tuned.path_for(GPU)
+    path.write_text(spoil(json.loads(path.read_text())))
+    with caplog.at_level(logging.WARNING, "fusedformer"):
+        for _ in range(2):
+            ff.add_layer_norm(**NORM.make_inputs(CPU))
+    assert [message.startswith(f"ignoring {path}") for message in caplog.messages] == [True]
+    assert [launch.programs for launch in launched] == [8, 8]
+
+
+@pytest.fixture
+def stand_in_for_cudnn(monkeypatch):
+    def run(q, k, v, causal, scale=None):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale)
+
+    monkeypatch.setattr(cudnn, "run", run)
+    monkeypatch.setattr(cudnn, "can_run", lambda *arguments: True)
+    monkeypatch.setattr(cudnn, "SHORTEST", 70)
+    monkeypatch.setattr(tiles, "candidates", lambda kernel, current: [])
+
+
+@pytest.mark.parametrize(("allowed", "cost", "routed"), [(True, 1, True), (True, -0.1, False), (False, 1, False)])
+def test_cudnn_needs_both_the_flag_and_a_win(stand_in_for_cudnn, launched, allowed, cost, routed):
+    tuned.save(GPU, tuned.Tuning({}, [LONG.cudnn_class]))
+    tune(LONG, counting(lambda launch: cost, launched), allowed)
+    assert tuned.load(GPU).cudnn == [LONG.cudnn_class] * routed
+
+
+def test_the_cudnn_route_is_reported_and_takes_only_plain_long_calls(stand_in_for_cudnn, launched, caplog):
+    tuned.save(GPU, tuned.Tuning({}, [cudnn.shape_class(16, True)]))
+    backends._log_once.cache_clear()
+    inputs = LONG.make_inputs(CPU) | {"scale": 0.5}
+    with caplog.at_level(logging.WARNING, "fusedformer"):
+        ff.testing.assert_accurate(ff.attention, ff.reference.attention, inputs)
+    assert not launched
+    assert "chose cuDNN" in caplog.text
+
+    changes = [
+        {"causal": False},
+        {"causal": False, "window": (None, 3)},
+        {"window": (5, 0)},
+        {"dropout_p": 0.1},
+        {"softcap": 5.0},
+        {"return_lse": True},
+        {"bias": torch.zeros(70)},
+        {"key_mask": torch.ones(1, 70, dtype=torch.bool)},
+        attention_inputs(69, 69, BF16, device=CPU),
+        attention_inputs(70, 80, BF16, device=CPU) | {"causal": "bottom_right"},
+    ]
+    for change in changes:
+        ff.attention(**inputs | change)
+    with ff.backend("kernels"):
+        ff.attention(**inputs)
+    assert names(launched) == ["attention_forward"] * (len(changes) + 1)
+
+
+def test_the_command(launched):
+    replaced = {
+        "_gpu": lambda: CPU,
+        "_time_on_gpu": counting(lambda launch: launch.flops, launched),
+        "all_workloads": lambda: [NORM, FFN],
+    }
+    with mock.patch.multiple("fusedformer.cli.tune", **replaced):
+        result = CliRunner().invoke(app, ["tune", "ffn"])
+    assert result.exit_code == 0
+    assert "ffn_forward, 16-bit, width 32, few rows: cuBLAS, then an elementwise kernel" in result.output
+    assert str(tuned.path_for(GPU)) in result.output
+    assert "norm" not in "".join(tuned.load(GPU).tiles)
+
+
+@pytest.mark.parametrize(("arguments", "message"), [([], "There is no GPU"), (["softmax"], "no workload's name")])
+def test_the_command_refuses(monkeypatch, arguments, message):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    result = CliRunner().invoke(app, ["tune", *arguments])
+    assert result.exit_code != 0
+    assert message in result.output
