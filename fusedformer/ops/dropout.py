@@ -17,13 +17,18 @@ def seed_for(rate: float, like: Tensor, drawn: Tensor | None = None) -> Tensor |
     return draw_seeds(1, like.device) if drawn is None else drawn
 
 
-def torch_dropout(x: Tensor, rate: float) -> Tensor:
-    """`F.dropout`. On the CPU, where drawing dominates, each random int64 serves four elements."""
-    if rate == 0:
-        return x
+def torch_dropout(x: Tensor, rate: float, residual: Tensor | None = None) -> Tensor:
+    """`F.dropout(x, rate) + residual`. On the CPU, where drawing dominates, each random int64 serves four elements."""
     threshold = round(rate * 2**16)
-    if not x.is_cpu or threshold == 2**16 or torch.compiler.is_compiling():
-        return F.dropout(x, rate)
+    if not x.is_cpu or not 0 < threshold < 2**16 or torch.compiler.is_compiling():
+        dropped = F.dropout(x, rate) if rate else x
+        return dropped if residual is None else dropped + residual
     words = torch.empty((x.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
-    keep = words.view(torch.int16)[: x.numel()].view(x.shape) >= threshold - 2**15
-    return x * keep * (1 / (1 - rate))
+    # 0 or 1 by arithmetic, which unlike a comparison is vectorised.
+    highest_dropped = threshold - 2**15 - 1
+    keep = words.view(torch.int16)[: x.numel()].clamp_(highest_dropped, highest_dropped + 1).sub_(highest_dropped)
+    keep = keep.view(x.shape).to(x.dtype)
+    if residual is None or residual.dtype != x.dtype:
+        dropped = (x * keep).mul_(1 / (1 - rate))
+        return dropped if residual is None else dropped + residual
+    return torch.addcmul(residual, x, keep, value=1 / (1 - rate))

@@ -1,3 +1,53 @@
-import torch.nn.functional as F
+"""`F.linear`, but quick for fp32 on the CPU: torch sends that to MKL, which on AMD takes twice as long as oneDNN."""
 
-linear = F.linear
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusedformer.ops.precision import autocast_dtype
+
+_FEWEST_PRODUCTS = 2**24  # oneDNN compiles a kernel for each new shape, which a small product does not repay
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not _suits_onednn(x, weight):
+        return F.linear(x, weight, bias)
+    return _OneDnnLinear.apply(x, weight, bias)
+
+
+def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    return (
+        x.is_cpu
+        and x.dtype == weight.dtype == torch.float32
+        and not torch.compiler.is_compiling()
+        and x.numel() * weight.shape[0] >= _FEWEST_PRODUCTS
+        and {type(x), type(weight)} <= {Tensor, torch.nn.Parameter}
+        and autocast_dtype(x) is None
+        and not torch._C._are_functorch_transforms_active()
+        and torch.backends.mkldnn.is_available()
+        and bool(torch.backends.mkldnn.enabled)
+    )
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        if not (weight.is_contiguous() or weight.T.is_contiguous()):
+            weight = weight.contiguous()
+        bias = None if bias is None else bias.contiguous()
+        # Detached, since autograd forbids in-place changes to a view that a Function returns.
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "").detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        wants_x, wants_weight, wants_bias = ctx.needs_input_grad
+        grad_rows, grad_weight = grad.reshape(-1, grad.shape[-1]), None
+        if wants_weight:  # the first factor is copied to transpose it, so let that be the narrower
+            rows = x.reshape(-1, x.shape[-1])
+            narrow_input = rows.shape[1] < grad_rows.shape[1]
+            grad_weight = linear(rows.T, grad_rows.T).T if narrow_input else linear(grad_rows.T, rows.T)
+        return linear(grad, weight.T) if wants_x else None, grad_weight, grad_rows.sum(0) if wants_bias else None

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fusedformer.kernels import runtime
+from fusedformer.ops.linear import linear
 from fusedformer.ops.loss_rows import LossOptions, check_labels, chunks, fill_rows
 from fusedformer.ops.precision import at_least_fp32, without_autocast
 
@@ -20,9 +21,9 @@ def allocate(
     wide = at_least_fp32(dtype)
     shapes = x.shape, weight.shape, weight.shape[:1]
     grad_x, grad_weight, grad_bias = (
-        x.new_zeros(shape, dtype=wide) if needed else None for shape, needed in zip(shapes, wanted, strict=True)
+        runtime.empty(shape, x, wide) if needed else None for shape, needed in zip(shapes, wanted, strict=True)
     )
-    return x.new_zeros(x.shape[:1], dtype=wide), grad_x, grad_weight, grad_bias
+    return runtime.empty(x.shape[:1], x, wide), grad_x, grad_weight, grad_bias
 
 
 def linear_loss(
@@ -38,7 +39,9 @@ def linear_loss(
 ) -> tuple[Tensor | None, ...]:
     """Each row's loss, and the wanted gradients of `losses @ upstream`, or of their sum. Products are in `dtype`."""
     classes = len(weight)
-    check_labels("linear_cross_entropy", target, classes, options.ignore_index)
+    check_labels("linear_cross_entropy", target, classes, options)
+    if len(x) == 0:
+        return tuple(None if result is None else result.zero_() for result in allocate(x, weight, dtype, wanted))
     live = target != options.ignore_index
     if x.is_cpu and not live.all():
         # Reading the labels costs nothing here, so ignored rows need not cost products.
@@ -62,17 +65,17 @@ def linear_loss(
             upstream *= headroom
 
     with without_autocast(x):
-        for chunk in chunks(len(x), classes, x.device):
-            padded = _linear(x[chunk], weight, bias)
+        for chunk in chunks(len(x), classes, x.is_cpu):
+            padded = linear(x[chunk], weight, bias)
             logits = padded[:, :classes]
             grad, scale = (None, None) if upstream is None else (logits, upstream[chunk])
             fill_rows(losses[chunk], grad, logits, target[chunk], class_weight, scale, options)
             if grad_x is not None:
-                _add_product(grad_x[chunk], padded, weight)
+                _multiply_into(grad_x[chunk], padded, weight, add=False)
             if grad_weight is not None:
-                _add_product(grad_weight, padded.T, x[chunk])
+                _multiply_into(grad_weight, padded.T, x[chunk], add=chunk.start > 0)
             if grad_bias is not None:
-                grad_bias += padded.sum(0, dtype=grad_bias.dtype)
+                _store(grad_bias, padded.sum(0, dtype=grad_bias.dtype), add=chunk.start > 0)
             del padded, logits, grad  # or two chunks would be alive at once
 
     gradients = [grad_x, *(None if grad is None else grad[:classes].contiguous() for grad in (grad_weight, grad_bias))]
@@ -101,26 +104,18 @@ def _fp16_headroom(class_weight: Tensor | None) -> Tensor | float:
     return _FP16_HEADROOM if class_weight is None else _FP16_HEADROOM / class_weight.abs().amax().clamp(min=1e-20)
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """torch sends fp32 products to MKL, which on AMD processors takes over twice as long as oneDNN."""
-    if x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled:
-        if not (weight.is_contiguous() or weight.T.is_contiguous()):
-            weight = weight.contiguous()
-        bias = None if bias is None else bias.contiguous()
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return torch.nn.functional.linear(x, weight, bias)
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """`total += left @ right`, where `total` may be wider than the factors."""
+def _multiply_into(total: Tensor, left: Tensor, right: Tensor, add: bool) -> None:
+    """`total = left @ right`, or `+=`. `total` may be wider than the factors."""
     if left.is_cuda and left.dtype != total.dtype and not torch.version.hip:
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+        torch.addmm(total, left, right, out_dtype=total.dtype, beta=int(add), out=total)
         return
     if left.dtype == torch.float16:  # an fp16 result could overflow
         left, right = left.float(), right.float()
     if not left.is_cpu and left.dtype == total.dtype:
-        total.addmm_(left, right)
-    elif total.is_contiguous():
-        total += _linear(left, right.T)
+        total.addmm_(left, right, beta=int(add))
     else:
-        total += _linear(right.T, left).T
+        _store(total, linear(left, right.T) if total.is_contiguous() else linear(right.T, left).T, add)
+
+
+def _store(total: Tensor, part: Tensor, add: bool) -> None:
+    (total.add_ if add else total.copy_)(part)

@@ -63,9 +63,8 @@ class Packed(NamedTuple):
     def fill(self, capacity: Capacity) -> "Packed":
         """The same batch at exactly these sizes, with unused rows and empty sequences after it."""
         self.check_fits(capacity)
-        values = F.pad(self.values, (0, 0) * (self.values.dim() - 1) + (0, capacity.tokens - len(self.values)))
         offsets = torch.cat([self.offsets, self.offsets[-1:].expand(capacity.sequences - self.batch_size)])
-        return Packed(values, offsets, capacity.max_length)
+        return Packed(pad_rows(self.values, capacity.tokens), offsets, capacity.max_length)
 
     def check_fits(self, capacity: Capacity) -> None:
         sizes = len(self.values), self.batch_size, self.max_length
@@ -79,6 +78,11 @@ class Packed(NamedTuple):
         index = self.offsets[:-1, None] + torch.arange(self.max_length, device=rows.device)
         padding = rows.new_full((1, *rows.shape[1:]), fill)
         return torch.cat([rows, padding])[torch.where(index < self.offsets[1:, None], index, rows.shape[0])]
+
+
+def pad_rows(rows: Tensor, count: int) -> Tensor:
+    """With zeros after them, up to `count` rows."""
+    return rows if count == rows.shape[0] else F.pad(rows, (0, 0) * (rows.dim() - 1) + (0, count - rows.shape[0]))
 
 
 def offsets_of(lengths: Tensor) -> Tensor:

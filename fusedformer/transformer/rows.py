@@ -7,9 +7,11 @@ from torch import Tensor
 
 from fusedformer.ops.checks import FLOAT_DTYPES, check_offsets, check_tensor, check_values
 from fusedformer.ops.host import can_read_values
-from fusedformer.transformer.packing import ID_DTYPES, Packed, longest, offsets_of
+from fusedformer.transformer.packing import ID_DTYPES, Packed, longest, offsets_of, pad_rows
 
 Input = Tensor | Packed
+# On the CPU every new shape compiles a kernel for each matrix product, at more cost than a few unused rows.
+_CPU_ROW_MULTIPLE = 64
 
 
 class Padding(NamedTuple):
@@ -25,7 +27,9 @@ class Rows:
 
     def __init__(self, packed: Packed, padding: Padding | None = None) -> None:
         values, self.offsets, self.max_length = packed
-        self.padding = padding
+        self.padding, self.given = padding, values.shape[0]
+        if values.is_cpu and can_read_values(values) and self.given >= 8 * _CPU_ROW_MULTIPLE:
+            values = pad_rows(values, self.given + -self.given % _CPU_ROW_MULTIPLE)
         index = torch.arange(values.shape[0], device=values.device, dtype=torch.int32)
         self.owners = torch.bucketize(index, self.offsets[1:].contiguous(), right=True)
         self.used = self.owners < packed.batch_size
@@ -45,7 +49,7 @@ class Rows:
 
     def as_given(self, rows: Tensor) -> Tensor:
         """Per-row results, laid out as the input was, with zeros for padding."""
-        rows = self.blank_unused(rows)
+        rows = self.blank_unused(rows)[: self.given]
         if self.padding is None:
             return rows
         real, places = self.padding
@@ -100,8 +104,8 @@ def read_labels(op: str, labels: Input, inputs: Rows, vocab_size: int, pad_id: i
         if labels.offsets is not inputs.offsets:
             check_values(op, labels.offsets == inputs.offsets, "labels must have the same lengths as the input")
         labels = labels.values
-    check_tensor(op, "labels", labels, dtypes=ID_DTYPES, shape=inputs.values.shape[:1], device=device)
-    labels = inputs.blank_unused(labels, pad_id)
+    check_tensor(op, "labels", labels, dtypes=ID_DTYPES, shape=(inputs.given,), device=device)
+    labels = inputs.blank_unused(pad_rows(labels, inputs.values.shape[0]), pad_id)
     _check_ids(op, "labels", labels, vocab_size)
     return labels
 

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from fusedformer.kernels.attn.call import Inputs, Options, unstack
+from fusedformer.kernels.runtime import ceil_div
 from fusedformer.ops.attn.torch_padded import masked_attention
 from fusedformer.ops.host import can_read_values
 
 _FIRST_BUCKET = 32  # lengths up to this share a bucket; beyond it, those within a factor of 2 do
+_KEY_MULTIPLE = 16  # a softmax over whole vectors is several times quicker
 
 
 class _Bucket(NamedTuple):
@@ -62,9 +64,12 @@ def torch_packed_attention(inputs: Inputs, options: Options, return_lse: bool) -
     assert inputs.key_offsets is not None
     query_lengths, key_lengths = inputs.query_offsets.diff(), inputs.key_offsets.diff()
     buckets = _buckets(query_lengths, key_lengths, options)
-    queries = keys = _Padding(inputs.query_offsets, len(inputs.q), [(b.sequences, b.query_length) for b in buckets])
+    stacked_keys = inputs.q if inputs.k is None else inputs.k
+    key_shapes = [(b.sequences, ceil_div(b.key_length, _KEY_MULTIPLE) * _KEY_MULTIPLE) for b in buckets]
+    keys = _Padding(inputs.key_offsets, stacked_keys.shape[0], key_shapes)
+    queries = keys
     if inputs.k is not None:
-        keys = _Padding(inputs.key_offsets, len(inputs.k), [(b.sequences, b.key_length) for b in buckets])
+        queries = _Padding(inputs.query_offsets, inputs.q.shape[0], [(b.sequences, b.query_length) for b in buckets])
 
     outs, lses = [], []
     for bucket, *stacked in zip(buckets, queries.pad(inputs.q), keys.pad(inputs.k), keys.pad(inputs.v), strict=True):
