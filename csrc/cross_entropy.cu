@@ -12,7 +12,7 @@ namespace fusedformer {
 namespace {
 
 constexpr int kVectorBytes = 16;
-constexpr int kLoadsInFlight = 4;
+constexpr int kLoadsInFlight = 3;  // 4 spill on sm_100 and sm_120, where 1,024 threads have 64 registers each
 constexpr int kStaticSharedBytes = 1024;  // more than the reductions take
 
 // A row as 16-byte vectors, with the few columns before the first and after the last taken singly.

@@ -30,7 +30,7 @@ def _loss(
 ) -> tuple[Tensor, Tensor | None]:
     options = LossOptions(*settings)
     if upstream is None:  # backward's labels were checked by forward
-        check_labels("cross_entropy", target, logits.shape[1], options.ignore_index)
+        check_labels("cross_entropy", target, logits.shape[1], options)
     losses, grad = _allocate_loss(logits, target, class_weight, upstream)
     with without_autocast(logits):
         fill_rows(losses, grad, logits, target, class_weight, upstream, options)
@@ -121,6 +121,10 @@ def _product_dtype(tensor: Tensor) -> torch.dtype:
     return tensor.dtype if tensor.dtype == torch.float64 else autocast_dtype(tensor) or tensor.dtype
 
 
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dim() == 2 else tensor.reshape(-1, tensor.shape[-1])
+
+
 def _check_shared(
     op: str,
     input: Tensor,
@@ -146,7 +150,7 @@ def _check_shared(
     if not isinstance(ignore_index, int):
         raise TypeError(f"{op}: ignore_index must be an int, not {type(ignore_index).__name__}")
     options = LossOptions(ignore_index, float(label_smoothing), use_extension(op, input))
-    return target.reshape(-1).long().contiguous(), weight, options
+    return target.flatten().long().contiguous(), weight, options
 
 
 def _mean(total: Tensor, labels: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
@@ -157,8 +161,9 @@ def _mean(total: Tensor, labels: Tensor, weight: Tensor | None, ignore_index: in
     return (total / (count + empty)).masked_fill(empty, math.nan)
 
 
-def _result_dtype(input: Tensor, out_dtype: torch.dtype | None) -> torch.dtype:
-    return out_dtype or (input.dtype if autocast_dtype(input) is None else at_least_fp32(input.dtype))
+def _as_result(loss: Tensor, input: Tensor, out_dtype: torch.dtype | None) -> Tensor:
+    dtype = out_dtype or (input.dtype if autocast_dtype(input) is None else loss.dtype)
+    return loss if loss.dtype == dtype else loss.to(dtype)
 
 
 def cross_entropy(
@@ -181,12 +186,12 @@ def cross_entropy(
     class_axis = min(input.dim() - 1, 1)
     if input.dim() == 0 or input.shape[class_axis] == 0:
         raise ValueError(f"{op}: input has shape {list(input.shape)}, expected [N, classes, ...] with classes > 0")
-    logits = input.movedim(class_axis, -1)
+    logits = input if input.dim() <= 2 else input.movedim(1, -1)
     classes = logits.shape[-1]
     labels, weight, options = _check_shared(
         op, input, target, logits.shape[:-1], weight, classes, reduction, ignore_index, label_smoothing, out_dtype
     )
-    logits = logits.reshape(-1, classes)
+    logits = _as_rows(logits)
     if needs_gradient(logits):
         losses = CrossEntropy.apply(logits, labels, weight, options)
     else:
@@ -194,7 +199,7 @@ def cross_entropy(
     loss = losses.view(target.shape) if reduction == "none" else losses.sum()
     if reduction == "mean":
         loss = _mean(loss, labels, weight, ignore_index)
-    return loss.to(_result_dtype(input, out_dtype))
+    return _as_result(loss, input, out_dtype)
 
 
 def linear_cross_entropy(
@@ -228,7 +233,7 @@ def linear_cross_entropy(
         op, input, target, input.shape[:-1], weight, classes, reduction, ignore_index, label_smoothing, out_dtype
     )
     # Autocast's casts happen inside the op, so that an fp32 weight's gradient is never rounded to 16 bits.
-    layer = input.reshape(-1, width), linear_weight, linear_bias
+    layer = _as_rows(input), linear_weight, linear_bias
     wanted = tuple([needs_gradient(tensor) for tensor in layer])
     if any(wanted):
         function = LinearCrossEntropyRows if reduction == "none" else LinearCrossEntropySum
@@ -240,4 +245,4 @@ def linear_cross_entropy(
         loss = loss.view(target.shape)
     elif reduction == "mean":
         loss = _mean(loss, labels, weight, ignore_index)
-    return loss.to(_result_dtype(input, out_dtype))
+    return _as_result(loss, input, out_dtype)

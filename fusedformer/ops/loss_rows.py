@@ -18,14 +18,17 @@ class LossOptions(NamedTuple):
     kernels: bool
 
 
-def check_labels(op: str, target: Tensor, classes: int, ignore_index: int) -> None:
+def check_labels(op: str, target: Tensor, classes: int, options: LossOptions) -> None:
+    if options.kernels and not target.is_cpu:  # the kernel gives NaN, and spares six launches
+        return
+    ignore_index = options.ignore_index
     valid = (target.clamp(0, classes - 1) == target) | (target == ignore_index)
     check_values(op, valid, f"target holds a label that is neither in [0, {classes}) nor ignore_index ({ignore_index})")
 
 
-def chunks(rows: int, classes: int, device: torch.device) -> Iterator[slice]:
+def chunks(rows: int, classes: int, on_cpu: bool) -> Iterator[slice]:
     """Runs of rows whose logits stay in a CPU's cache, or are enough to keep a GPU's matrix units busy."""
-    least_rows, elements = (256, 2**21) if device.type == "cpu" else (4096, 2**27)
+    least_rows, elements = (256, 2**21) if on_cpu else (4096, 2**27)
     count = max(ceil_div(rows, max(least_rows, elements // classes)), 1)
     size = max(ceil_div(rows, 32 * count), 1) * 32
     return (slice(start, start + size) for start in range(0, rows, size))
@@ -43,7 +46,7 @@ def fill_rows(
     """Fill `losses` and, if given, `grad` with the gradient of `losses @ upstream`. `grad` may be `logits`."""
     if options.kernels:
         return cross_entropy_rows(losses, grad, logits, target, class_weight, upstream, *options[:2])
-    for rows in chunks(len(logits), logits.shape[1], logits.device):
+    for rows in chunks(len(logits), logits.shape[1], logits.is_cpu):
         gradient = None if grad is None or upstream is None else (grad[rows], upstream[rows])
         losses[rows] = _torch_rows(logits[rows], target[rows], class_weight, gradient, options, losses.dtype)
 

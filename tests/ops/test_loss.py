@@ -51,7 +51,7 @@ def gradients(loss, inputs, **options):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    def chunks(rows, classes, device):
+    def chunks(rows, classes, on_cpu):
         return (slice(start, start + 4) for start in range(0, rows, 4))
 
     monkeypatch.setattr(loss_rows, "chunks", chunks)
@@ -120,7 +120,7 @@ def test_a_row_longer_than_any_shared_memory(op, dtype):
 
 def test_many_rows_cross_real_chunks():
     rows = 700 if DEVICE == "cpu" else 40_000
-    assert len(list(loss_rows.chunks(rows, 8200, torch.device(DEVICE)))) == 3
+    assert len(list(loss_rows.chunks(rows, 8200, DEVICE == "cpu"))) == 3
     for op in OPS:
         assert_matches_reference(op, inputs_for(op, rows, 8200, ignore_index=None), label_smoothing=0.1)
 
