@@ -57,6 +57,7 @@ class Case:
     tolerance: float | None = 0.05  # on the relative error of a step's result; None compares nothing
     random: bool = False  # contenders draw different dropout masks, so only magnitudes are compared
     graphable: bool = False  # also time the step as a replayed CUDA graph
+    dtype: torch.dtype | None = None  # of the products, if not the setting's: it picks the ceiling
 
 
 def forward_backward(

@@ -1,11 +1,13 @@
 """Timing a case fairly: results checked first, contenders interleaved, medians with their spread."""
 
 import dataclasses
+import gc
 import itertools
 import os
 import statistics
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +15,10 @@ from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
 from bench.case import OURS, Case, Setting, Step
+from bench.timing import time_interleaved
+
+_SMALL_MS = 5  # above this, the host's share of a step is too small to be worth a CUDA graph
+_STEPS_PER_GRAPH = 16  # so that inputs still rotate
 
 
 @dataclasses.dataclass
@@ -43,32 +49,15 @@ def peak_memory(step: Callable[[], Any], device: torch.device) -> int:
     return max(itertools.accumulate(changes, initial=0))
 
 
-def _seconds_per_call(step: Callable[[], Any], calls: int, setting: Setting) -> float:
-    synchronize = torch.cuda.synchronize if setting.on_gpu else torch.cpu.synchronize
-    synchronize()
-    start = time.perf_counter()
-    for _ in range(calls):
-        step()
-    synchronize()
-    return (time.perf_counter() - start) / calls
-
-
-def _time_interleaved(steps: dict[str, Callable[[], Any]], setting: Setting) -> dict[str, list[float]]:
-    rounds, seconds_per_round = (3, 0.01) if setting.quick else (9, 0.03 if setting.on_gpu else 0.1)
-    calls = {name: 1 + int(seconds_per_round / _seconds_per_call(step, 1, setting)) for name, step in steps.items()}
-    samples: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(rounds):
-        for name, step in steps.items():
-            samples[name].append(1000 * _seconds_per_call(step, calls[name], setting))
-    return samples
-
-
 def _graphed(step: Step) -> Callable[[], Any] | None:
     graph = torch.cuda.CUDAGraph()
+    stream = torch.cuda.current_stream()
     try:
         with torch.cuda.graph(graph):
-            step()
+            for _ in range(_STEPS_PER_GRAPH):
+                step()
     except RuntimeError:  # the contender reads a device value
+        torch.cuda.set_stream(stream)  # a failed capture does not restore it
         return None
     return graph.replay
 
@@ -84,35 +73,46 @@ def _disagreement(case: Case, result: Tensor, expected: Tensor) -> str | None:
     return None if relative <= case.tolerance else f"wrong result: off by {relative:.1%}"
 
 
-def measure(case: Case, setting: Setting) -> dict[str, Measurement]:
-    """Time every contender that can do the case and agrees with the first peer that can."""
-    torch.compiler.reset()
-    measurements = {name: Measurement() for name in case.contenders}
-    steps: dict[str, Step] = {}
-    expected = None
+def _reason(error: Exception) -> str:
+    if isinstance(error, ModuleNotFoundError):
+        return f"{(error.name or '').split('.')[0]} is not installed"
+    return f"{type(error).__name__}: {str(error).strip()[:90]}".splitlines()[0]
+
+
+def _prepare(case: Case, measurements: Mapping[str, Measurement]) -> dict[str, Step]:
+    """The steps of the contenders that can do the case, and agree with the first peer that can."""
+    steps, expected = {}, None
     for name in sorted(case.contenders, key=lambda name: name.startswith(OURS)):
         torch.manual_seed(0)
-        start = time.perf_counter()
         try:
             step = case.contenders[name]()
-            result = step().cpu()
+            start = time.perf_counter()
+            result = step().to("cpu", copy=True)
         except Exception as error:
             if name.startswith(OURS):
-                raise
-            measurements[name].unable = f"{type(error).__name__}: {str(error).strip()[:70]}".splitlines()[0]
+                traceback.print_exc()
+            measurements[name].unable = _reason(error)
             continue
         measurements[name].first_call_s = time.perf_counter() - start
         expected = result if expected is None else expected
         measurements[name].unable = _disagreement(case, result, expected)
         if measurements[name].unable is None:
             steps[name] = step
+    return steps
 
-    for name, samples in _time_interleaved(dict(steps), setting).items():
+
+def measure(case: Case, setting: Setting) -> dict[str, Measurement]:
+    torch.compiler.reset()
+    if not setting.quick:
+        gc.collect()  # the last case's models
+    measurements = {name: Measurement() for name in case.contenders}
+    steps = _prepare(case, measurements)
+    for name, samples in time_interleaved(steps, setting).items():
         low, median, high = statistics.quantiles(samples, method="inclusive")
         measurements[name].median_ms, measurements[name].spread = median, (high - low) / median
         measurements[name].peak_bytes = peak_memory(steps[name], setting.device)
-    if case.graphable and setting.on_gpu:
+    if case.graphable and setting.on_gpu and any(measurements[name].median_ms < _SMALL_MS for name in steps):
         replays = {name: replay for name, step in steps.items() if (replay := _graphed(step))}
-        for name, samples in _time_interleaved(replays, setting).items():
-            measurements[name].graphed_ms = statistics.median(samples)
+        for name, samples in time_interleaved(replays, setting).items():
+            measurements[name].graphed_ms = statistics.median(samples) / _STEPS_PER_GRAPH
     return measurements

@@ -32,7 +32,9 @@ def _liger(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     return liger_fused_linear_cross_entropy(x, weight, target, label_smoothing=SMOOTHING)
 
 
-def _linear_case(setting: Setting, tokens: int, width: int, classes: int, autocast: bool) -> Case:
+def _linear_case(setting: Setting, sizes: tuple[int, int, int], autocast: bool) -> Case:
+    tokens, width, classes = sizes
+
     def inputs() -> list[Tensor]:
         layer = setting.randn(tokens, width), setting.randn(classes, width, scale=width**-0.5)
         floats = [tensor.detach().float().requires_grad_() if autocast else tensor for tensor in layer]
@@ -46,6 +48,7 @@ def _linear_case(setting: Setting, tokens: int, width: int, classes: int, autoca
         target=1.2 if setting.on_gpu else 1.3,
         flops=6 * tokens * width * classes,
         graphable=True,
+        dtype=torch.bfloat16 if autocast else None,
     )
 
 
@@ -56,6 +59,7 @@ def _logits_case(setting: Setting, tokens: int, classes: int) -> Case:
             {OURS: ff.cross_entropy, **setting.eager_and_compiled("torch", F.cross_entropy)},
             lambda: [setting.randn(tokens, classes), torch.randint(classes, (tokens,), device=setting.device)],
         ),
+        target=None if setting.on_gpu else 0.95,
         bytes=3 * tokens * classes * setting.dtype.itemsize,
         graphable=True,
     )
@@ -79,6 +83,7 @@ def _beam_case(setting: Setting, sentences: int, beams: int, vocabulary: int) ->
                 setting.randn(sentences, beams).detach().float(),
             ],
         ),
+        target=None if setting.on_gpu else 0.95,
         bytes=sentences * beams * vocabulary * setting.dtype.itemsize,
         graphable=True,
     )
@@ -87,9 +92,9 @@ def _beam_case(setting: Setting, sentences: int, beams: int, vocabulary: int) ->
 def cases(setting: Setting) -> Iterator[Case]:
     tokens, width, classes = setting.pick(gpu=(25_000, 512, 37_000), cpu=(2048, 128, 8000), quick=(512, 32, 1000))
     for autocast in False, True:
-        yield _linear_case(setting, tokens, width, classes, autocast)
+        yield _linear_case(setting, (tokens, width, classes), autocast)
+    for other in setting.pick(gpu=[(1024, 512, 37_000), (16_381, 768, 50_257)], cpu=[(333, 200, 5003)], quick=[]):
+        yield _linear_case(setting, other, autocast=False)
     yield _logits_case(setting, tokens, classes)
-    if setting.on_gpu and not setting.quick:
-        yield _linear_case(setting, 16_384, 768, 50_257, autocast=False)
     for sentences in 1, 64:
         yield _beam_case(setting, sentences, 4, classes)

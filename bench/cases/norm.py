@@ -40,7 +40,7 @@ def _case(setting: Setting, rows: int, width: int, rate: float) -> Case:
 def cases(setting: Setting) -> Iterator[Case]:
     sizes = setting.pick(
         gpu=[(1024, 512), (25_000, 512), (16_384, 4096), (9_999, 1000)],
-        cpu=[(2048, 128), (4099, 1000)],
+        cpu=[(64, 512), (2048, 128), (4099, 1000)],
         quick=[(512, 128)],
     )
     for rows, width in sizes:
