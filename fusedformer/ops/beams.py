@@ -13,8 +13,7 @@ from fusedformer.ops.checks import check_tensor
 from fusedformer.ops.extension_backend import use_extension
 from fusedformer.ops.library import define_op
 
-_BLOCK = 128
-_FEW = 50_000
+_FEW = 50_000  # scores
 
 
 def _allocate(logits: Tensor, beam_scores: Tensor, banned: Tensor | None, k: int, kernels: bool) -> tuple[Tensor, ...]:
@@ -37,7 +36,7 @@ def _step(logits: Tensor, beam_scores: Tensor, banned: Tensor | None, k: int, ke
     hopeful = logits.is_cpu and logits.dtype == torch.float32 and k < totals.shape[1] and totals.numel() <= _FEW
     chosen = _best_unless_tied(totals, k) if hopeful else None
     if chosen is None:
-        chosen = _best_through_blocks(totals, k) if totals.shape[1] > 4 * k * _BLOCK else _best(totals, k)
+        chosen = _best_through_blocks(totals, k) if totals.shape[1] > 64 * k else _best(totals, k)
     return totals.gather(1, chosen), chosen.floor_divide(logits.shape[2]), chosen.remainder(logits.shape[2])
 
 
@@ -64,10 +63,11 @@ def _best(values: Tensor, k: int) -> Tensor:
 
 def _best_through_blocks(values: Tensor, k: int) -> Tensor:
     """The k largest lie in the k blocks with the largest maxima, and a maximum costs far less than a selection."""
-    if short := -values.shape[1] % _BLOCK:
+    block = min(runtime.next_power_of_2(math.isqrt(values.shape[1] // k)), 128)  # balances the two selections
+    if short := -values.shape[1] % block:
         values = F.pad(values, (0, short), value=-math.inf)
-    kept = _best(values.unfold(1, _BLOCK, _BLOCK).amax(2), k).sort().values
-    places = torch.add(torch.arange(_BLOCK, device=values.device), kept.unsqueeze(2), alpha=_BLOCK).flatten(1)
+    kept = _best(values.unfold(1, block, block).amax(2), k).sort().values
+    places = torch.add(torch.arange(block, device=values.device), kept.unsqueeze(2), alpha=block).flatten(1)
     return places.gather(1, _best(values.gather(1, places), k))
 
 
