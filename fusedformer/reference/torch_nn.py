@@ -1,5 +1,6 @@
 """`torch.nn.Transformer` between the same embedding and loss: the baseline of tests and benchmarks."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -56,3 +57,35 @@ class TorchTransformer(nn.Module):
     def _embed(self, ids: Tensor) -> Tensor:
         x = self.embedding(ids) * self.config.d_model**0.5 + self.positions[: ids.shape[1]]
         return F.dropout(x, self.config.dropout, self.training)
+
+    def renamed(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """`ff.Transformer`'s weights, or their gradients, under this model's keys."""
+        renamed = {"embedding.weight": tensors["embedding.weight"]}
+        for stack, depth in (("encoder", self.config.num_encoder_layers), ("decoder", self.config.num_decoder_layers)):
+            for prefix, parts in _sources(stack == "decoder", depth, self.config.norm_first).items():
+                for kind in ("weight", "bias"):
+                    pieces = [tensors[f"{stack}.{part}.{kind}"] for part in parts]
+                    renamed[f"transformer.{stack}.{prefix}{kind}"] = torch.cat(pieces)
+        return renamed
+
+
+def _sources(decoder: bool, depth: int, norm_first: bool) -> dict[str, list[str]]:
+    """For each of torch's modules in a stack, the modules of ours that make it up."""
+    sublayers = ["self_attention", *["cross_attention"] * decoder, "feed_forward"]
+    products = {
+        "self_attn.in_proj_": ["self_attention.qkv"],
+        "self_attn.out_proj.": ["self_attention.out"],
+        "linear1.": ["feed_forward.up"],
+        "linear2.": ["feed_forward.down"],
+    }
+    if decoder:
+        products["multihead_attn.in_proj_"] = ["cross_attention.q", "cross_attention.kv"]
+        products["multihead_attn.out_proj."] = ["cross_attention.out"]
+    layers = [f"layers.{index}." for index in range(depth)]
+    our_norms = [f"{layer}{sublayer}_norm" for layer in layers for sublayer in sublayers]
+    norms = [f"{layer}norm{index + 1}." for layer in layers for index in range(len(sublayers))]
+    if norm_first:
+        our_norms, norms = ["input_norm", *our_norms], [*norms, "norm."]
+    return {theirs: [ours] for theirs, ours in zip(norms, our_norms, strict=True)} | {
+        layer + theirs: [layer + part for part in parts] for layer in layers for theirs, parts in products.items()
+    }

@@ -1,0 +1,70 @@
+"""A CUDA graph's rules on the CPU: capture runs nothing, and a replay repeats the ops on the same memory."""
+
+import contextlib
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from fusedformer.transformer import graphs
+from tests.helpers import DEVICE
+
+
+class RecordedGraph(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.ops, self.overwritten, self.replays = [], [], 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if op.namespace == "profiler":
+            return op(*args, **kwargs)
+        given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+        for argument in op._schema.arguments:
+            if argument.alias_info and argument.alias_info.is_write:
+                written = [value for value in tree_leaves(given.get(argument.name)) if value is not None]
+                self.overwritten += [(tensor, tensor.clone()) for tensor in written]
+        result = op(*args, **kwargs)
+        if not op.is_view:
+            # Aliases, since autograd may later swap a tensor's memory for another's.
+            self.ops.append(
+                (op, *torch.utils._pytree.tree_map_only(torch.Tensor, torch.detach, (args, kwargs, result)))
+            )
+        return result
+
+    @torch.no_grad()
+    def replay(self):
+        self.replays += 1
+        for op, args, kwargs, recorded in self.ops:
+            for old, new in zip(tree_leaves(recorded), tree_leaves(op(*args, **kwargs)), strict=True):
+                if isinstance(old, torch.Tensor):
+                    assert old.shape == new.shape, f"{op} takes its shape from the data"
+                    old.copy_(new)
+                else:  # only checks of CPU tensors read a value, and theirs never changes
+                    assert old == new, f"{op} reads a value that changes"
+
+
+@contextlib.contextmanager
+def graphs_in_use():
+    """Yields the list of captured graphs: real ones on a GPU, stand-ins otherwise."""
+    captured, real_capture = [], graphs._capture
+
+    def capture(step, device):
+        if DEVICE == "cuda":
+            captured.append(real_capture(step, device))
+            return captured[-1]
+        with RecordedGraph() as graph:
+            step()
+        with torch.no_grad():
+            for tensor, before in reversed(graph.overwritten):
+                tensor.copy_(before)
+        captured.append(graph)
+        return graph.replay
+
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(mock.patch.object(graphs, "_capture", capture))
+        if DEVICE == "cpu":
+            patches.enter_context(mock.patch.object(graphs, "can_capture", return_value=True))
+            patches.enter_context(mock.patch.object(graphs, "_warm_up", lambda step, device: step()))
+        yield captured
