@@ -20,7 +20,7 @@ def seed_for(rate: float, like: Tensor, drawn: Tensor | None = None) -> Tensor |
 def torch_dropout(x: Tensor, rate: float, residual: Tensor | None = None) -> Tensor:
     """`F.dropout(x, rate) + residual`. On the CPU, where drawing dominates, each random int64 serves four elements."""
     threshold = round(rate * 2**16)
-    if not x.is_cpu or not 0 < threshold < 2**16 or torch.compiler.is_compiling():
+    if not 0 < threshold < 2**16 or not x.is_cpu or torch.compiler.is_compiling():
         dropped = F.dropout(x, rate) if rate else x
         return dropped if residual is None else dropped + residual
     words = torch.empty((x.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)

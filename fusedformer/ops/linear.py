@@ -6,23 +6,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusedformer.ops.library import needs_gradient
 from fusedformer.ops.precision import autocast_dtype
 
-_FEWEST_PRODUCTS = 2**24  # oneDNN compiles a kernel for each new shape, which a small product does not repay
+_FEWEST_PRODUCTS = 2**22  # oneDNN compiles a kernel for each new shape, which a small product does not repay
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not _suits_onednn(x, weight):
         return F.linear(x, weight, bias)
-    return _OneDnnLinear.apply(x, weight, bias)
+    return _OneDnnLinear.apply(x, weight, bias) if needs_gradient(x, weight, bias) else _onednn_linear(x, weight, bias)
 
 
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
     return (
         x.is_cpu
-        and x.dtype == weight.dtype == torch.float32
         and not torch.compiler.is_compiling()
         and x.numel() * weight.shape[0] >= _FEWEST_PRODUCTS
+        and x.dtype == weight.dtype == torch.float32
         and {type(x), type(weight)} <= {Tensor, torch.nn.Parameter}
         and autocast_dtype(x) is None
         and not torch._C._are_functorch_transforms_active()
@@ -31,15 +32,18 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
     )
 
 
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not (weight.is_contiguous() or weight.T.is_contiguous()):
+        weight = weight.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(x, weight, None if bias is None else bias.contiguous(), "none", [], "")
+
+
 class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        if not (weight.is_contiguous() or weight.T.is_contiguous()):
-            weight = weight.contiguous()
-        bias = None if bias is None else bias.contiguous()
         # Detached, since autograd forbids in-place changes to a view that a Function returns.
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "").detach()
+        return _onednn_linear(x, weight, bias).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

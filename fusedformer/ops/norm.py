@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
@@ -12,7 +11,7 @@ from fusedformer.ops.backends import use_kernels
 from fusedformer.ops.checks import check_choice, check_probability, check_rows, check_tensor
 from fusedformer.ops.dropout import seed_for, torch_dropout
 from fusedformer.ops.library import distinct, kernel_op, needs_gradient
-from fusedformer.ops.precision import at_least_fp32, without_autocast
+from fusedformer.ops.precision import at_least_fp32, cast
 
 
 class NormOptions(NamedTuple):
@@ -105,17 +104,12 @@ def _torch_add_norm(
         summed = x.clone()
     # In 16 bits, torch's CPU kernels also sum the parameters' gradients in 16 bits.
     dtype = at_least_fp32(summed.dtype)
-    rows, weight, bias = summed.to(dtype), _cast(weight, dtype), _cast(bias, dtype)
-    with without_autocast(x):
-        if options.centred:
-            normed = F.layer_norm(rows, x.shape[-1:], weight, bias, options.eps)
-        else:
-            normed = F.rms_norm(rows, x.shape[-1:], weight, options.eps)
-    return normed.to(options.out_dtype), summed
-
-
-def _cast(parameter: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    return None if parameter is None else parameter.to(dtype)
+    rows, weight = cast(summed, dtype), cast(weight, dtype)
+    if options.centred:
+        normed = torch.layer_norm(rows, x.shape[-1:], weight, cast(bias, dtype), options.eps)
+    else:
+        normed = torch.rms_norm(rows, x.shape[-1:], weight, options.eps)
+    return cast(normed, options.out_dtype), summed
 
 
 def add_norm(

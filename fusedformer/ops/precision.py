@@ -34,5 +34,10 @@ def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
     return torch.autocast(tensor.device.type, enabled=False)
 
 
+def cast(tensor: Any, dtype: torch.dtype) -> Any:
+    """`tensor.to(dtype)` that passes None on, and spares the call where it would change nothing."""
+    return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
+
+
 def at_least_fp32(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32

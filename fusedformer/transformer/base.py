@@ -88,13 +88,16 @@ class Model(nn.Module):
         return total if reduction == "sum" else total / (labels != self.config.pad_id).sum().clamp(min=1)
 
     @contextlib.contextmanager
-    def _inferring(self) -> Iterator[None]:
-        """No dropout and no gradients, whatever mode the model is in."""
+    def _inferring(self, *, untracked: bool = False) -> Iterator[None]:
+        """No dropout and no gradients, whatever mode the model is in.
+
+        `untracked` adds inference mode, which saves host time. Not on a GPU: a capture under it breaks later ones.
+        """
         training = [module for module in self.modules() if module.training]
         for module in training:
             module.training = False
         try:
-            with torch.no_grad():
+            with torch.inference_mode() if untracked and self.embedding.weight.is_cpu else torch.no_grad():
                 yield
         finally:
             for module in training:

@@ -29,13 +29,15 @@ class Cache:
         config, sentences = decoder.config, len(lengths)
         self._options = Options(config.head_size**-0.5, config.kv_heads)
         like = next(iter(self.weights.values()))[0]
-        shape = sentences, beams, len(decoder.layers), longest(lengths), 2 * config.kv_heads, config.head_size
-        self._past = like.new_empty(shape)
+        capacity = longest(lengths)
+        shape = len(decoder.layers), 2, sentences, beams, config.kv_heads, capacity, config.head_size
+        # Like all state it is indexed by sentence first, though each layer's keys lie together in memory.
+        self._past = like.new_empty(shape).movedim(2, 0)
         self._source: Tensor | None = None
         self._source_lengths = torch.zeros_like(lengths)
         self.tokens = lengths.new_full((sentences, beams), config.bos_id)
         self._positions = lengths.new_zeros(sentences, beams)
-        self._ancestors = lengths.new_zeros(sentences, beams, shape[3] if beams > 1 else 0)
+        self._ancestors = lengths.new_zeros(sentences, beams, capacity if beams > 1 else 0)
         self._make_views()
 
     def add_source(self, source: Rows, memories: Sequence[Tensor]) -> None:
@@ -43,15 +45,16 @@ class Cache:
         projected = []
         for layer, memory in zip(self.decoder.layers, memories, strict=True):
             assert isinstance(layer, Layer)
-            projected.append(source.unpack(layer.cross_attention.keys_and_values(memory, self.weights)))
-        self._source, self._source_lengths = torch.stack(projected, 1), source.lengths
+            kv = source.unpack(layer.cross_attention.keys_and_values(memory, self.weights))
+            projected.append(kv.unflatten(2, (2, self._options.kv_heads)).permute(2, 0, 3, 1, 4))
+        self._source, self._source_lengths = torch.stack(projected).movedim(2, 0), source.lengths
         self._make_views()
 
     def add_prompt(self, prompt: Rows, calls: Sequence[AttentionCall]) -> None:
         """Store the prompts' keys and values in the first beam, and go on from each one's last token."""
         used = prompt.used
-        for layer, call in enumerate(calls):
-            self._past[prompt.owners[used], 0, layer, prompt.positions[used]] = torch.cat([call.k, call.v], 1)[used]
+        for slots, call in zip(self._slots, calls, strict=True):
+            slots[prompt.owners[used] * self.beams, prompt.positions[used]] = torch.stack([call.k, call.v], 1)[used]
         self.tokens.copy_(prompt.values[prompt.offsets[1:] - 1, None])
         self._positions.copy_(prompt.lengths[:, None] - 1)
 
@@ -65,17 +68,19 @@ class Cache:
         self.positions = self._positions.flatten()
         self._rows = torch.arange(len(self.positions), device=self.positions.device)
         self._ancestors.remainder_(self.beams).add_(self._rows[:: self.beams, None, None])
-        self._slots = self._past.flatten(0, 1).unbind(1)
-        self._past_heads = [slots.transpose(1, 2).chunk(2, 1) for slots in self._slots]
+        self._paths = self._ancestors.flatten(0, 1) if self.beams > 1 else None
+        layers = self._past.movedim(0, 2).flatten(2, 3).unbind()
+        self._slots = [layer.permute(1, 3, 0, 2, 4) for layer in layers]  # [row, position, k or v, head, D]
+        self._past_heads = [layer.unbind() for layer in layers]
         if self._source is not None:
-            self._source_heads = [layer.transpose(1, 2).chunk(2, 1) for layer in self._source.unbind(1)]
+            self._source_heads = [layer.unbind(1) for layer in self._source.unbind(1)]
 
     def step(self, embedded: Tensor, active: Tensor) -> Tensor:
         """The decoder's output for the embeddings of `tokens`. Sentences that are not `active` attend to nothing."""
         self._visible = ((self._positions + 1) * active[:, None]).flatten()
         self._visible_source = self._source_lengths * active
-        if self.beams > 1:
-            self._ancestors.flatten(0, 1).scatter_(1, self.positions[:, None], self._rows[:, None])
+        if self._paths is not None:
+            self._paths.scatter_(1, self.positions[:, None], self._rows[:, None])
         return self.decoder(embedded, self, None, self.weights)[-1]
 
     def advance(self, tokens: Tensor, parents: Tensor | None, active: Tensor) -> None:
@@ -86,15 +91,15 @@ class Cache:
             self._ancestors.copy_(self._ancestors.take_along_dim(parents[:, :, None], 1))
 
     def attend_self(self, layer: int, heads: Inputs, dropout_p: float) -> Tensor:
-        q, k, v = heads[:3]
-        if k is None or v is None:
-            q, kv = q.tensor_split([-2 * self._options.kv_heads], 1)
+        q, kv_heads = heads.q, self._options.kv_heads
+        if heads.k is None or heads.v is None:
+            q, stacked = q.split_with_sizes([q.shape[1] - 2 * kv_heads, 2 * kv_heads], 1)
+            kv = stacked.view(-1, 2, kv_heads, q.shape[2])
         else:
-            kv = torch.cat([k, v], 1)
+            kv = torch.stack([heads.k, heads.v], 1)
         self._slots[layer].index_put_((self._rows, self.positions), kv)
-        ancestors = self._ancestors.flatten(0, 1) if self.beams > 1 else None
         k, v = self._past_heads[layer]
-        return attend_cache(q.unsqueeze(2), k, v, self._visible, ancestors, self._options)
+        return attend_cache(q.unsqueeze(2), k, v, self._visible, self._paths, self._options)
 
     def attend_source(self, layer: int, heads: Inputs, dropout_p: float) -> Tensor:
         """A sentence's beams are the queries of one call, so its keys are read once."""

@@ -45,7 +45,8 @@ def generate(embedding: nn.Embedding, cache: Cache, limits: Tensor, options: Sea
             run()
             steps_left -= 1
     output[sentences] = search.output
-    return output[:, : longest((output != config.pad_id).sum(1))].contiguous()
+    with torch.inference_mode(False):  # a tensor that the caller may change, or train on
+        return output[:, : longest((output != config.pad_id).sum(1))].clone(memory_format=torch.contiguous_format)
 
 
 def _keeping(active: Tensor, alive: int) -> functools.partial[Tensor]:

@@ -53,7 +53,7 @@ class Transformer(ModelWithEncoder):
     def generate(self, source: Input, *, source_lengths: Tensor | None = None, **options: Any) -> Tensor:
         """[B, L] new tokens: no start token, and `pad_id` after the end token. `options` are `SearchOptions`."""
         search = SearchOptions(**options)
-        with self._inferring():
+        with self._inferring(untracked=True):
             rows = self._read_source(source, source_lengths)
             limits = search.limits(rows.lengths, self.config)
             cache = Cache(self.decoder, limits, search.num_beams)
@@ -119,7 +119,7 @@ class DecoderOnlyTransformer(Model):
     def generate(self, prompt: Input, **options: Any) -> Tensor:
         """[B, L] tokens that follow each prompt, as `Transformer.generate` gives them."""
         search, recording = SearchOptions(**options), Recording([], [])
-        with self._inferring():
+        with self._inferring(untracked=True):
             rows = self._read_ids("prompt", prompt)
             if (rows.lengths == 0).any():
                 raise ValueError(f"{self._name}: a prompt is empty; start it with bos_id")

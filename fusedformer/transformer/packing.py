@@ -76,8 +76,9 @@ class Packed(NamedTuple):
         """`values`, or other [T, ...] rows such as logits, as [B, max_length, ...] with `fill` on the right."""
         rows = self.values if rows is None else rows
         index = self.offsets[:-1, None] + torch.arange(self.max_length, device=rows.device)
-        padding = rows.new_full((1, *rows.shape[1:]), fill)
-        return torch.cat([rows, padding])[torch.where(index < self.offsets[1:, None], index, rows.shape[0])]
+        index = torch.where(index < self.offsets[1:, None], index, rows.shape[0])
+        rows = torch.cat([rows, rows.new_full((1, *rows.shape[1:]), fill)])
+        return rows.index_select(0, index.flatten()).unflatten(0, index.shape)
 
 
 def pad_rows(rows: Tensor, count: int) -> Tensor:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer.kernels.attn.call import Options
@@ -26,28 +27,30 @@ def decode_op(q: Tensor, _k: Tensor, v: Tensor, *_rest: Any) -> Tensor:
     return empty_like_heads(q, v.shape[-1])
 
 
-def _follow_ancestors(cache: Tensor, ancestors: Tensor) -> Tensor:
-    """The [B, Hkv, L, D] keys or values that a [B, L] table selects."""
-    positions = torch.arange(ancestors.shape[1], device=cache.device)
-    return cache.transpose(1, 2)[ancestors, positions].transpose(1, 2)
+def _follow_ancestors(k: Tensor, v: Tensor, ancestors: Tensor) -> tuple[Tensor, ...]:
+    """The [B, Hkv, L, D] keys and values that a [B, L] table selects."""
+    heads, capacity = k.shape[1:3]
+    in_row = torch.arange(heads * capacity, device=k.device).view(heads, capacity)[:, : ancestors.shape[1]]
+    index = torch.add(in_row, ancestors.long().unsqueeze(1), alpha=heads * capacity)
+    return tuple(F.embedding(index, cache.reshape(-1, cache.shape[3])) for cache in (k, v))
 
 
 def _torch_decode(
     q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, ancestors: Tensor | None, options: Options, finite: bool
 ) -> Tensor:
     shortest, longest = 0, k.shape[2]
-    if q.is_cpu and len(lengths) and can_read_values(q):
+    if q.is_cpu and lengths.numel() and can_read_values(q):
         shortest, longest = min(on_host := lengths.tolist()), max(on_host)
-        k, v = k.narrow(2, 0, longest), v.narrow(2, 0, longest)
-    used = None if shortest == longest else torch.arange(longest, device=q.device) < lengths[:, None]
+    used = None if shortest == longest else torch.arange(longest, device=q.device) < lengths.unsqueeze(1)
     if ancestors is not None:
-        ancestors = ancestors[:, :longest] if used is None else ancestors[:, :longest] * used
-        k, v = _follow_ancestors(k, ancestors), _follow_ancestors(v, ancestors)
+        k, v = _follow_ancestors(k, v, ancestors[:, :longest] if used is None else ancestors[:, :longest] * used)
+    elif longest < k.shape[2]:
+        k, v = k.narrow(2, 0, longest), v.narrow(2, 0, longest)
     if used is None:
         return masked_attention(q, k, v, None, None, longest - q.shape[2], options, return_lse=False)[0]
     if not finite:
         k, v = (torch.where(used[:, None, :, None], cache, 0) for cache in (k, v))
-    gap = lengths.view(-1, 1, 1, 1) - q.shape[2]
+    gap = lengths.view(-1, 1, 1, 1) - q.shape[2] if options.bottom_right else 0
     return masked_attention(q, k, v, used[:, None, None, :], None, gap, options, return_lse=False)[0]
 
 

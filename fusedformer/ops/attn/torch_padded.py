@@ -10,7 +10,7 @@ from torch import Tensor
 from fusedformer.kernels.attn.call import Inputs, Options, unstack
 from fusedformer.ops.dropout import torch_dropout
 from fusedformer.ops.library import needs_gradient
-from fusedformer.ops.precision import at_least_fp32, without_autocast
+from fusedformer.ops.precision import at_least_fp32, cast, without_autocast
 
 
 def both(first: Tensor | None, second: Tensor | None) -> Tensor | None:
@@ -85,7 +85,7 @@ def masked_attention(
             out = F.scaled_dot_product_attention(
                 q, k, v, visible, is_causal=is_causal, scale=options.scale, enable_gqa=q.shape[1] != k.shape[1]
             )
-            return out.to(dtype), None
+            return cast(out, dtype), None
         weights, lse = softmax_weights(q, k, visible, bias, options, return_lse)
         return _grouped_product(torch_dropout(weights, options.dropout_p), v).to(dtype), lse
 
