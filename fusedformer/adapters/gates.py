@@ -18,27 +18,30 @@ Fusions = dict[str, str | None]
 STOCK_CLASSES: dict[type, type] = {}
 """Each fused class, and the class that it stands in for. A user's subclass of either is in neither role."""
 
-# Below this many elements a call's time is the host's, and a Triton launch costs more of that than torch's do.
-_smallest_gpu_call = 2**19
+# Below this many elements a call's time goes to launching it, which costs more for our ops than for torch's.
+_smallest_call = 2**19
 
 
-def engages(op: str, x: Tensor) -> bool:
+def engages(op: str, x: Tensor | None) -> bool:
     """Whether a module should run fused code on `x`. If not, it runs its stock code, which is then the faster."""
-    if not is_plain(x) or x.dim() == 0:
+    if x is None or not is_plain(x) or (x.is_cuda and is_small(x.numel())) or not use_kernels(op, x):
         return False
-    if x.is_cuda and forced_backend() is None and x.numel() < _smallest_gpu_call:
-        return False
-    return use_kernels(op, x) and not (torch._C._are_functorch_transforms_active() or torch.jit.is_tracing())
+    return x.dim() > 0 and not (torch._C._are_functorch_transforms_active() or torch.jit.is_tracing())
+
+
+def is_small(elements: int) -> bool:
+    """Whether a call is too small to gain, and no backend is forced."""
+    return forced_backend() is None and elements < _smallest_call
 
 
 @contextlib.contextmanager
 def fusing_small_calls() -> Iterator[None]:
-    global _smallest_gpu_call
-    usual, _smallest_gpu_call = _smallest_gpu_call, 0
+    global _smallest_call
+    usual, _smallest_call = _smallest_call, 0
     try:
         yield
     finally:
-        _smallest_gpu_call = usual
+        _smallest_call = usual
 
 
 def is_plain(tensor: Tensor | None) -> bool:

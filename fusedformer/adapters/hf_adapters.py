@@ -53,7 +53,7 @@ class Adapter:
         raise NotImplementedError
 
     def takes(self, module: nn.Module, x: Any) -> bool:
-        return x is not None and engages(type(module).__name__, x)
+        return engages(type(module).__name__, x)
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ The masks are the stock ones, so a model may treat them as it likes. A mask that
 carries a note that says so, and the kernels then never read it.
 """
 
-import inspect
-import sys
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,10 +15,11 @@ from transformers import AttentionInterface, AttentionMaskInterface, masking_uti
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from fusedformer.adapters.gates import engages, is_plain
+from fusedformer.adapters.hf_source import branches_on_sdpa, eager_function, has_own_attention
+from fusedformer.kernels import runtime
 from fusedformer.ops.attn.function import runs_kernels
 from fusedformer.ops.attn.padded import attention
 from fusedformer.ops.backends import log_step_down
-from fusedformer.ops.library import run_at_trace_time
 
 NAME = "fusedformer"
 NAMES = {"sdpa": NAME, "eager": f"{NAME}_eager"}  # by what they stand in for, whose masks differ
@@ -47,13 +48,16 @@ class _MaskNote(NamedTuple):
 
 
 def _version(mask: Tensor) -> int:
-    return 0 if torch.compiler.is_compiling() or mask.is_inference() else mask._version
+    return 0 if torch.compiler.is_compiling() else mask._version
 
 
 def _noted_mask(**request: Any) -> Tensor | None:
-    if _has_own_attention(type(request.get("config")).__module__):
+    if has_own_attention(type(request.get("config")).__module__):
         return masking_utils.eager_mask(**request)
-    mask = masking_utils.sdpa_mask(**request)
+    if str(request.get("device")) == "cpu" and runtime.simulated_gpu is None:  # no kernel would read the note
+        return masking_utils.sdpa_mask(**request)
+    with nullcontext() if torch.compiler.is_compiling() else torch.inference_mode(False):  # so that edits are counted
+        mask = masking_utils.sdpa_mask(**request)
     pattern, offset = request.get("mask_function"), request.get("q_offset", 0)
     if mask is None or request.get("kv_offset", 0) != 0:
         return mask
@@ -69,16 +73,6 @@ def _noted_mask(**request: Any) -> Tensor | None:
     key_mask = None if padding is None else padding[:, :key_count].bool().expand(mask.shape[0], key_count)
     mask.fusedformer_note = _MaskNote(key_mask, causal, _version(mask))
     return mask
-
-
-@run_at_trace_time
-def _has_own_attention(configuration_file: str) -> bool:
-    """Some models accept any implementation's name, but attend by themselves and add the mask to their scores."""
-    file = configuration_file.replace(".configuration_", ".modeling_")
-    names = vars(sys.modules[file]) if file.startswith("transformers.models.") and file in sys.modules else {}
-    return "ALL_ATTENTION_FUNCTIONS" not in names and any(
-        "Attention" in name and getattr(value, "__module__", None) == file for name, value in names.items()
-    )
 
 
 def _mask_options(mask: Tensor | None, bias: Tensor | None, q: Tensor, k: Tensor, causal: bool) -> dict[str, Any]:
@@ -100,13 +94,6 @@ def _mask_options(mask: Tensor | None, bias: Tensor | None, q: Tensor, k: Tensor
     return {"bias": torch.where(mask, bias, max(torch.finfo(k.dtype).min, torch.finfo(bias.dtype).min))}
 
 
-def eager_function(module: nn.Module) -> Callable[..., Any] | None:
-    """The model's own attention, which its `forward` names as the default."""
-    forward = inspect.unwrap(type(module).forward)
-    names = [name for name in forward.__code__.co_names if name.endswith("eager_attention_forward")]
-    return forward.__globals__.get(names[0]) if len(names) == 1 else None
-
-
 def _eager_attention(
     module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, keywords: dict[str, Any]
 ) -> Any:
@@ -120,12 +107,41 @@ def _eager_attention(
     return function(module, q, k, v, mask, **keywords)
 
 
+def _fits(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
+    """Their functions also broadcast, as for learned queries that serve a whole batch."""
+    return (
+        q.dim() == k.dim() == 4
+        and k.shape[:-1] == v.shape[:-1]
+        and q.shape[0] == k.shape[0]
+        and q.shape[1] % k.shape[1] == 0
+        and is_plain(mask)
+        and runs_kernels(NAME, q, v)
+    )
+
+
 def _fused_attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **keywords: Any
+    stands_in_for: str,
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    **keywords: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    replaced = getattr(module, "replaced_attention", None)  # None if the model was loaded under our name
-    was = None if replaced is None else replaced.name
     call = module, query, key, value, attention_mask
+    replaced = getattr(module, "replaced_attention", None)
+    if replaced is not None and replaced.name != stands_in_for:
+        replaced = None  # like a model that was never swapped, this one has since been set to our name
+    if replaced is None and branches_on_sdpa(type(module).__module__):
+        raise NotImplementedError(
+            f"{NAME}: the code of {type(module).__name__} depends on the name of its attention implementation; "
+            "load it with 'sdpa' or 'eager', and ff.swap will fuse what it can"
+        )
+    fuses = engages(NAME, query) and _fits(*call[1:])
+    if replaced is not None and not fuses:
+        return replaced.function(*call, **keywords)
+
+    was = None if replaced is None else replaced.name
     unknown = [name for name, x in keywords.items() if not (x is None or name in _HONOURED or name in _HARMLESS)]
     softcap = keywords.get("softcap")
     wants_weights = keywords.get("output_attentions") or (was == "eager" and len(module._forward_hooks) > 0)
@@ -133,7 +149,7 @@ def _fused_attention(
     causal = getattr(module, "is_causal", True) if causal is None else causal
     causal = was != "eager" and attention_mask is None and query.shape[2] > 1 and causal
 
-    if engages(NAME, query) and is_plain(attention_mask) and runs_kernels(NAME, query, value):
+    if fuses:
         if unknown:
             log_step_down(NAME, f"attention was given the unknown argument {unknown[0]}")
         elif not (wants_weights or (was == "sdpa" and softcap is not None)):  # sdpa drops or refuses a soft cap
@@ -150,6 +166,6 @@ def _fused_attention(
     return sdpa_attention_forward(*call, **keywords)
 
 
-for _name, _mask in ((NAMES["sdpa"], _noted_mask), (NAMES["eager"], masking_utils.eager_mask)):
-    AttentionInterface.register(_name, _fused_attention)
-    AttentionMaskInterface.register(_name, _mask)
+for _stock, _mask in (("sdpa", _noted_mask), ("eager", masking_utils.eager_mask)):
+    AttentionInterface.register(NAMES[_stock], partial(_fused_attention, _stock))
+    AttentionMaskInterface.register(NAMES[_stock], _mask)

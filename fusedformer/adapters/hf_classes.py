@@ -50,7 +50,7 @@ def _adapted(adapter: Adapter, stock_method: Callable[..., Any]) -> Callable[...
 
     @functools.wraps(stock_method)
     def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        x = args[0] if args else kwargs.get(first)
+        x: Any = args[0] if args else kwargs.get(first)
         if adapter.takes(self, x):
             arguments = {name: value for name, value in kwargs.items() if name != first}
             arguments.update(zip(others, args[1:], strict=False))

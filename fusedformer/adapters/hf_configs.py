@@ -1,11 +1,6 @@
 """Pointing one Hugging Face model's attention at the kernels, which is a setting of its configs."""
 
 import copy
-import functools
-import inspect
-import linecache
-import re
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -15,23 +10,13 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from fusedformer.adapters.hf_attention import NAMES, Replaced, eager_function
+from fusedformer.adapters.hf_attention import NAMES, Replaced
+from fusedformer.adapters.hf_source import branches_on_sdpa, eager_function, uses_interface
 from fusedformer.adapters.report import Entry
-
-
-def _uses_interface(module: nn.Module) -> bool:
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names and hasattr(module, "config")
 
 
 def _configs_in(module: nn.Module) -> Iterator[tuple[str, Any]]:
     return ((name, value) for name, value in list(vars(module).items()) if isinstance(value, PreTrainedConfig))
-
-
-@functools.cache
-def _branches_on_sdpa(file: str) -> bool:
-    source = "".join(linecache.getlines(getattr(sys.modules.get(file), "__file__", None) or ""))
-    return re.search(r"""_attn_implementation (==|!=|in|not in) .*["']sdpa""", source) is not None
 
 
 def _obstacle(config: Any, holders: list[Any]) -> str | None:
@@ -41,15 +26,16 @@ def _obstacle(config: Any, holders: list[Any]) -> str | None:
         return None
     if current not in NAMES or (current == "sdpa" and ALL_ATTENTION_FUNCTIONS[current] is not sdpa_attention_forward):
         return f"the model has chosen its own implementation, {current}"
-    if any(_branches_on_sdpa(type(module).__module__) for module in holders):
+    if any(branches_on_sdpa(type(module).__module__) for module in holders):
         return "the model's code depends on the implementation's name"
     if current == "eager":
         if config.output_attentions:
             return "the config asks for attention weights"
         models = [module for module in holders if isinstance(module, PreTrainedModel)]
+        attentions = list(filter(uses_interface, holders))
         if (
-            not (models and all(model._supports_sdpa for model in models))
-            or not all(eager_function(module) for module in holders if _uses_interface(module))
+            not (models and all(model._supports_sdpa or model._supports_flash_attn for model in models))
+            or not all(eager_function(module) and not hasattr(module, "sinks") for module in attentions)
             or getattr(config, "reorder_and_upcast_attn", False)
         ):
             return "the model's eager attention is not known to be the standard one"
@@ -63,13 +49,13 @@ def swap_attention(model: nn.Module, undo: ExitStack) -> list[Entry]:
             holders.setdefault(id(config), []).append(module)
     entries, chosen = [], []
     for path, module in model.named_modules():
-        if _uses_interface(module):
-            config: Any = module.config
+        if uses_interface(module):
+            config = module.config
             obstacle = _obstacle(config, holders.get(id(config), []))
             entries.append(Entry(path, type(module).__name__, "attention", obstacle))
             if obstacle is None and config._attn_implementation in NAMES:
                 chosen.append((module, config._attn_implementation))
-        elif isinstance(module, PreTrainedModel) and not any(map(_uses_interface, module.modules())):
+        elif isinstance(module, PreTrainedModel) and not any(map(uses_interface, module.modules())):
             entries.append(Entry(path, type(module).__name__, "attention", "it does not use the attention interface"))
     if chosen:
         _copy_configs(model, undo)

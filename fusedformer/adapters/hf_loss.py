@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedformer.adapters.gates import Fusions, is_bare
+from fusedformer.adapters.gates import Fusions, is_bare, is_small
 from fusedformer.adapters.hf_adapters import Adapter, can_skip, follow
 from fusedformer.adapters.mlp import linear_parameters
 from fusedformer.ops.backends import log_step_down
@@ -47,7 +47,7 @@ class Loss(Adapter):
 
     def run(self, module: Any, x: Tensor, arguments: dict[str, Any]) -> Any:
         labels, kept = arguments.pop("labels", None), arguments.get("logits_to_keep", 0)
-        if labels is None or not isinstance(kept, int) or kept:
+        if labels is None or not isinstance(kept, int) or kept or is_small(labels.numel() * module.config.vocab_size):
             return None
         obstacle = self._obstacle(module)
         if obstacle is not None:
@@ -60,7 +60,7 @@ class Loss(Adapter):
         if self.labels_disable_cache:
             arguments["use_cache"] = False
         as_dict = arguments.pop("return_dict", None)
-        output, hidden = _without_head(module, follow(module, self.head), x, arguments)
+        output, hidden = _without_head(module, self.head, x, arguments)
         fields = {name: value for name, value in output.items() if name != "logits"}
         output = type(output)(loss=self._loss(module, hidden, labels, arguments), **fields)
         return output if (module.config.return_dict if as_dict is None else as_dict) else output.to_tuple()
@@ -82,19 +82,24 @@ class Loss(Adapter):
         return loss if count is None else loss / (count.to(loss.device) if isinstance(count, Tensor) else count)
 
 
-def _without_head(model: Any, head: Any, x: Tensor, arguments: dict[str, Any]) -> tuple[Any, Tensor]:
-    """(the stock output, with logits of no rows; what the head was given)"""
-    seen = []
+def _without_head(model: Any, path: str, x: Tensor, arguments: dict[str, Any]) -> tuple[Any, Tensor]:
+    """(the stock output, with logits of no rows; what the head was given)
+
+    The head is exchanged in its parent, since `torch.compile` can trace neither a temporary hook nor a `forward`.
+    """
+    parent, _, name = path.rpartition(".")
+    siblings = (follow(model, parent) if parent else model)._modules
+    head, seen = siblings[name], []
 
     def note(hidden: Tensor) -> Tensor:
         seen.append(hidden)
         return hidden.new_empty((0, head.weight.shape[0]))
 
-    head.forward = note
+    siblings[name] = note
     try:
         return model.stock_method(x, **arguments, return_dict=True), seen[0]
     finally:
-        del head.forward
+        siblings[name] = head
 
 
 def _shifted_right(labels: Tensor, config: Any) -> Tensor:

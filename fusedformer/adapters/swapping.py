@@ -90,8 +90,8 @@ def _swap_classes(model: nn.Module, fuse_loss: bool, undo: ExitStack) -> list[En
 
 
 def _swap_class(module: Any, fuse_loss: bool, undo: ExitStack) -> Fusions:
-    cls = type(module)
-    if isinstance(module, tuple(STOCK_CLASSES)):
+    cls: Any = type(module)
+    if not STOCK_CLASSES.keys().isdisjoint(cls.__mro__):
         return module.fusions()
     known = next(filter(_is_known, cls.__mro__), None)
     if known is None or (_is_language_model(known) and not fuse_loss):

@@ -95,7 +95,7 @@ def multi_head_attention(
         x = x[None] if x.dim() == 2 else x.movedim(batch_axis, 0)
         operands[index] = x.unflatten(2, (x.shape[2] // module.head_dim, module.head_dim)).transpose(1, 2)
     causal = is_causal and padding is None  # only then does torch take the hint in place of the mask
-    inputs = Inputs(*operands, *_masks(padding, None if causal else attn_mask, module.num_heads))  # type: ignore[call-arg]
+    inputs = Inputs(*operands, *_masks(padding, None if causal else attn_mask, module.num_heads))
     rate = float(module.dropout) if module.training else 0.0
     options = Options(module.head_dim**-0.5, module.num_heads, right=0 if causal else None, dropout_p=rate)
     out = attend(OP, inputs, options)[0].transpose(1, 2).flatten(2)

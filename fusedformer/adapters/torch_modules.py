@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.transformer import _detect_is_causal_mask, _get_seq_len
 
@@ -121,6 +122,11 @@ def _attending(
     return branch
 
 
+def _as_bias(mask: Tensor | None, x: Tensor) -> Tensor | None:
+    """A mask as torch's encoder passes it on: 0 or -inf in place of a boolean."""
+    return F._canonical_mask(mask, "mask", None, "", x.dtype, check_other=False)
+
+
 def _mlp(layer: nn.TransformerEncoderLayer | nn.TransformerDecoderLayer) -> Mlp:
     return Mlp(layer.linear1, layer.activation, layer.linear2, layer.dropout)
 
@@ -145,12 +151,10 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool = False,
     ) -> Tensor:
-        if not (
-            engages("TransformerEncoderLayer", src)
-            and _keeps_torch_sublayers(self, ("_sa_block", "_ff_block"))
-            and type(self.self_attn) is MultiheadAttention  # any other expects torch's conversion of masks to floats
-        ):
+        if not (engages("TransformerEncoderLayer", src) and _keeps_torch_sublayers(self, ("_sa_block", "_ff_block"))):
             return nn.TransformerEncoderLayer.forward(self, src, src_mask, src_key_padding_mask, is_causal)
+        if not (type(self.self_attn) is MultiheadAttention and is_bare(self.self_attn)):  # a user's code expects floats
+            src_mask, src_key_padding_mask = _as_bias(src_mask, src), _as_bias(src_key_padding_mask, src)
         attend = _attending(self.self_attn, None, src_mask, src_key_padding_mask, is_causal)
         sublayers = Sublayer(attend, self.dropout1, self.norm1), Sublayer(_mlp(self).run, self.dropout2, self.norm2)
         return run_block(src, sublayers, self.norm_first)
@@ -212,8 +216,9 @@ class TransformerEncoder(nn.TransformerEncoder):
         ):
             return nn.TransformerEncoder.forward(self, src, mask, src_key_padding_mask, is_causal)
         if is_causal is None and mask is not None:
-            scores = torch.where(mask, -torch.inf, 0.0) if mask.dtype == torch.bool else mask
-            is_causal = _detect_is_causal_mask(scores, None, _get_seq_len(src, first.self_attn.batch_first))
+            is_causal = _detect_is_causal_mask(
+                _as_bias(mask, src), None, _get_seq_len(src, first.self_attn.batch_first)
+            )
         for layer in self.layers:
             src = layer(src, src_mask=mask, is_causal=bool(is_causal), src_key_padding_mask=src_key_padding_mask)
         return src if self.norm is None else self.norm(src)

@@ -20,7 +20,7 @@ def observe(model: nn.Module, inputs: Any, language_models: Sequence[nn.Module])
     """The model's outputs by name, without dropout. A loss that is fused only in training gets a call of its own."""
     if not isinstance(inputs, Tensor | tuple | list | Mapping):
         raise TypeError(
-            f"swap: verify must be example inputs (a tensor, a tuple or a dict of arguments), not {type(inputs).__name__}"
+            f"swap: verify must be example inputs (a tensor, a tuple or a dict), not {type(inputs).__name__}"
         )
     with _comparable(model):
         outputs = dict(_tensors(_call(model, inputs), "output"))

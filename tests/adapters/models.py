@@ -22,6 +22,7 @@ _BART = _TOKENS | {"d_model": 32, "decoder_start_token_id": 1} | {
     for name, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 48))
 }  # fmt: skip
 _WHISPER = {"num_mel_bins": 4, "max_source_positions": 7, "max_target_positions": 32, "begin_suppress_tokens": None}
+_SPARSE = {"num_key_value_heads": 2, "kv_lora_rank": 16, "q_lora_rank": 16, "index_topk": 3, "index_n_heads": 2}
 
 MODELS = {
     "bert": ("BertForMaskedLM", _BERT),
@@ -45,6 +46,7 @@ MODELS = {
     "gemma2": ("Gemma2ForCausalLM", _LLAMA | {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 4}),
     "gpt-oss": ("GptOssForCausalLM", _LLAMA | {"num_local_experts": 2, "num_experts_per_tok": 1}),
     "opt": ("OPTForCausalLM", _BERT | {"ffn_dim": 48, "word_embed_proj_dim": 32}),
+    "sparse": ("DeepseekV32ForCausalLM", _BERT | _SPARSE),
     "bloom": ("BloomForCausalLM", _TOKENS | {"hidden_size": 32, "n_head": 2, "n_layer": 1}),
 }
 FAMILIES, RELATIVES = list(MODELS)[:10], list(MODELS)[10:17]
@@ -112,3 +114,7 @@ def assert_same(swapped, stock, inputs, pick=lambda output: output.logits, autoc
 def kernels_in(launches):
     """Which of "attention", "norm" and "ffn" ran forward."""
     return {kind for kind in ("attention", "norm", "ffn") for name in names(launches) if name.startswith(kind)}
+
+
+def attention_forwards(launches):
+    return sum(name.startswith("attention") and name.endswith("forward") for name in names(launches))

@@ -1,0 +1,131 @@
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch import nn
+
+import fusedformer as ff
+from tests.adapters.models import FAMILIES, RELATIVES, assert_same, batch, build, swapped_copy
+from tests.helpers import DEVICE, saved_for_backward
+
+LANGUAGE_MODELS = [name for name in FAMILIES + RELATIVES if name != "vit"]
+
+
+def training_pair(family, **options):
+    """Only the outermost module is in training mode, so there is no dropout."""
+    stock = build(family, **options)
+    stock.training = True
+    return swapped_copy(stock, fuse_loss=True), stock
+
+
+def loss_of(output):
+    return output.loss
+
+
+@pytest.fixture(autouse=True)
+def _torch_backend(request):
+    """Forcing a backend fuses even a small loss. It takes one route on both; some tests force the other."""
+    with nullcontext() if "by_default" in request.node.name else ff.backend("torch"):
+        yield
+
+
+def test_a_small_loss_is_left_by_default():
+    small, _ = training_pair("llama")
+    large, _ = training_pair("llama", vocab_size=40_000)
+    assert small(**batch(small, labels=True)).logits is not None
+    assert large(**batch(large, labels=True)).logits is None
+
+
+@pytest.mark.parametrize("family", LANGUAGE_MODELS)
+def test_loss_and_gradients(family):
+    model, stock = training_pair(family)
+    inputs = batch(stock, "right", labels=True)
+    assert_same(model, stock, inputs, loss_of)
+    ours, theirs = model(**inputs), stock(**inputs)
+    assert ours.logits is None
+    assert list(ours) == [name for name in theirs if name != "logits"]
+
+
+@pytest.mark.parametrize("family", ["gpt2", "bart"])
+def test_beside_the_kernels(family, launches):
+    model, stock = training_pair(family)
+    with ff.backend("kernels"):
+        assert_same(model, stock, batch(stock, "right", labels=True), loss_of)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "bart"])
+def test_autocast(family, launches):
+    """The loss is one fp32 number made of bf16 logits, so the rule holds it to bf16's precision."""
+    model, stock = training_pair(family)
+    inputs = batch(stock, "right", labels=True)
+    with ff.backend("kernels"):
+        assert_same(model, stock, inputs, lambda output: output.loss.bfloat16(), torch.bfloat16)
+        with torch.autocast(DEVICE, torch.bfloat16):
+            assert model(**inputs).loss.dtype == stock(**inputs).loss.dtype
+
+
+def test_the_logits_are_not_saved():
+    sizes = []
+    for model in training_pair("llama", vocab_size=1009):
+        with saved_for_backward() as saved:
+            model(**batch(model, labels=True))
+        sizes.append({tensor.numel() for tensor in saved.values()})
+    assert 2 * 7 * 1009 in sizes[1] - sizes[0]
+
+
+@pytest.mark.parametrize("family", ["llama", "t5", "bert"])
+@pytest.mark.parametrize("name", ["num_items_in_batch", "shift_labels", "ignore_index"])
+def test_loss_keywords_count_where_they_did(family, name):
+    model, stock = training_pair(family)
+    inputs = batch(stock, labels=True)
+    values = {"num_items_in_batch": torch.tensor(31), "ignore_index": int(inputs["labels"][0, 2])}
+    inputs[name] = values.get(name, inputs["labels"].flip(1))
+    torch.testing.assert_close(model(**inputs).loss, stock(**inputs).loss)
+
+
+def test_tuples_and_given_decoder_inputs():
+    model, stock = training_pair("t5")
+    inputs = batch(stock) | batch(stock, "right", labels=True)
+    torch.testing.assert_close(model(**inputs, return_dict=False)[0], stock(**inputs).loss)
+
+
+def test_logits_remain_in_eval_and_without_labels():
+    model, stock = training_pair("gpt2")
+    assert torch.equal(model(**batch(stock)).logits, stock(**batch(stock)).logits)
+    assert torch.equal(model.eval()(**batch(stock, labels=True)).logits, stock(**batch(stock)).logits)
+
+
+def test_a_resized_head_is_still_fused():
+    model, _ = training_pair("llama")
+    model.resize_token_embeddings(64, mean_resizing=False)
+    assert model(**batch(model, labels=True)).logits is None
+
+
+def test_an_error_leaves_the_head_working():
+    model, stock = training_pair("gpt2")
+    with pytest.raises(ValueError, match="both"):
+        model(**batch(stock, labels=True), inputs_embeds=torch.zeros(2, 7, 32, device=DEVICE))
+    assert torch.equal(model(**batch(stock)).logits, stock(**batch(stock)).logits)
+
+
+@pytest.mark.parametrize(
+    ("family", "customise"),
+    [
+        ("llama", lambda model: setattr(model, "loss_function", lambda logits, **_: logits.sum())),
+        ("llama", lambda model: model.lm_head.register_forward_hook(lambda _, __, logits: logits * 2)),
+        ("bert", lambda model: model.cls.register_forward_hook(lambda _, __, logits: logits * 2)),
+        ("distilbert", lambda model: setattr(model, "mlm_loss_fct", nn.CrossEntropyLoss(label_smoothing=0.3))),
+    ],
+)
+def test_a_customised_loss_is_kept(family, customise):
+    models = training_pair(family)
+    for model in models:
+        customise(model)
+    ours, theirs = (model(**batch(model, labels=True)) for model in models)
+    assert torch.equal(ours.loss, theirs.loss)
+    assert [entry.part for entry in ff.swap(models[0], fuse_loss=True).left] == ["loss"]
+
+
+@pytest.mark.parametrize("family", ["vit", "opt"])
+def test_an_unknown_loss_is_reported(family):
+    assert [entry.part for entry in ff.swap(build(family), fuse_loss=True).left] == ["loss"]
