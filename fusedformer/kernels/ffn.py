@@ -170,26 +170,36 @@ def ffn_backward(
     row_tile, first_col = _find_tile(row_count, WIDTH, ROWS, COLS)
     row_ids = row_tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
     rows, cols = row_ids[:, None], first_col + tl.arange(0, COLS)[None, :]
-    inside = (rows < row_count) & (cols < WIDTH)
+    product = _project(grad_hidden, grad_hidden, rows, cols, row_count, WIDTH, DEPTH, PRECISION, False)[0]
 
-    grad = _project(grad_hidden, grad_hidden, rows, cols, row_count, WIDTH, DEPTH, PRECISION, False)[0]
-    values = load_tile(kept_linear, rows, cols, inside).to(tl.float32)
-    if kept_gate is None:
-        result, derivative = activate(values, ACTIVATION)
+    # An accumulator goes through the epilogue in two halves, because the whole would not fit the registers.
+    PARTS: tl.constexpr = 1 if DEPTH == 0 else 2
+    PART: tl.constexpr = COLS // PARTS
+    if PARTS == 2:
+        parts = tl.split(tl.permute(tl.reshape(product, (ROWS, 2, PART)), (0, 2, 1)))
     else:
-        derivative, gate_slope = activate(load_tile(kept_gate, rows, cols, inside).to(tl.float32), ACTIVATION)
-        result = derivative * values
-
-    if dropout is not None:
-        if ACTIVATION == "relu" and kept_gate is None:
-            grad *= dropout.scale  # `values` is the hidden layer, whose zeros are the mask
+        parts = (product,)
+    for part in tl.static_range(PARTS):
+        grad, start = parts[part], first_col + part * PART
+        cols = start + tl.arange(0, PART)[None, :]
+        inside = (rows < row_count) & (cols < WIDTH)
+        values = load_tile(kept_linear, rows, cols, inside).to(tl.float32)
+        if kept_gate is None:
+            result, derivative = activate(values, ACTIVATION)
         else:
-            keep = keep_mask(dropout, 0, row_ids, first_col, COLS, False)
-            result, grad = drop(result, keep, dropout), drop(grad, keep, dropout)
-    store_tile(hidden, rows, cols, inside, result)
-    _write_gradient(grad_linear, linear_bias_partials, row_tile, rows, cols, inside, grad * derivative)
-    if kept_gate is not None:
-        _write_gradient(grad_gate, gate_bias_partials, row_tile, rows, cols, inside, grad * values * gate_slope)
+            derivative, gate_slope = activate(load_tile(kept_gate, rows, cols, inside).to(tl.float32), ACTIVATION)
+            result = derivative * values
+
+        if dropout is not None:
+            if ACTIVATION == "relu" and kept_gate is None:
+                grad *= dropout.scale  # `values` is the hidden layer, whose zeros are the mask
+            else:
+                keep = keep_mask(dropout, 0, row_ids, start, PART, False)
+                result, grad = drop(result, keep, dropout), drop(grad, keep, dropout)
+        store_tile(hidden, rows, cols, inside, result)
+        _write_gradient(grad_linear, linear_bias_partials, row_tile, rows, cols, inside, grad * derivative)
+        if kept_gate is not None:
+            _write_gradient(grad_gate, gate_bias_partials, row_tile, rows, cols, inside, grad * values * gate_slope)
 
 
 def _projection(source: Tensor | None, weight: Tensor | None, bias: Tensor | None, tile: tiles.Tile) -> Projection:

@@ -7,7 +7,10 @@ import triton
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
-from fusedformer.kernels.runtime import Tile, gpu_of
+from fusedformer.kernels import runtime
+from fusedformer.kernels.runtime import Gpu, Tile
+
+_stages_that_fit: dict[tuple[str, Tile, Gpu], int] = {}
 
 
 def launch(kernel: triton.JITFunction, programs: int, tile: Tile, on: Tensor, *args: Any, **options: Any) -> None:
@@ -17,16 +20,18 @@ def launch(kernel: triton.JITFunction, programs: int, tile: Tile, on: Tensor, *a
     """
     if programs == 0:
         return
-    if tile.registers and gpu_of(on).arch.startswith("sm_"):
+    gpu = runtime.gpu_of(on)
+    if tile.registers and gpu.arch.startswith("sm_"):
         options["maxnreg"] = tile.registers
     with torch.cuda.device(on.get_device()):  # -1, for an interpreted CPU tensor, switches nothing
-        for stages in range(tile.stages, 0, -1):
+        for stages in range(_stages_that_fit.get((kernel.__name__, tile, gpu), tile.stages), 0, -1):
             try:
                 run_kernel(kernel, programs, args, {"num_warps": tile.warps, "num_stages": stages, **options})
                 return
             except OutOfResources:  # a shallower pipeline needs less shared memory
                 if stages == 1:
                     raise
+                _stages_that_fit[kernel.__name__, tile, gpu] = stages - 1
 
 
 def run_kernel(kernel: triton.JITFunction, programs: int, args: tuple[Any, ...], options: dict[str, Any]) -> None:

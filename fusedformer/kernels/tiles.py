@@ -102,26 +102,26 @@ def _shipped_ffn(kernel: str, gpu: Gpu, element_size: int, few_rows: bool, depth
         return Tile(128, 64 if gated else 128, warps=8, stages=3, depth=step)
     if gated:
         return Tile(64, 64, warps=4, stages=4, depth=step)
-    return Tile(128, 64, warps=8, stages=4, depth=step, registers=128)
+    return Tile(64, 128, warps=8, stages=4, depth=step, registers=128)
 
 
 # Attention: (queries, keys, warps, stages) for heads of up to 64, 128 and 256.
 
 _ATTENTION = {
     "attention_forward": (Tile(64, 64, 4, 3), Tile(64, 32, 4, 3), Tile(32, 32, 4, 2)),
-    "attention_backward_queries": (Tile(64, 32, 4, 3), Tile(64, 32, 4, 2), Tile(32, 32, 8, 2)),
-    "attention_backward_keys": (Tile(32, 64, 4, 2), Tile(16, 64, 4, 2), Tile(16, 32, 8, 2)),
+    "attention_backward_queries": (Tile(64, 32, 4, 3), Tile(128, 32, 8, 3), Tile(32, 32, 8, 2)),
+    "attention_backward_keys": (Tile(32, 64, 4, 2), Tile(16, 128, 8, 2), Tile(16, 32, 8, 2)),
     "attention_backward_bias": (Tile(64, 64, 4), Tile(64, 64, 8), Tile(32, 32, 8)),
     "attention_short_forward": (Tile(32, 32, 4, registers=128), Tile(32, 32, 4), Tile(16, 32, 8)),
     "attention_short_backward": (Tile(32, 32, 4, registers=168), Tile(32, 32, 8), Tile(16, 32, 8)),
     "attention_decode": (Tile(16, 64, 4, 3), Tile(16, 64, 4, 2), Tile(16, 32, 4, 2)),
 }
-# With no dropout, mask, bias or soft cap there are registers for larger tiles, given the shared memory.
+# With no dropout, masks, bias or soft cap there are registers for larger tiles, given the shared memory.
 _PLAIN_ATTENTION = _ATTENTION | {
-    "attention_forward": (Tile(128, 64, 4, 3), Tile(128, 64, 8, 3), Tile(64, 32, 4, 2)),
-    "attention_backward_queries": (Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(64, 32, 8, 2)),
+    "attention_forward": (Tile(128, 64, 4, 3), Tile(128, 64, 8, 3), Tile(128, 32, 8, 2)),
+    "attention_backward_queries": (Tile(128, 64, 8, 3), Tile(128, 32, 8, 3), Tile(32, 32, 8, 2)),
     "attention_backward_keys": (Tile(64, 128, 8, 3), Tile(32, 128, 8, 3), Tile(32, 32, 8, 2)),
-    "attention_short_backward": (Tile(32, 32, 2), Tile(32, 32, 8), Tile(16, 32, 8)),
+    "attention_short_backward": (Tile(32, 32, 2), Tile(32, 32, 8), Tile(16, 16, 4)),
 }
 _FP32_ATTENTION = (Tile(32, 32, 4), Tile(16, 32, 8), Tile(16, 32, 8))
 

@@ -12,6 +12,12 @@ from fusedformer.kernels import runtime
 from fusedformer.kernels.launch import launch
 from fusedformer.kernels.runtime import Tile
 
+TOO_LARGE = OutOfResources(2, 1, "shared memory")
+
+
+def stand_in(name, effect):
+    return types.SimpleNamespace(__name__=name, run=mock.Mock(side_effect=effect))
+
 
 def on_gpu(index):
     return types.SimpleNamespace(is_cuda=True, get_device=lambda: index)
@@ -26,6 +32,7 @@ def current_device(monkeypatch):
         previous, current[0] = current[0], index
         return previous
 
+    monkeypatch.setattr(runtime, "_query_gpu", lambda index: ff.testing.GPUS["sm_86"])
     monkeypatch.setattr(torch.cuda, "_exchange_device", exchange)
     monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", exchange)
     return current
@@ -34,14 +41,21 @@ def current_device(monkeypatch):
 def test_a_launch_enters_its_tensor_s_device_and_leaves_it(current_device):
     """Triton takes the device from torch's current one, and the stream from that device."""
     seen = []
-    kernel = types.SimpleNamespace(run=lambda *args, **options: seen.append((current_device[0], args, options)))
+    kernel = stand_in("copy", lambda *args, **options: seen.append((current_device[0], args, options)))
     launch(kernel, 70_000, Tile(1, 1, warps=2, stages=3), on_gpu(1), "argument")
     assert seen == [(1, ("argument",), {"grid": (70_000,), "warmup": False, "num_warps": 2, "num_stages": 3})]
     assert current_device == [0]
 
 
+def test_a_depth_that_did_not_fit_is_not_tried_again(current_device):
+    kernel = stand_in("large", [TOO_LARGE, None, None])
+    for _ in range(2):
+        launch(kernel, 1, Tile(1, 1, warps=4, stages=3), on_gpu(1))
+    assert [call.kwargs["num_stages"] for call in kernel.run.call_args_list] == [3, 2, 2]
+
+
 def test_a_kernel_that_fits_at_no_depth_raises(current_device):
-    kernel = mock.Mock(**{"run.side_effect": OutOfResources(2, 1, "shared memory")})
+    kernel = stand_in("huge", TOO_LARGE)
     with pytest.raises(OutOfResources):
         launch(kernel, 1, Tile(1, 1, warps=4, stages=3), on_gpu(1))
     assert [call.kwargs["num_stages"] for call in kernel.run.call_args_list] == [3, 2, 1]

@@ -59,8 +59,8 @@ class _Plan:
             heads=constant(self.heads), group=constant(self.heads // self.kv_heads),
         )  # fmt: skip
         self.scoring = scoring_for(options, q.dtype)
-        self._plain = options.softcap is None and inputs.seed is None and inputs.bias is None and inputs.mask is None
-        if not self._plain or inputs.key_mask is not None:
+        self._plain = options.softcap is inputs.seed is inputs.bias is inputs.mask is inputs.key_mask is None
+        if not self._plain:
             self.scoring = self.scoring._replace(
                 key_mask=contiguous(inputs.key_mask),
                 mask=self._per_pair(inputs.mask),
