@@ -1,6 +1,8 @@
 """The training loop: update, report, and now and then validate and save."""
 
+import collections
 import math
+import statistics
 import time
 from collections.abc import Callable
 from typing import NoReturn
@@ -14,7 +16,7 @@ from fusedformer.training.bleu import bleu
 from fusedformer.training.corpus import Corpus
 from fusedformer.training.display import Display
 from fusedformer.training.folder import Record, RunFolder
-from fusedformer.training.plots import plot_metrics
+from fusedformer.training.plots import SMOOTHED_STEPS, plot_metrics
 from fusedformer.training.ranks import Ranks
 from fusedformer.training.state import State
 from fusedformer.training.text import ParallelText, read_lines
@@ -39,7 +41,8 @@ class Loop:
         self._state, self._corpus, self._validation = state, corpus, validation
         self._folder, self._ranks, self._display = folder, ranks, display
         self._unreported: list[tuple[Record, Tensor]] = []
-        self._saved_step, self._status = state.step, ""
+        self._recent: collections.deque[Record] = collections.deque(maxlen=SMOOTHED_STEPS)
+        self._saved_step = state.step
 
     def run(self, batches: Batches, update: Update, deadline: float, interrupted: Callable[[], bool]) -> None:
         """Until the recipe's last step, the `time.monotonic()` deadline or an interruption."""
@@ -49,15 +52,17 @@ class Loop:
         while state.step < recipe.max_steps:
             pairs, state.position = next(upcoming)
             self._step(update, pairs)
-            stopping = ranks.any(interrupted())
-            finished = ranks.any(state.step == recipe.max_steps or time.monotonic() >= deadline)
+            now = time.monotonic()
+            progress = (
+                1 if now >= deadline else max(state.step / recipe.max_steps, (now - started) / (deadline - started))
+            )
+            stopping, finished = ranks.any(interrupted(), progress == 1)
             due = finished or state.step % recipe.save_every == 0
             if due or stopping or ranks.device.type == "cpu" or state.step % _GPU_STEPS_PER_REPORT == 0:
                 self._report()
-                time_used = (time.monotonic() - started) / (deadline - started) if deadline > started else 1
-                self._display.show(max(state.step / recipe.max_steps, time_used), self._status)
+                self._display.show(progress, self._status())
             if due or stopping:
-                self._save(validate=due and not stopping)
+                self._save(validate=due)
             if finished or stopping:
                 return
 
@@ -86,7 +91,13 @@ class Loop:
                 self._give_up(f"the loss is {loss} at step {record['step']}")
             record |= {"loss": loss, "tokens_per_second": speed}
         self._write(lambda: self._folder.append_metrics(records))
-        self._status = "step {step:,}  epoch {epoch}  loss {loss:.3f}  {tokens_per_second:,} tokens/s".format(**record)
+        self._recent.extend(records)
+
+    def _status(self) -> str:
+        latest = self._recent[-1]
+        loss = statistics.fmean(record["loss"] for record in self._recent)
+        speed = statistics.median(record["tokens_per_second"] for record in self._recent)
+        return f"step {latest['step']:,}  epoch {latest['epoch']}  loss {loss:.3f}  {speed:,.0f} tokens/s"
 
     def _save(self, validate: bool) -> None:
         if not self._state.is_finite():
@@ -96,7 +107,7 @@ class Loop:
 
     def _save_files(self, validate: bool) -> None:
         """The checkpoint comes last. If it is not reached, a resumed run writes the others again."""
-        state, folder, summary = self._state, self._folder, self._status
+        state, folder, summary = self._state, self._folder, self._status()
         longest_source = self._corpus.source.longest - 1  # without the end token
         last, average = (Translator(model, state.vocabulary, longest_source) for model in (state.model, state.average))
         last.save_pretrained(folder.last)

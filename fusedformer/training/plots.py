@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from fusedformer.training.folder import Record
 from fusedformer.training.translator import Alignment
 from fusedformer.transformer.files import replacing
+
+SMOOTHED_STEPS = 50  # one batch's loss says more about its sentences than about the model
 
 
 def plot_metrics(records: Sequence[Record], path: Path) -> None:
@@ -17,7 +20,10 @@ def plot_metrics(records: Sequence[Record], path: Path) -> None:
 
     figure = Figure((8, 4.5))
     axes = figure.add_subplot(xlabel="step")
-    axes.plot(*series("loss"), color="C0", linewidth=0.6)
+    steps, losses = series("loss")
+    window = min(SMOOTHED_STEPS, len(losses))
+    axes.plot(steps, losses, color="C0", linewidth=0.6, alpha=0.3)
+    axes.plot(steps[window - 1 :], np.convolve(losses, np.ones(window) / window, "valid"), color="C0")
     axes.set_ylabel("training loss", color="C0")
     steps, scores = series("bleu")
     if steps:

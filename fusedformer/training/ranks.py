@@ -22,9 +22,9 @@ class Ranks(NamedTuple):
             dist.all_reduce(values)
         return values
 
-    def any(self, flag: bool) -> bool:
-        """Agreed between the hosts, so that no GPU waits."""
-        return bool(self.sum(torch.tensor(int(flag))))
+    def any(self, *flags: bool) -> list[bool]:
+        """Whether each flag is set on any rank. The hosts agree on it, so no GPU is waited for."""
+        return self.sum(torch.tensor(flags, dtype=torch.int64)).bool().tolist()
 
     def on_first(self, work: Callable[[], T]) -> T:
         """Rank 0 does the work. Every rank gets its result, or its error."""

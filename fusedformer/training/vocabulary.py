@@ -29,7 +29,7 @@ class Vocabulary:
         ]
         if not lines:
             raise ValueError(f"every pair of {text.source} and {text.target} has a side that is empty or too long")
-        alphabet = {WORD_START}.union(*lines)
+        alphabet = {WORD_START}.union(*lines) - {" "}
         model = io.BytesIO()
         sentencepiece.SentencePieceTrainer.Train(
             sentence_iterator=iter(lines),
@@ -38,6 +38,7 @@ class Vocabulary:
             vocab_size=max(size, len(alphabet) + len(SPECIAL_IDS)),
             hard_vocab_limit=False,
             character_coverage=1.0,
+            required_chars="".join(sorted(alphabet)),  # or those of a literal "<s>" would be left out
             normalization_rule_name="identity",  # the default, NFKC, would rewrite "m²" and CJK punctuation
             max_sentence_length=4 * _LONGEST_SAMPLED_LINE,
             pad_id=PAD_ID,

@@ -1,0 +1,207 @@
+"""Nothing is lost, however a run ends."""
+
+import errno
+import itertools
+import json
+import os
+import resource
+import shutil
+import signal
+import types
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+import fusedformer as ff
+from fusedformer.training.folder import RunFolder
+from fusedformer.training.state import State
+from fusedformer.training.update import Update
+from tests.training import toy
+
+pytestmark = pytest.mark.usefixtures("no_plot")
+
+
+@pytest.fixture
+def unbroken(files, valid, tmp_path):
+    toy.train(files, tmp_path / "unbroken", valid=valid, save_every=3)
+    return tmp_path / "unbroken"
+
+
+@pytest.fixture
+def at_call(monkeypatch):
+    """Makes one call of a method run `action` on its object first."""
+
+    def install(owner, method, number, action):
+        original, calls = getattr(owner, method), itertools.count(1)
+
+        def wrapped(self, *arguments):
+            if next(calls) == number:
+                action(self)
+            return original(self, *arguments)
+
+        monkeypatch.setattr(owner, method, wrapped)
+
+    return install
+
+
+def saved_step(out):
+    return State.load(RunFolder(out).checkpoint, {}, torch.device("cpu")).step
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_resuming_after_every_step_changes_nothing(accumulate, files, out, tmp_path):
+    toy.train(files, tmp_path / "unbroken", max_steps=8, accumulate=accumulate)
+    for step in range(1, 9):
+        toy.train(files, out, "--resume", max_steps=step, accumulate=accumulate)
+    assert toy.history(out, "epoch")[-1][1] >= 3
+    toy.assert_same_run(out, tmp_path / "unbroken")
+
+
+def test_a_time_limit_validates_saves_and_resumes(files, valid, out, unbroken, at_call, monkeypatch):
+    clock = types.SimpleNamespace(monotonic=itertools.count(0.0, 0.001).__next__)
+    for module in ("run", "loop"):
+        monkeypatch.setattr(f"fusedformer.training.{module}.time", clock)
+    at_call(Update, "__call__", 3, lambda _: setattr(clock, "monotonic", itertools.count(120.0).__next__))
+    assert "Stopped and saved at step 3" in toy.train(files, out, valid=valid, max_minutes=2)
+    toy.train(files, out, "--resume", valid=valid)
+    toy.assert_same_run(out, unbroken)
+
+
+@pytest.mark.parametrize("step", [2, 3, 6])  # between saves, at one, and at the end
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_signals_save_and_stop(number, step, files, valid, out, unbroken, at_call):
+    handler = signal.getsignal(number)
+    at_call(Update, "__call__", step, lambda _: signal.raise_signal(number))
+    toy.train(files, out, valid=valid, save_every=3, status=128 + number)
+    assert saved_step(out) == step
+    assert signal.getsignal(number) is handler
+    toy.train(files, out, "--resume", valid=valid)
+    toy.assert_same_run(out, unbroken)
+
+
+def test_a_second_ctrl_c_does_not_wait(files, out, at_call):
+    at_call(Update, "__call__", 3, lambda _: [signal.raise_signal(signal.SIGINT) for _ in range(2)])
+    toy.train(files, out, save_every=2, status=130)
+    assert saved_step(out) == 2
+
+
+def test_a_kill_during_any_write_loses_nothing(files, valid, out, tmp_path, monkeypatch):
+    """A copy of the folder as each file is about to take its place, with that file and the metrics half written."""
+    remains, replace = [], Path.replace
+
+    def copy_and_replace(partial, path):
+        copy = shutil.copytree(out, tmp_path / f"killed{len(remains)}")
+        os.truncate(copy / partial.relative_to(out), partial.stat().st_size // 2)
+        if (copy / "metrics.jsonl").exists():
+            with (copy / "metrics.jsonl").open("a") as metrics:
+                metrics.write('{"step": 1, "lo')
+        remains.append(copy)
+        return replace(partial, path)
+
+    options = {"valid": valid, "save_every": 2, "max_steps": 4}
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", copy_and_replace)
+        toy.train(files, out, **options)
+    assert len(remains) > 20
+    for copy in remains:
+        if saved_step(copy) if RunFolder(copy).checkpoint.exists() else 0:
+            assert len(ff.Translator.from_pretrained(copy).translate(["red"], beam=1, warn=lambda _: None)) == 1
+        toy.train(files, copy, "--resume", **options)
+        toy.assert_same_run(copy, out)
+
+
+@pytest.mark.parametrize("room", [0.1, 0.9], ids=["for no model", "for the models but not the checkpoint"])
+def test_a_write_that_runs_out_of_room_keeps_the_checkpoint(room, files, valid, out, unbroken):
+    toy.train(files, out, valid=valid, max_steps=3)
+    before, limits = RunFolder(out).checkpoint.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (int(room * len(before)), limits[1]))
+    try:
+        said = toy.train(files, out, "--resume", valid=valid, max_steps=6, status=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert f"cannot save in {out}" in said
+    assert "checkpoint of step 3 is whole" in said
+    assert RunFolder(out).checkpoint.read_bytes() == before
+    assert not list(out.rglob("*.partial"))
+    toy.train(files, out, "--resume", valid=valid, max_steps=6)
+    toy.assert_same_run(out, unbroken)
+
+
+def test_a_disk_too_full_for_the_metrics(files, valid, out, unbroken, at_call):
+    def fail(folder):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    at_call(RunFolder, "append_metrics", 2, fail)
+    assert "No space left on device" in toy.train(files, out, valid=valid, save_every=3, status=1)
+    toy.train(files, out, "--resume", valid=valid)
+    toy.assert_same_run(out, unbroken)
+
+
+@pytest.mark.parametrize(("step", "problem"), [(4, "the loss is nan at step 5"), (6, "not finite after step 6")])
+def test_nan_overwrites_nothing(step, problem, files, valid, out, unbroken, at_call):
+    toy.train(files, out, valid=valid, max_steps=3)
+    before = toy.files_in(out)
+    at_call(State, "update_average", step - 3, lambda state: state.model.embedding.weight.data.fill_(torch.nan))
+    assert problem in toy.train(files, out, "--resume", valid=valid, max_steps=6, status=1)
+    assert {path.name for path, content in toy.files_in(out).items() if content != before[path]} <= {"metrics.jsonl"}
+    toy.train(files, out, "--resume", valid=valid, max_steps=6)
+    toy.assert_same_run(out, unbroken)
+
+
+def test_a_diverged_run_goes_on_with_a_lower_rate(files, out):
+    assert "a lower --learning-rate" in toy.train(files, out, learning_rate=1e30, status=1)
+    toy.train(files, out, "--resume", learning_rate=0.001)
+    assert dict(toy.history(out, "learning_rate"))[4] == 0.001
+
+
+def test_another_run_is_refused(files, valid, unbroken):
+    before = toy.files_in(unbroken)
+    assert "holds another run; continue it with --resume" in toy.train(files, unbroken, status=1)
+    for other in (valid, files[::-1]):
+        assert f"not trained on {other[0]}" in toy.train(other, unbroken, "--resume", status=1)
+    assert "began with --preset tiny" in toy.train(files, unbroken, "--resume", preset="base", status=1)
+    assert "began with --batch-tokens 100" in toy.train(files, unbroken, "--resume", batch_tokens=50, status=1)
+    with RunFolder(unbroken).claimed(resume=True):
+        assert "another run is training" in toy.train(files, unbroken, "--resume", status=1)
+    assert "Finished at step 6" in toy.train(files, unbroken, "--resume")
+    assert toy.files_in(unbroken) == before
+
+
+@pytest.mark.parametrize("flags", [[], ["--resume"]])
+def test_models_without_their_checkpoint_are_not_overwritten(flags, files, unbroken):
+    RunFolder(unbroken).checkpoint.unlink()
+    before = toy.files_in(unbroken)
+    assert "no checkpoint to resume" in toy.train(files, unbroken, *flags, status=1)
+    assert toy.files_in(unbroken) == before
+
+
+def test_unreadable_checkpoints_are_named(files, unbroken):
+    path, tensors = RunFolder(unbroken).checkpoint, toy.checkpoint(unbroken)
+    for content, problem in [
+        (path.read_bytes()[:-1], "is truncated"),
+        (safetensors.torch.save(tensors), "is not a training checkpoint"),
+        (safetensors.torch.save(tensors, {"training": '{"format_version": 2}'}), "upgrade fusedformer"),
+    ]:
+        path.write_bytes(content)
+        said = toy.train(files, unbroken, "--resume", status=1)
+        assert str(path) in said
+        assert problem in said
+
+
+def test_the_layout_of_format_1(unbroken):
+    """Users store checkpoints: a change here needs a new version, and a reader for this one."""
+    with safetensors.safe_open(RunFolder(unbroken).checkpoint, "pt") as file:
+        description, names = json.loads(file.metadata()["training"]), set(file.keys())
+    assert description.keys() == {"format_version", "recipe", "step", "position", "best_bleu", "corpus_fingerprint"}
+    assert description["format_version"] == 1
+    assert description["position"].keys() == {"epoch", "batch"}
+    assert description["recipe"].keys() == {
+        "preset", "d_model", "num_heads", "num_layers", "d_ff", "vocab_size", "batch_tokens", "learning_rate",
+        "warmup_steps", "dropout", "max_steps", "save_every", "label_smoothing", "max_length", "seed",
+        "group_by_length",
+    }  # fmt: skip
+    weights = ff.Transformer.from_pretrained(unbroken / "last").state_dict()
+    groups = "model", "average", "exp_avg", "exp_avg_sq"
+    assert names == {"vocabulary"} | {f"{group}/{name}" for group in groups for name in weights}

@@ -1,0 +1,77 @@
+"""Files as people save them."""
+
+import unicodedata
+
+import pytest
+
+from fusedformer.training.text import read_lines
+from tests.training import toy
+
+pytestmark = pytest.mark.usefixtures("no_plot")
+
+SPELLINGS = {
+    "byte-order mark": lambda text: "\ufeff" + text,
+    "CRLF": lambda text: text.replace("\n", "\r\n"),
+    "no final newline": lambda text: text[:-1],
+    "decomposed accents": lambda text: unicodedata.normalize("NFD", text),
+    "trailing spaces": lambda text: text.replace("\n", "  \n"),
+    **{repr(space): lambda text, space=space: text.replace(" ", space) for space in "\t\u2028\f\r\x85\xa0"},
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_spellings_give_the_same_run_and_translations(spelling, files, out, tmp_path, trained):
+    toy.train(files, out, max_steps=1)
+    expected = toy.command("translate", trained, files[0]).stdout
+    for path in files:
+        plain = path.read_bytes()
+        path.write_bytes(SPELLINGS[spelling](plain.decode()).encode())
+        assert path.read_bytes() != plain
+    toy.train(files, tmp_path / "respelt", max_steps=1)
+    toy.assert_same_run(tmp_path / "respelt", out)
+    assert toy.command("translate", trained, input=files[0].read_bytes()).stdout == expected
+
+
+def test_empty_lines_count(tmp_path):
+    (tmp_path / "text").write_bytes(b"\xef\xbb\xbf\r\na\n \n\n")
+    assert list(read_lines(tmp_path / "text")) == ["", "a", "", ""]
+
+
+@pytest.mark.parametrize(("encoding", "line"), [("latin-1", 2), ("utf-16", 1), ("utf-16-le", 1)])
+def test_other_encodings_are_named_with_the_line(encoding, line, files, out, trained):
+    files[1].write_bytes("rot\ngrün\n".encode(encoding))
+    message = f"{files[1]} is not UTF-8 text: line {line} "
+    assert message in toy.train(files, out, status=1)
+    assert not out.exists()
+    result = toy.command("translate", trained, files[1], status=1)
+    assert message in result.stderr
+    assert not result.stdout
+
+
+def test_unequal_line_counts_name_both_files(files, valid, out):
+    message = f"{files[0]} has 50 lines but {valid[1]} has 5"
+    assert message in toy.train((files[0], valid[1]), out, status=1)
+    assert message in toy.train(files, out, valid=(files[0], valid[1]), status=1)
+    assert not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "problem"),
+    [([], [], "are empty"), (["a", ""], ["", "b"], "empty or too long"), (["a b c"], ["d"], "no pair to train on")],
+)
+def test_files_with_nothing_to_learn_from(source, target, problem, files, out):
+    good = [path.read_bytes() for path in files]
+    toy.write(files[0], source)
+    toy.write(files[1], target)
+    said = toy.train(files, out, max_length=2, status=1)
+    assert problem in said
+    assert str(files[0]) in said
+
+    for path, content in zip(files, good, strict=True):
+        path.write_bytes(content)
+    assert "Finished" in toy.train(files, out, max_steps=1), "a failed start must not use up the folder"
+
+
+def test_missing_file_and_folder_are_named(files, out, tmp_path):
+    assert "missing.en" in toy.train((tmp_path / "missing.en", files[1]), out, status=1)
+    assert f"{tmp_path} is a folder" in toy.train((tmp_path, files[1]), out, status=1)

@@ -1,0 +1,153 @@
+import importlib
+import io
+import subprocess
+import sys
+import types
+
+import matplotlib.image
+import numpy as np
+import pytest
+import torch
+from rich.console import Console
+
+import fusedformer as ff
+from fusedformer.training.folder import RunFolder
+from fusedformer.training.hardware import is_fast_at_bf16
+from fusedformer.training.recipe import PRESETS
+from fusedformer.training.update import Update
+from tests.training import toy
+from tests.transformer.graph_stand_in import graphs_in_use
+
+
+def weights(folder):
+    return ff.Transformer.from_pretrained(folder).state_dict()
+
+
+def test_a_run_learns_and_leaves_its_models_metrics_and_plot(trained):
+    assert [step for step, _ in toy.history(trained)] == list(range(1, 601))
+    assert [step for step, _ in toy.history(trained, "bleu")] == [200, 400, 600]
+    assert toy.history(trained, "bleu")[-1][1] > 90
+    rates = dict(toy.history(trained, "learning_rate"))
+    assert [rates[25], rates[50], rates[200]] == pytest.approx([0.005, 0.01, 0.005])
+    assert matplotlib.image.imread(trained / "loss.png").std() > 0
+    for name in ("last", "average", "best"):
+        assert ff.Translator.from_pretrained(trained / name).translate(["big red dog"]) == ["groß rot Hund"]
+
+
+def test_the_average_weighs_every_step(files, out, no_plot):
+    expected = None
+    for step in (1, 2, 3):
+        toy.train(files, out, "--resume", max_steps=step)
+        last = weights(out / "last")
+        expected = {name: (expected or last)[name].lerp(last[name], 16 / (15 + step)) for name in last}
+    torch.testing.assert_close(weights(out / "average"), expected)
+    assert not torch.allclose(expected["embedding.weight"], last["embedding.weight"])
+
+
+def test_the_best_model_outlives_worse_scores_and_a_resume(files, valid, out, monkeypatch, no_plot):
+    scores = iter([10.0, 30.0, 20.0])
+    monkeypatch.setattr("fusedformer.training.loop.bleu", lambda *_: types.SimpleNamespace(score=next(scores)))
+    toy.train(files, out, valid=valid, max_steps=2, save_every=1)
+    second = weights(out / "average")
+    toy.train(files, out, "--resume", valid=valid, max_steps=3)
+    torch.testing.assert_close(ff.Translator.from_pretrained(out, "cpu").model.state_dict(), second, rtol=0, atol=0)
+    assert not torch.equal(weights(out / "average")["embedding.weight"], second["embedding.weight"])
+
+
+@pytest.mark.parametrize("passes", [3, 40])  # 40 leaves some passes without a sentence
+def test_accumulation_gives_the_same_updates(passes, files, out, tmp_path, no_plot):
+    toy.train(files, out, dropout=0, precision="fp32")
+    toy.train(files, tmp_path / "split", dropout=0, precision="fp32", accumulate=passes)
+    np.testing.assert_allclose(toy.history(tmp_path / "split"), toy.history(out), rtol=1e-5)
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize(
+    "change", [{"precision": "bf16"}, {"label_smoothing": 0}, {"dropout": 0}, {"seed": 1}], ids=str
+)
+def test_settings_reach_the_loss(change, accumulate, files, out, tmp_path, no_plot):
+    usual = {"precision": "fp32", "max_steps": 1, "accumulate": accumulate}
+    toy.train(files, out, **usual)
+    toy.train(files, tmp_path / "changed", **usual | change)
+    assert toy.history(out) != toy.history(tmp_path / "changed")
+
+
+def test_each_step_draws_new_dropout_masks(files, out, monkeypatch, no_plot):
+    draws, update = [], Update.__call__
+
+    def drawing(self, pairs):
+        draws.append(torch.rand((), device=self._ranks.device).item())
+        return update(self, pairs)
+
+    monkeypatch.setattr(Update, "__call__", drawing)
+    toy.train(files, out)
+    assert len(set(draws)) == 6
+
+
+def test_one_graph_serves_every_batch_and_a_resume(files, out, tmp_path, no_plot):
+    options = {"dropout": 0, "precision": "fp32", "save_every": 2}
+    toy.train(files, out, accumulate=2, **options)
+    with graphs_in_use() as graphs:
+        toy.train(files, tmp_path / "graphed", max_steps=3, **options)
+        toy.train(files, tmp_path / "graphed", "--resume", max_steps=6, **options)
+    assert len(graphs) == 2
+    np.testing.assert_allclose(toy.history(tmp_path / "graphed"), toy.history(out), rtol=1e-5)
+
+
+def test_one_pair_is_enough(tmp_path, out, no_plot):
+    toy.train(toy.write_pair(tmp_path / "one", ["red dog"]), out, max_steps=30)
+    assert toy.command("translate", out, input="red dog").stdout == "rot Hund\n"
+
+
+def test_a_terminal_gets_a_bar_with_loss_and_speed(files, out, monkeypatch, no_plot):
+    screen = Console(file=io.StringIO(), force_terminal=True, force_interactive=True, width=120)
+    monkeypatch.setattr("fusedformer.training.display.Console", lambda **_: screen)
+    toy.train(files, out)
+    bar = screen.file.getvalue().rpartition("100%")
+    assert bar[1]
+    assert f"loss {np.mean(toy.history(out), 0)[1]:.3f}" in bar[2].splitlines()[0]
+    assert "tokens/s" in bar[2].splitlines()[0]
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "message"),
+    [
+        ("max_steps", 0, "--max-steps must be positive"),
+        ("max_minutes", 0, "--max-minutes must be positive"),
+        ("learning_rate", "nan", "--learning-rate must be positive"),
+        ("dropout", 1, "--dropout must be at least 0 and below 1"),
+        ("seed", -1, "--seed must be at least 0"),
+        ("device", "cuda:99", "no device cuda:99"),
+        ("valid_source", "text", "both --valid-source and --valid-target"),
+    ],
+)
+def test_bad_options_are_named(option, value, message, files, out):
+    assert message in toy.train(files, out, status=1, **{option: value})
+    assert not RunFolder(out).checkpoint.exists()
+
+
+@pytest.mark.parametrize(("preset", "millions"), [("tiny", 2), ("base", 61), ("big", 209)])
+def test_the_presets_have_their_documented_sizes(preset, millions):
+    with torch.device("meta"):
+        model = ff.Transformer(PRESETS[preset].config(PRESETS[preset].vocab_size))
+    assert round(sum(weight.numel() for weight in model.parameters()) / 1e6) == millions
+
+
+@pytest.mark.parametrize(("feature", "fast"), [("avx2", False), ("avx512_bf16", True), ("amx_bf16", True)])
+def test_only_cpus_with_bf16_instructions_use_it(feature, fast, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {feature: True})
+    assert is_fast_at_bf16(torch.device("cpu")) is fast
+
+
+def test_a_missing_extra_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "sacrebleu", None)
+    with pytest.raises(ImportError, match=r"need sacrebleu: pip install 'fusedformer\[train\]'"):
+        importlib.reload(sys.modules["fusedformer.training"])
+
+
+@pytest.mark.slow
+def test_other_commands_do_not_import_the_extra():
+    code = "import sys, fusedformer.cli; print(*sys.modules)"
+    modules = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert "fusedformer.cli.train" in modules
+    assert not modules & {"fusedformer.training", "sentencepiece", "sacrebleu", "matplotlib"}
