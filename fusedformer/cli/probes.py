@@ -1,9 +1,9 @@
 """One small call that reaches each kernel, measured against the reference on this machine."""
 
 import contextlib
-import functools
 import importlib.util
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -34,7 +34,7 @@ def probes(dtype: torch.dtype, device: torch.device) -> Iterator[Probe]:
         return (torch.randn(shape, generator=generator) * scale).to(device, dtype).requires_grad_(trainable)
 
     def probe(name: str, op: str, inputs: dict[str, Tensor], in_triton: bool = True, **options: Any) -> Probe:
-        ours, reference = (functools.partial(getattr(module, op), **options) for module in (ff, ff.reference))
+        ours, reference = (partial(getattr(module, op), **options) for module in (ff, ff.reference))
         return Probe(name, ours, reference, inputs, in_triton)
 
     def qkv(*shape: int) -> dict[str, Tensor]:
@@ -52,16 +52,16 @@ def probes(dtype: torch.dtype, device: torch.device) -> Iterator[Probe]:
     packing = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "max_seqlen_q": 40, "max_seqlen_k": 40}
     yield probe("packed attention", "varlen_attention", qkv(45, 2, 64), True, **packing)
     cached = {name: randn(1, 2, length, 64, trainable=False) for name, length in zip("qkv", (1, 600, 600), strict=True)}
-    decode = functools.partial(ff.decode_attention, lengths=torch.tensor([600], device=device))
+    decode = partial(ff.decode_attention, lengths=torch.tensor([600], device=device))
     yield Probe("decode attention", decode, ff.reference.attention, cached)
 
     labels = torch.randint(1001, (37,), generator=generator).to(device)
     inputs = {"input": randn(37, 96), "linear_weight": randn(1001, 96, scale=0.1), "target": labels}
     yield probe("linear + cross-entropy", "linear_cross_entropy", inputs, False, label_smoothing=0.1)
     inputs = {"logits": randn(3, 4, 1001, trainable=False), "beam_scores": randn(3, 4, trainable=False).float()}
-    yield Probe("beam step", *(functools.partial(_best_scores, module) for module in (ff, ff.reference)), inputs, False)
+    yield Probe("beam step", partial(_best_scores, ff), partial(_best_scores, ff.reference), inputs, False)
     inputs = {name: randn(5000, trainable=False) for name in ("param", "grad")}
-    yield Probe("AdamW", *(functools.partial(_one_update, fused) for fused in (True, False)), inputs, False)
+    yield Probe("AdamW", partial(_one_update, True), partial(_one_update, False), inputs, False)
 
 
 def _best_scores(module: Any, logits: Tensor, beam_scores: Tensor) -> Tensor:

@@ -65,7 +65,7 @@ class Model(nn.Module):
             )
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        return linear(*autocast_inputs(hidden, self.embedding.weight), None)
+        return linear(*autocast_inputs(hidden, self.embedding.weight))
 
     def _logits_or_loss(
         self, hidden: Tensor, rows: Rows, labels: Input | None, label_smoothing: float, reduction: str

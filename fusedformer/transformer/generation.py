@@ -25,7 +25,7 @@ def generate(embedding: nn.Embedding, cache: Cache, limits: Tensor, options: Sea
 
     def step() -> None:
         hidden = cache.step(embedding(cache.tokens.flatten()), search.active)
-        logits = linear(hidden, output_weight, None).view(-1, cache.beams, config.vocab_size)
+        logits = linear(hidden, output_weight).view(-1, cache.beams, config.vocab_size)
         cache.advance(*search.choose(logits), search.active)
 
     graphed = graphs.can_capture(limits.device)

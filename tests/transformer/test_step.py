@@ -96,8 +96,9 @@ def test_compiles_whole_and_once(backend, variant, compiler):
         loss = compiled(*batch)
         with ff.backend("torch"):
             expected = model(*batch)
+            expected_gradients = gradients(model, expected)
         torch.testing.assert_close(loss, expected)
-        torch.testing.assert_close(gradients(model, loss), gradients(model, expected))
+        torch.testing.assert_close(gradients(model, loss), expected_gradients)
     assert counter.frame_count == 1
 
 
@@ -132,5 +133,4 @@ def test_base_keeps_far_less_for_backward_than_nn_transformer():
         ours = at_25k_tokens(ff.Transformer(config).to(DEVICE))
     assert launches
     theirs = at_25k_tokens(ff.reference.TorchTransformer(config).to(DEVICE))
-    print(ours, theirs, ours / theirs)
-    assert ours <= 0.6 * theirs
+    assert ours <= 0.5 * theirs
