@@ -69,7 +69,7 @@ class _Watched(Exception):
 def decode(size: Size, watch: Watch, beams: int) -> None:
     """Watches the step that `generate` would record as a CUDA graph."""
 
-    def instead_of_a_graph(step: Step, device: torch.device) -> None:
+    def instead_of_a_graph(step: Step, device: torch.device, brief: bool) -> None:
         step()
         watch(step)
         raise _Watched

@@ -29,7 +29,7 @@ def generate(embedding: nn.Embedding, cache: Cache, limits: Tensor, options: Sea
         cache.advance(*search.choose(logits), search.active)
 
     graphed = graphs.can_capture(limits.device)
-    run = graphs.Replayed(step, limits.device)
+    run = graphs.Replayed(step, limits.device, brief=True)
     output, sentences = search.output.clone(), torch.arange(len(limits), device=limits.device)
     steps_left = output.shape[1]
     while steps_left and (alive := int(search.active.sum())):
@@ -40,7 +40,7 @@ def generate(embedding: nn.Embedding, cache: Cache, limits: Tensor, options: Sea
             sentences = keep(sentences)
             cache.shrink(keep)
             search.shrink(keep)
-            run = graphs.Replayed(step, limits.device)
+            run = graphs.Replayed(step, limits.device, brief=True)
         for _ in range(min(_REPLAYS_PER_SYNC if graphed else 1, steps_left)):
             run()
             steps_left -= 1

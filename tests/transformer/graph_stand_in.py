@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fusedformer.transformer import graphs
 from tests.helpers import DEVICE
@@ -14,7 +14,7 @@ from tests.helpers import DEVICE
 class RecordedGraph(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.ops, self.overwritten, self.replays = [], [], 0
+        self.ops, self.overwritten = [], []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -28,14 +28,11 @@ class RecordedGraph(TorchDispatchMode):
         result = op(*args, **kwargs)
         if not op.is_view:
             # Aliases, since autograd may later swap a tensor's memory for another's.
-            self.ops.append(
-                (op, *torch.utils._pytree.tree_map_only(torch.Tensor, torch.detach, (args, kwargs, result)))
-            )
+            self.ops.append((op, *tree_map_only(torch.Tensor, torch.detach, (args, kwargs, result))))
         return result
 
     @torch.no_grad()
     def replay(self):
-        self.replays += 1
         for op, args, kwargs, recorded in self.ops:
             for old, new in zip(tree_leaves(recorded), tree_leaves(op(*args, **kwargs)), strict=True):
                 if isinstance(old, torch.Tensor):
@@ -45,26 +42,25 @@ class RecordedGraph(TorchDispatchMode):
                     assert old == new, f"{op} reads a value that changes"
 
 
-@contextlib.contextmanager
-def graphs_in_use():
-    """Yields the list of captured graphs: real ones on a GPU, stand-ins otherwise."""
-    captured, real_capture = [], graphs._capture
+class RecorderOnCpu:
+    def warm_up(self, step):
+        step()
 
-    def capture(step, device):
-        if DEVICE == "cuda":
-            captured.append(real_capture(step, device))
-            return captured[-1]
+    def capture(self, step, brief):
         with RecordedGraph() as graph:
             step()
         with torch.no_grad():
             for tensor, before in reversed(graph.overwritten):
                 tensor.copy_(before)
-        captured.append(graph)
         return graph.replay
 
-    with contextlib.ExitStack() as patches:
-        patches.enter_context(mock.patch.object(graphs, "_capture", capture))
-        if DEVICE == "cpu":
-            patches.enter_context(mock.patch.object(graphs, "can_capture", return_value=True))
-            patches.enter_context(mock.patch.object(graphs, "_warm_up", lambda step, device: step()))
-        yield captured
+
+@contextlib.contextmanager
+def graphs_in_use():
+    """Yields the list of captures: of real graphs on a GPU, of stand-ins otherwise."""
+    recorder = mock.Mock(wraps=graphs.recorder_for(torch.device(DEVICE)) if DEVICE == "cuda" else RecorderOnCpu())
+    with (
+        mock.patch.object(graphs, "can_capture", return_value=True),
+        mock.patch.object(graphs, "recorder_for", return_value=recorder),
+    ):
+        yield recorder.capture.call_args_list
