@@ -8,7 +8,7 @@ import torch
 
 from bench.case import Setting
 
-_SECONDS_PER_CASE = 8  # slow cases get fewer rounds, but never under 3
+_SECONDS_PER_CASE = 5  # slow cases get fewer rounds, but never under 3
 
 
 def time_interleaved(steps: Mapping[str, Callable[[], Any]], setting: Setting) -> dict[str, list[float]]:

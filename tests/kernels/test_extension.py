@@ -1,5 +1,6 @@
 """What lies between the ops and the CUDA C++: the guards, the fallback and the machine code."""
 
+import contextlib
 import logging
 import os
 import re
@@ -80,6 +81,41 @@ def test_the_current_stream_is_used():
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(100_000_000)
         assert ff.cross_entropy(logits.zero_(), target).exp().item() == pytest.approx(9)
+
+
+def test_a_launch_enters_the_tensors_device_and_takes_its_stream():
+    current = [0]
+
+    @contextlib.contextmanager
+    def entering(device):
+        current.append(device.index)
+        yield
+        current.pop()
+
+    def current_stream():
+        return types.SimpleNamespace(cuda_stream=1000 + current[-1])
+
+    seen = []
+    bindings = types.SimpleNamespace(beam_step=lambda **arguments: seen.append((current[-1], arguments)))
+    with (
+        mock.patch.multiple(torch.cuda, device=entering, current_stream=current_stream),
+        mock.patch.object(extension, "_load", return_value=bindings),
+    ):
+        extension.launch("beam_step", torch.device("cuda", 3), k=2)
+    assert seen == [(3, {"k": 2, "stream": 1003})]
+
+
+@pytest.mark.usefixtures("extension_calls")
+def test_rows_beyond_32_bit_offsets():
+    """The gaps are never touched, so on a CPU they take no memory."""
+    near, target = randn(3, 40, dtype=torch.bfloat16, trainable=False), torch.arange(3, device=DEVICE)
+    far = torch.empty_strided(near.shape, (2**30 + 8, 1), dtype=near.dtype, device=DEVICE).copy_(near)
+    for run in (
+        lambda logits: ff.cross_entropy(logits, target, reduction="none"),
+        lambda logits: ff.beam_step(logits[None], torch.zeros(1, 3, device=DEVICE), 20),
+        lambda logits: ff.beam_step(logits[:, None], torch.zeros(3, 1, device=DEVICE), 2),
+    ):
+        torch.testing.assert_close(run(far), run(near), rtol=0, atol=0)
 
 
 def stub(problem):

@@ -1,5 +1,6 @@
 import functools
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 import fusedformer as ff
 from bench.measure import peak_memory
 from fusedformer.ops import loss_chunks, loss_rows
+from tests.emulator import torch_path_running
 from tests.helpers import (
     DEVICE,
     DTYPES,
@@ -82,6 +84,29 @@ def test_options_in_pairs(setting):
         label_smoothing=setting["smoothing"],
         ignore_index=ignore_index or -100,
     )
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="the other tests take these branches")
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.usefixtures("small_chunks")
+def test_the_branches_that_only_a_gpu_takes(dtype, reduction):
+    """On tensors that claim to be a GPU's, with a stand-in for cuBLAS's product of 16-bit factors into fp32."""
+    products = []
+
+    def wide_product(total, left, right, out_dtype, *, beta=1, alpha=1, out):
+        products.append(beta)
+        return torch.addmm(total, left.to(out_dtype), right.to(out_dtype), beta=beta, alpha=alpha, out=out)
+
+    inputs = inputs_for("linear_cross_entropy", 10, dtype=dtype)
+    with (
+        torch_path_running(),
+        mock.patch.multiple(torch.Tensor, is_cpu=False, is_cuda=True),
+        torch.library._scoped_library("aten", "IMPL") as aten,
+    ):
+        aten.impl("addmm.dtype_out", wide_product, "CPU")
+        assert_matches_reference("linear_cross_entropy", inputs, reduction=reduction, label_smoothing=0.1)
+    assert products == ([] if dtype == torch.float32 else [0, 0, 0, 1, 0, 1])
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
