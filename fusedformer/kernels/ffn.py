@@ -143,7 +143,7 @@ def _write_gradient(
     """A tile of a projection's gradient, and its rows' share of the bias gradient."""
     store_tile(gradient, rows, cols, inside, tile)
     if partials is not None:
-        share = tl.sum(tl.where(inside, tile, 0.0), 0)[None, :]
+        share = tl.sum(tile, 0)[None, :]  # rows past the end hold zeros
         tl.store(partials + row_tile.to(tl.int64) * gradient.width + cols, share, cols < gradient.width)
 
 
@@ -216,7 +216,8 @@ def _projection(source: Tensor | None, weight: Tensor | None, bias: Tensor | Non
 def _tile(kernel: str, source: Tensor, weight: Tensor | None, gated: bool) -> tiles.Tile:
     if weight is None:
         return tiles.ELEMENTWISE
-    return tiles.for_ffn(kernel, runtime.gpu_of(source), source.element_size(), *source.shape, gated)
+    rows, depth = source.shape
+    return tiles.for_ffn(kernel, runtime.gpu_of(source), source.element_size(), rows, depth, gated)
 
 
 def _programs(hidden: Tensor, tile: tiles.Tile) -> int:

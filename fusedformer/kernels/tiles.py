@@ -127,12 +127,17 @@ _FP32_ATTENTION = (Tile(32, 32, 4), Tile(16, 32, 8), Tile(16, 32, 8))
 
 
 def for_attention(kernel: str, gpu: Gpu, element_size: int, head_size: int, plain: bool) -> Tile:
+    return _choose(kernel, gpu, *_attention_class(kernel, gpu, element_size, head_size, plain))
+
+
+@functools.cache
+def _attention_class(kernel: str, gpu: Gpu, element_size: int, head_size: int, plain: bool) -> tuple[str, Tile]:
     head_class = (head_size > 64) + (head_size > 128)
     if element_size == 4:
         shipped = _FP32_ATTENTION[head_class]
     else:
         shipped = (_PLAIN_ATTENTION if plain and gpu.shared_memory > 128 * 1024 else _ATTENTION)[kernel][head_class]
-    return _choose(kernel, gpu, f"{8 * element_size}-bit, head {64 << head_class}" + ", plain" * plain, shipped)
+    return f"{8 * element_size}-bit, head {64 << head_class}" + ", plain" * plain, shipped
 
 
 # What `fusedformer tune` tries. Dropout draws 32 columns at a time, and the short backward kernel takes at most 32.

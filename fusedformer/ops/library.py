@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from fusedformer.kernels import runtime
 
@@ -48,7 +49,13 @@ def kernel_op(schema: str, launcher: str) -> Callable[[Callable[..., Any]], Call
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
     """Whether autograd will record a call on these. If not, ops skip their Function and save nothing."""
+    if forward_ad._current_level >= 0 and any(map(_has_tangent, tensors)):
+        return True  # a Function refuses a tangent, which a bare op would silently drop
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def _has_tangent(tensor: Tensor | None) -> bool:
+    return tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def distinct(*tensors: Tensor | None) -> Sequence[Any]:

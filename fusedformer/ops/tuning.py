@@ -1,7 +1,7 @@
 """The search behind `fusedformer tune`. It runs only on request, never inside a user's call."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -87,7 +87,7 @@ def _best_attention(slot: str, inputs: dict[str, Any], step: Step, expected: lis
 
 
 def _contest(
-    slot: str, holder: Tile | str, step: Step, rivals: dict[Any, Step], expected: list[Tensor], timer: Timer
+    slot: str, holder: Tile | str, step: Step, rivals: Mapping[Any, Step], expected: list[Tensor], timer: Timer
 ) -> Finding:
     """The holder stays unless a rival is right, and clearly faster."""
     rejected = {rival: fault for rival, attempt in rivals.items() if (fault := _fault(attempt, expected))}

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import fusedformer as ff
@@ -190,6 +191,16 @@ def test_a_second_derivative_raises(launches, op):
     gradient = torch.autograd.grad(op(**inputs)[0].square().sum(), trainable(inputs), create_graph=True)[0]
     with pytest.raises(RuntimeError, match="differentiate twice"):
         gradient.sum().backward()
+
+
+@every_op
+def test_a_forward_mode_derivative_raises(launches, op):
+    inputs = map_tensors(torch.clone, op.make_inputs(torch.float16))
+    name, first = next(iter(inputs.items()))
+    with torch.no_grad():
+        op(**inputs)
+        with forward_ad.dual_level(), pytest.raises((NotImplementedError, RuntimeError), match=r"jvp|gradient"):
+            op(**inputs | {name: forward_ad.make_dual(first, torch.ones_like(first))})
 
 
 @every_trainable_op

@@ -37,6 +37,9 @@ class Options(NamedTuple):
     max_seqlen_k: int = 0
 
 
+_MIDDLE, _END = len(Inputs._fields), len(Inputs._fields + Options._fields)
+
+
 def unstack(q: Tensor, k: Tensor | None, v: Tensor | None, kv_heads: int) -> tuple[Tensor, ...]:
     """Views of q, k and v, however they are stacked."""
     if k is None:
@@ -48,6 +51,4 @@ def unstack(q: Tensor, k: Tensor | None, v: Tensor | None, kv_heads: int) -> tup
 
 def parse(arguments: tuple) -> tuple[Inputs, Options, tuple]:
     """An op's flat arguments: inputs, options, and whatever follows."""
-    middle = len(Inputs._fields)
-    end = middle + len(Options._fields)
-    return Inputs(*arguments[:middle]), Options(*arguments[middle:end]), arguments[end:]
+    return Inputs._make(arguments[:_MIDDLE]), Options._make(arguments[_MIDDLE:_END]), arguments[_END:]

@@ -1,6 +1,8 @@
 """Deciding which attention kernels a call needs, and launching them."""
 
+import functools
 import math
+from typing import Any
 
 import torch
 import triton
@@ -22,14 +24,18 @@ _SHORT = 64
 _LONGEST_AMONG_SHORT = 256
 # Then the short kernels take any length, so an understated `max_seqlen` is slow but never wrong.
 _NO_LIMIT = 2**31 - 1
+_SCORING_OPTIONS = Options._fields.index("softcap") + 1
 _WITH_ASSERTIONS = {"debug": True, "sanitize_overflow": False}
 
 
 def scoring_for(options: Options, dtype: torch.dtype) -> Scoring:
-    precision, bottom_right = constant(dot_precision(dtype)), constant(options.bottom_right)
-    return Scoring(
-        options.scale, options.left, options.right, options.softcap, bottom_right=bottom_right, precision=precision
-    )
+    return _scoring(options[:_SCORING_OPTIONS], dot_precision(dtype))
+
+
+@functools.lru_cache(maxsize=256)
+def _scoring(leading_options: tuple[Any, ...], precision: str) -> Scoring:
+    scale, _, left, right, bottom_right, softcap = leading_options
+    return Scoring(scale, left, right, softcap, bottom_right=constant(bottom_right), precision=constant(precision))
 
 
 class _Plan:

@@ -15,13 +15,15 @@ _WIDEST_WINDOW = 2**30  # keeps a position plus a window within 32 bits
 
 def check_operands(op: str, q: Tensor, k: Tensor, v: Tensor, key_shape: tuple[int | str, ...]) -> None:
     """Check `k` and `v` against a checked `q`. Heads are axis 1 in every layout."""
-    check_tensor(op, "k", k, dtypes=(q.dtype,), shape=key_shape, device=q.device)
-    check_tensor(op, "v", v, dtypes=(q.dtype,), shape=(*k.shape[:-1], "Dv"), device=q.device)
-    if k.shape[1] == 0 or q.shape[1] == 0 or q.shape[1] % k.shape[1]:
-        raise ValueError(f"{op}: key has {k.shape[1]} heads, which does not divide the query's {q.shape[1]}")
-    for name, tensor in (("q", q), ("v", v)):
-        if tensor.shape[-1] == 0:
-            raise ValueError(f"{op}: {name} has a head size of 0")
+    dtypes, device = (q.dtype,), q.device
+    check_tensor(op, "k", k, dtypes=dtypes, shape=key_shape, device=device)
+    *key_rows, size = k.shape
+    check_tensor(op, "v", v, dtypes=dtypes, shape=(*key_rows, "Dv"), device=device)
+    heads, kv_heads = q.shape[1], key_rows[1]
+    if kv_heads == 0 or heads == 0 or heads % kv_heads:
+        raise ValueError(f"{op}: key has {kv_heads} heads, which does not divide the query's {heads}")
+    if size == 0 or v.shape[-1] == 0:
+        raise ValueError(f"{op}: {'v' if size else 'q'} has a head size of 0")
 
 
 def per_pair(op: str, name: str, tensor: Tensor | None, q: Tensor, key_count: int) -> Tensor | None:

@@ -28,26 +28,30 @@ OPTIONS_SCHEMA = (
 
 def empty_like_heads(tensor: Tensor, width: int) -> Tensor:
     """A buffer like `tensor` but for its width. If heads were split off by a view, merging them is one too."""
-    if tensor.dim() == 4 and tensor.stride(1) < tensor.stride(2):
-        batch_size, heads, length, _ = tensor.shape
+    *outer, _ = tensor.shape
+    if len(outer) == 3 and (strides := tensor.stride())[1] < strides[2]:
+        batch_size, heads, length = outer
         strides = (length * heads * width, width, heads * width, 1)
         return runtime.fresh(tensor.new_empty_strided((batch_size, heads, length, width), strides))
-    return runtime.empty((*tensor.shape[:-1], width), tensor)
+    return runtime.empty((*outer, width), tensor)
 
 
 @kernel_op(
     f"attention_forward({_INPUTS_SCHEMA}, {OPTIONS_SCHEMA}) -> (Tensor, Tensor, Tensor)",
     launcher="attn.launchers:forward",
 )
-def _forward_op(*arguments: Any) -> tuple[Tensor | None, ...]:
+def _forward_op(
+    q: Tensor, k: Tensor | None, v: Tensor | None, bias: Tensor | None, *rest: Any
+) -> tuple[Tensor | None, ...]:
     """(out, lse, lse_rest)"""
-    inputs, options, _ = parse(arguments)
-    q = inputs.q if inputs.k is not None else inputs.q[:, : -2 * options.kv_heads]
-    rows = q.shape[:3] if inputs.query_offsets is None else (q.shape[1], q.shape[0])
+    if k is None:
+        q = q[:, : -2 * parse((q, k, v, bias, *rest))[1].kv_heads]
+    first, heads, *lengths, size = q.shape
+    rows = (first, heads, *lengths) if lengths else (heads, first)
     return (
-        empty_like_heads(q, (q if inputs.v is None else inputs.v).shape[-1]),
+        empty_like_heads(q, size if v is None else v.shape[-1]),
         runtime.empty(rows, q, torch.float32),
-        None if inputs.bias is None else runtime.empty(rows, q, torch.float32),
+        None if bias is None else runtime.empty(rows, q, torch.float32),
     )
 
 

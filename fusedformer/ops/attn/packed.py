@@ -48,10 +48,11 @@ def varlen_attention(
     check_tensor(_OP, "cu_seqlens_k", cu_seqlens_k, dtypes=(torch.int32,), shape=cu_seqlens_q.shape, device=q.device)
     if cu_seqlens_q.shape[0] == 0:
         raise ValueError(f"{_OP}: cu_seqlens_q is empty, but must start with 0")
+    kernels_check_offsets = not q.is_cpu and runs_kernels(_OP, q, v)  # on the device, at no launch
     for side, offsets, rows, longest in (("q", cu_seqlens_q, q, max_seqlen_q), ("k", cu_seqlens_k, k, max_seqlen_k)):
-        if not isinstance(longest, int | torch.SymInt) or longest < 0:
+        if not isinstance(longest, (int, torch.SymInt)) or longest < 0:
             raise ValueError(f"{_OP}: max_seqlen_{side} must be an int from 0, not {longest!r}")
-        if q.is_cpu or not runs_kernels(_OP, q, v):  # the kernels check on the device, at no launch
+        if not kernels_check_offsets:
             check_offsets(_OP, (f"cu_seqlens_{side}", side, f"max_seqlen_{side}"), offsets, rows.shape[0], longest)
     q, options = resolve_options(
         _OP, q, k, aligned=_same_tensor(cu_seqlens_q, cu_seqlens_k), longest=(max_seqlen_q, max_seqlen_k),

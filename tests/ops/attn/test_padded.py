@@ -97,6 +97,11 @@ def test_windows_that_end_at_a_tile_border(backend, window):
     assert_matches_reference("attention", attention_inputs(130, 130), window=window)
 
 
+@pytest.mark.parametrize("window", [(1, 1), (0, 0)])
+def test_a_bias_gets_its_gradient_where_a_window_touches_only_a_tile_s_corner(backend, window):
+    assert_matches_reference("attention", attention_inputs(70, 70) | {"bias": randn(70, 70)}, window=window)
+
+
 @pytest.mark.parametrize("window", [(10**12, 10**12), (None, None)])
 def test_an_unbounded_window_hides_nothing(backend, window):
     inputs = attention_inputs(70, 70)
@@ -169,7 +174,8 @@ def test_a_query_that_sees_no_key_gives_zeros_and_no_gradient(backend, hidden_by
     assert_matches_reference("attention", inputs, causal=True, return_lse=True)
 
     out, lse = ff.attention(**inputs, causal=True, return_lse=True)
-    (grad_q,) = torch.autograd.grad([out, lse], inputs["q"], [torch.ones_like(out), torch.ones_like(lse)])
+    grad_lse = (lse - lse).detach()  # NaN at -inf, as merging two blind halves by `logaddexp` sends back
+    (grad_q,) = torch.autograd.grad([out, lse], inputs["q"], [torch.ones_like(out), grad_lse])
     assert not out[0, 0, :-10].any()
     assert not grad_q[0, 0, :-10].any()
     assert (lse[0, 0, :-10] == -math.inf).all()
