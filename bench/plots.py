@@ -17,15 +17,14 @@ def plot_ratios(record: Record, path: Path) -> None:
     colours = ["tab:blue" if ratio >= 1 else "tab:red" for ratio in ratios]
     bars = speed.barh(names, [ratio - 1 for ratio in ratios], left=1, color=colours)
     speed.bar_label(bars, [f"{ratio:.2f}x" for ratio in ratios], padding=2, fontsize=8)
-    targets = [result["target"] or float("nan") for result in results]
-    speed.scatter(targets, names, marker="|", color="black", label="target")
+    targets = {result["name"]: result["target"] for result in results if result["target"]}
+    speed.scatter(list(targets.values()), list(targets), marker="|", color="black")
     speed.set_xscale("log", base=2)
     speed.set_xlim(min([1, *ratios]) / 1.5, max([2, *ratios]) * 1.5)
     speed.set_ylim(len(results), -1)
     speed.xaxis.set_major_formatter("{x:g}x")
-    speed.set_xlabel("the fastest peer's time over ours")
+    speed.set_xlabel("the fastest peer's time over ours; a tick marks the target")
     speed.tick_params(axis="y", labelsize=8)
-    speed.legend()
 
     share.barh(names, [100 * (result["share_of_ceiling"] or 0) for result in results], color="tab:gray")
     share.set(xlabel="% of the ceiling", xlim=(0, 100))
