@@ -20,6 +20,8 @@ def decode_lines(stream: Iterable[bytes], name: object) -> Iterator[str]:
             raise _not_utf8(name, number, error.object[error.start]) from None
         if "\0" in line:  # UTF-16 would otherwise pass
             raise _not_utf8(name, number, 0)
+        if number == 1 and not line.endswith("\n") and "\r" in line.rstrip():
+            raise ValueError(f"{name} ends its lines with carriage returns alone; save it with LF or CRLF")
         yield normalize(line)
 
 

@@ -48,6 +48,10 @@ def test_other_encodings_are_named_with_the_line(encoding, line, files, out, tra
     assert not result.stdout
 
 
+def test_carriage_returns_alone_are_not_read_as_one_long_line(trained):
+    assert "carriage returns alone" in toy.command("translate", trained, input=b"red\rdog\r", status=1).stderr
+
+
 def test_unequal_line_counts_name_both_files(files, valid, out):
     message = f"{files[0]} has 50 lines but {valid[1]} has 5"
     assert message in toy.train((files[0], valid[1]), out, status=1)
