@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -63,6 +63,7 @@ def _torch_rows(
     classes, smoothing = logits.shape[1], options.label_smoothing
     ignored = (target == options.ignore_index)[:, None]
     label = target.clamp(0, classes - 1)[:, None]
+    spread: Any  # one number, or one for each class
     if class_weight is None:
         peak, spread = logits.new_full((), 1 - smoothing, dtype=dtype), smoothing / classes
         mass = logits.new_ones((), dtype=dtype)
