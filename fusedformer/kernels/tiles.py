@@ -56,14 +56,14 @@ _WIDEST_RESIDENT_ROW = 8192
 
 
 def for_norm(kernel: str, gpu: Gpu, element_size: int, width: int) -> Tile:
-    return _choose(kernel, gpu, *_norm_class(element_size, next_power_of_2(width)))
+    return _choose(kernel, gpu, *_norm_class(kernel, element_size, next_power_of_2(width)))
 
 
 @functools.cache
-def _norm_class(element_size: int, width: int) -> tuple[str, Tile]:
+def _norm_class(kernel: str, element_size: int, width: int) -> tuple[str, Tile]:
     """Several narrow rows per program; a row too wide for the registers is looped over."""
     cols = max(width, 32) if width <= _WIDEST_RESIDENT_ROW else 4096
-    elements = max(cols, 2048)
+    elements = max(cols, 4096 if kernel == "norm_forward" else 2048)
     return f"{8 * element_size}-bit, width {width}", Tile(elements // cols, cols, warps=elements // 512)
 
 

@@ -46,7 +46,7 @@ def test_a_norm_is_one_launch_forward_and_two_backward():
     inputs = norm_inputs(64, 512, BF16, device="cpu")
     launches = counted(ff.add_layer_norm, inputs, dropout_p=0.1)
     assert names(launches) == ["norm_forward", "norm_backward", "sum_partials"]
-    assert launches[0].bytes_moved <= 1.15 * 4 * inputs["x"].nbytes
+    assert launches[0].bytes_moved <= 1.1 * 4 * inputs["x"].nbytes
 
 
 def test_the_feed_forward_kernels_hold_two_of_the_six_products():

@@ -55,7 +55,7 @@ def test_widths_around_a_tile(backend, op, width):
 
 
 @pytest.mark.parametrize("op", OPS)
-@pytest.mark.parametrize("rows", [1, 15, 16, 17])
+@pytest.mark.parametrize("rows", [1, 15, 16, 17, 31, 32, 33])
 def test_row_counts_around_a_tile(backend, op, rows):
     assert_matches_reference(op, inputs_for(op, rows, 128, torch.bfloat16), return_sum=True)
 

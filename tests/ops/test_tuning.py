@@ -61,12 +61,12 @@ def tune(workload, timer, allow_cudnn=False):
 
 def test_the_fastest_tile_is_stored_and_later_calls_use_it(launched):
     forward, _ = tune(NORM, counting(lambda launch: launch.programs * (launch.name == "norm_forward"), launched))
-    assert (forward.slot, forward.choice.rows, forward.gain) == ("norm_forward, 16-bit, width 256", 32, 3)
+    assert (forward.slot, forward.choice.rows, forward.gain) == ("norm_forward, 16-bit, width 256", 32, 5 / 3)
     tuned.load.cache_clear()
     launched.clear()
     for width in 256, 200, 512:
         ff.add_layer_norm(**norm_inputs(64, width, BF16, device=CPU))
-    assert [launch.programs for launch in launched] == [2, 2, 16]
+    assert [launch.programs for launch in launched] == [2, 2, 8]
     assert not tuned.load(GPU._replace(name="another card")).tiles
 
 
@@ -110,7 +110,7 @@ def test_every_candidate_is_correct(function, inputs):
     assert not any(finding.rejected for finding in findings)
 
 
-@pytest.mark.parametrize("workload", all_workloads(), ids=lambda workload: workload.name)
+@pytest.mark.parametrize("workload", list(all_workloads()), ids=lambda workload: workload.name)
 def test_the_shipped_workloads_are_valid_calls(workload, monkeypatch):
     monkeypatch.setattr("fusedformer.ops.attn.packed.check_offsets", lambda *arguments: None)
     inputs = workload.make_inputs(torch.device("meta"))
@@ -141,7 +141,7 @@ def test_a_bad_file_is_ignored_with_one_warning(spoil, caplog, launched):
         for _ in range(2):
             ff.add_layer_norm(**NORM.make_inputs(CPU))
     assert [message.startswith(f"ignoring {path}") for message in caplog.messages] == [True]
-    assert [launch.programs for launch in launched] == [8, 8]
+    assert [launch.programs for launch in launched] == [4, 4]
 
 
 @pytest.fixture
