@@ -132,9 +132,9 @@ def _find_gpu_obstacle(index: int) -> str | None:
 @run_at_trace_time
 def log_step_down(op: str, reason: str) -> None:
     """Say, once per op and reason, that a call took the torch path where a kernel was expected."""
-    _log_once(f"{op}: using the torch path, because {reason}")
+    log_once(f"{op}: using the torch path, because {reason}")
 
 
 @functools.cache
-def _log_once(message: str) -> None:
+def log_once(message: str) -> None:
     logging.getLogger("fusedformer").warning(message)

@@ -44,7 +44,9 @@ class _Model(nn.Module):
         if labels is None:
             return logits
         logits, pad_id = logits.to(torch.promote_types(logits.dtype, torch.float32)), self.config.pad_id
-        losses = F.cross_entropy(logits.mT, labels, ignore_index=pad_id, reduction="none", label_smoothing=smoothing)
+        losses = F.cross_entropy(
+            logits.mT, labels.long(), ignore_index=pad_id, reduction="none", label_smoothing=smoothing
+        )
         return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / max((labels != pad_id).sum(), 1)}[reduction]
 
 

@@ -40,7 +40,7 @@ class Model(nn.Module):
 
     def save_pretrained(self, folder: str | os.PathLike[str], state_dict: dict[str, Tensor] | None = None) -> None:
         """Write the config and the weights. If that is interrupted, an earlier save in `folder` stays whole."""
-        saving.save(folder, self._name, self.config, self.state_dict() if state_dict is None else state_dict)
+        saving.save(folder, self, state_dict)
 
     @classmethod
     def from_pretrained(cls, folder: str | os.PathLike[str], **changes: Any) -> Self:
@@ -97,7 +97,7 @@ class Model(nn.Module):
         for module in training:
             module.training = False
         try:
-            with torch.inference_mode() if untracked and self.embedding.weight.is_cpu else torch.no_grad():
+            with torch.inference_mode(untracked and self.embedding.weight.is_cpu), torch.no_grad():
                 yield
         finally:
             for module in training:

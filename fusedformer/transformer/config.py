@@ -48,9 +48,10 @@ class TransformerConfig:
         self._check_heads()
         self._check_vocabularies()
         if self.cross_attention_layers is not None:
-            object.__setattr__(self, "cross_attention_layers", tuple(self.cross_attention_layers))
-            if len(self.cross_attention_layers) != self.num_decoder_layers:
+            layers = self.cross_attention_layers
+            if not isinstance(layers, Sequence) or len(layers) != self.num_decoder_layers:
                 _refuse(f"cross_attention_layers needs one entry for each of {self.num_decoder_layers} decoder layers")
+            object.__setattr__(self, "cross_attention_layers", tuple(layers))
             depth = self.num_encoder_layers
             for index in self.cross_attention_layers:
                 check_integer(_NAME, "each of cross_attention_layers", index, -depth, depth - 1)
@@ -71,6 +72,9 @@ class TransformerConfig:
                 check_integer(_NAME, name, getattr(self, name), 1)
         for name in ("num_encoder_layers", "num_decoder_layers"):
             check_integer(_NAME, name, getattr(self, name), 0)
+        for name in (*DROPOUTS, "norm_eps"):
+            if not isinstance(getattr(self, name), int | float):
+                _refuse(f"{name} must be a number, not {getattr(self, name)!r}")
         for name in DROPOUTS:
             check_probability(_NAME, name, getattr(self, name))
         for name in ("norm_first", "gated", "checkpoint_activations"):
@@ -95,6 +99,8 @@ class TransformerConfig:
             check_integer(_NAME, name, getattr(self, name), 0, self.vocab_size - 1)
         if self.pad_id in (self.bos_id, self.eos_id):
             _refuse(f"pad_id is {self.pad_id}, like bos_id or eos_id, which would then be dropped as padding")
+        if self.source_vocab_size is not None and self.pad_id >= self.source_vocab_size:
+            _refuse(f"pad_id is {self.pad_id}, but source_vocab_size is only {self.source_vocab_size}")
         if self.source_vocab_size is not None and self.source_features is not None:
             _refuse("give source_vocab_size or source_features, not both")
 

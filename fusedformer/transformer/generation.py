@@ -1,6 +1,7 @@
 """The generation loop: step until every sentence has ended, dropping those that have."""
 
 import functools
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -10,22 +11,59 @@ from fusedformer.transformer import graphs
 from fusedformer.transformer.cache import Cache
 from fusedformer.transformer.packing import longest
 from fusedformer.transformer.projection import product_dtype
+from fusedformer.transformer.rows import Rows
 from fusedformer.transformer.search import BeamSearch, Greedy, Sampling, Search
 from fusedformer.transformer.search_options import SearchOptions
 
+_SLOTS_WORTH_WASTING = 2**13
 _REPLAYS_PER_SYNC = 8
 _FEWEST_ROWS_WORTH_A_NEW_GRAPH = 128  # below that, a step's time hardly depends on its rows
 
 
-def generate(embedding: nn.Embedding, cache: Cache, limits: Tensor, options: SearchOptions) -> Tensor:
+def generate(
+    embedding: nn.Embedding,
+    make_cache: Callable[[Rows, Tensor], Cache],
+    inputs: Rows,
+    limits: Tensor,
+    options: SearchOptions,
+    pad_id: int,
+) -> Tensor:
+    """Up to `limits` tokens for each input. `make_cache(inputs, limits)` runs the model up to the first step."""
+    output = limits.new_full((len(limits), longest(limits)), pad_id)
+    for chosen in _groups(inputs.lengths + limits):
+        tokens = _search(embedding, make_cache(inputs.select(chosen), limits[chosen]), limits[chosen], options)
+        output[chosen, : tokens.shape[1]] = tokens
+    with torch.inference_mode(False):  # a tensor that the caller may change, or train on
+        return output[:, : longest((output != pad_id).sum(1))].clone(memory_format=torch.contiguous_format)
+
+
+def _groups(sizes: Tensor) -> Iterator[Tensor]:
+    """Masks that part the sentences. A cache gives each the room of its longest, so a few long ones go apart."""
+    left = torch.ones_like(sizes, dtype=torch.bool)
+    while len(rest := sizes[left]):
+        wasteful = len(rest) * longest(rest) > 4 * int(rest.sum()) + _SLOTS_WORTH_WASTING
+        chosen = left & (4 * sizes > longest(rest)) if wasteful else left
+        yield chosen
+        left = left & ~chosen
+
+
+def check_finite(logits: Tensor) -> None:
+    """An argmax would turn NaN into an ordinary token."""
+    if not logits.isfinite().all():
+        raise ValueError("generate: the logits are not finite; the weights or the input hold NaN or infinity")
+
+
+def _search(embedding: nn.Embedding, cache: Cache, limits: Tensor, options: SearchOptions) -> Tensor:
     config = cache.decoder.config
     kind = BeamSearch if options.num_beams > 1 else Sampling if options.do_sample else Greedy
     search: Search = kind(limits, config, options)
     output_weight = embedding.weight.to(product_dtype(embedding.weight))
+    sum_of_logits = torch.zeros((), device=limits.device)
 
     def step() -> None:
         hidden = cache.step(embedding(cache.tokens.flatten()), search.active)
         logits = linear(hidden, output_weight).view(-1, cache.beams, config.vocab_size)
+        sum_of_logits.add_(logits.sum(dtype=torch.float32))
         cache.advance(*search.choose(logits), search.active)
 
     graphed = graphs.can_capture(limits.device)
@@ -45,8 +83,8 @@ def generate(embedding: nn.Embedding, cache: Cache, limits: Tensor, options: Sea
             run()
             steps_left -= 1
     output[sentences] = search.output
-    with torch.inference_mode(False):  # a tensor that the caller may change, or train on
-        return output[:, : longest((output != config.pad_id).sum(1))].clone(memory_format=torch.contiguous_format)
+    check_finite(sum_of_logits)
+    return output
 
 
 def _keeping(active: Tensor, alive: int) -> functools.partial[Tensor]:

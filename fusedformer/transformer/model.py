@@ -53,12 +53,16 @@ class Transformer(ModelWithEncoder):
     def generate(self, source: Input, *, source_lengths: Tensor | None = None, **options: Any) -> Tensor:
         """[B, L] new tokens: no start token, and `pad_id` after the end token. `options` are `SearchOptions`."""
         search = SearchOptions(**options)
+
+        def make_cache(rows: Rows, limits: Tensor) -> Cache:
+            cache = Cache(self.decoder, limits, search.num_beams)
+            cache.add_source(rows, self._memories(self._encode(rows)))
+            return cache
+
         with self._inferring(untracked=True):
             rows = self._read_source(source, source_lengths)
             limits = search.limits(rows.lengths, self.config)
-            cache = Cache(self.decoder, limits, search.num_beams)
-            cache.add_source(rows, self._memories(self._encode(rows)))
-            return generate(self.embedding, cache, limits, search)
+            return generate(self.embedding, make_cache, rows, limits, search, self.config.pad_id)
 
     def attention_weights(
         self, source: Input, decoder_input: Input, *, source_lengths: Tensor | None = None
@@ -118,16 +122,20 @@ class DecoderOnlyTransformer(Model):
 
     def generate(self, prompt: Input, **options: Any) -> Tensor:
         """[B, L] tokens that follow each prompt, as `Transformer.generate` gives them."""
-        search, recording = SearchOptions(**options), Recording([], [])
+        search = SearchOptions(**options)
+
+        def make_cache(rows: Rows, limits: Tensor) -> Cache:
+            cache, recording = Cache(self.decoder, limits + rows.lengths, search.num_beams), Recording([], [])
+            self._decode(rows, recording)
+            cache.add_prompt(rows, recording.self_attention)
+            return cache
+
         with self._inferring(untracked=True):
             rows = self._read_ids("prompt", prompt)
             if (rows.lengths == 0).any():
                 raise ValueError(f"{self._name}: a prompt is empty; start it with bos_id")
             limits = search.limits(rows.lengths, self.config, start=rows.lengths - 1)
-            self._decode(rows, recording)
-            cache = Cache(self.decoder, limits + rows.lengths, search.num_beams)
-            cache.add_prompt(rows, recording.self_attention)
-            return generate(self.embedding, cache, limits, search)
+            return generate(self.embedding, make_cache, rows, limits, search, self.config.pad_id)
 
     def attention_weights(self, ids: Input) -> AttentionWeights:
         recording = Recording([], [])

@@ -10,6 +10,7 @@ from fusedformer.ops.checks import check_choice, check_tensor, check_values
 from fusedformer.ops.loss import cross_entropy
 from fusedformer.transformer.base import ModelWithEncoder
 from fusedformer.transformer.config import TransformerConfig
+from fusedformer.transformer.generation import check_finite
 from fusedformer.transformer.packing import ID_DTYPES, Packed, longest, offsets_of
 from fusedformer.transformer.positions import sinusoids
 from fusedformer.transformer.rows import Input, Rows, check_same_batch
@@ -74,8 +75,10 @@ class NonAutoregressiveTransformer(ModelWithEncoder):
         with self._inferring():
             rows = self._read_source(source, source_lengths)
             encoded = self._encode(rows)
+            check_finite(encoded[-1])
             target = self._blanks((self._own_lengths(rows, encoded) * length_factor + 0.5).long(), rows)
             logits = self._logits(self._decode(target, rows, encoded))
+            check_finite(logits)
             logits[:, config.pad_id] = -math.inf
             tokens = target.unpack(logits.argmax(1), config.pad_id)
         if self.length_predictor is not None:

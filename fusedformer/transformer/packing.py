@@ -30,8 +30,8 @@ class Packed(NamedTuple):
     @classmethod
     def from_lengths(cls, values: Tensor, lengths: Tensor | Sequence[int]) -> "Packed":
         """Of values that already lie end to end."""
-        lengths = torch.as_tensor(lengths, dtype=torch.int64)
-        if lengths.dim() != 1 or (lengths < 0).any() or lengths.sum() > len(values):
+        lengths = torch.as_tensor(lengths)
+        if lengths.dim() != 1 or (lengths != lengths.long().abs()).any() or lengths.sum() > len(values):
             raise ValueError(f"Packed: lengths must be a list of counts that add up to at most the {len(values)} rows")
         return _of_any_size(values, offsets_of(lengths).to(values.device), longest(lengths))
 
@@ -51,6 +51,10 @@ class Packed(NamedTuple):
         check_tensor("Packed.from_padded", "ids", ids, dtypes=ID_DTYPES, shape=("B", "L"))
         real = ids != pad_id
         return cls.from_lengths(ids[real], real.sum(1))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """So that a batch from a data loader's worker still tells the compiler that its sizes vary."""
+        return _of_any_size, (self.values, self.offsets, int(self.max_length))
 
     @property
     def batch_size(self) -> int:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer.ops.checks import FLOAT_DTYPES, check_offsets, check_tensor, check_values
@@ -39,6 +40,11 @@ class Rows:
     @property
     def lengths(self) -> Tensor:
         return self.offsets.diff()
+
+    def select(self, chosen: Tensor) -> "Rows":
+        """The sequences where the [B] mask is True."""
+        lengths = self.lengths[chosen]
+        return Rows(Packed(self.values[F.pad(chosen, (0, 1))[self.owners]], offsets_of(lengths), longest(lengths)))
 
     def blank_unused(self, rows: Tensor, fill: int = 0) -> Tensor:
         return torch.where(self.used.view(-1, *[1] * (rows.dim() - 1)), rows, fill)
@@ -120,9 +126,10 @@ def _checked_rows(
 ) -> Rows:
     check_tensor(op, f"{name}.values", packed.values, dtypes=dtypes, shape=shape, device=device)
     check_tensor(op, f"{name}.offsets", packed.offsets, dtypes=(torch.int32,), shape=("B + 1",), device=device)
-    if packed.offsets.is_cpu:  # on a GPU, the attention kernels check
-        names = f"{name}.offsets", f"{name}.values", f"{name}.max_length"
-        check_offsets(op, names, packed.offsets, packed.values.shape[0], packed.max_length)
+    if packed.batch_size < 0:
+        raise ValueError(f"{op}: {name}.offsets is empty, but must start with 0")
+    names = f"{name}.offsets", f"{name}.values", f"{name}.max_length"
+    check_offsets(op, names, packed.offsets, packed.values.shape[0], packed.max_length)
     return Rows(packed)
 
 

@@ -22,8 +22,22 @@ _WEIGHTS = ("model.safetensors", "model.1.safetensors")
 _TRAINING_FIELDS = (*DROPOUTS, "checkpoint_activations")
 
 
-def save(folder: str | os.PathLike[str], kind: str, config: TransformerConfig, state: Mapping[str, Tensor]) -> None:
-    folder = Path(folder)
+def _kind(model_class: type) -> str:
+    """A subclass saves and loads as the model of ours that it derives from."""
+    return next(parent.__name__ for parent in model_class.__mro__ if parent.__module__.startswith("fusedformer."))
+
+
+def _checked_state(model: Any, state: Mapping[str, Tensor] | None) -> Mapping[str, Tensor]:
+    own = model.state_dict()
+    state = own if state is None else state
+    for name in sorted(own.keys() | state.keys()):
+        if name not in own or name not in state or own[name].shape != state[name].shape:
+            raise ValueError(f"save_pretrained: state_dict is not this model's: {name} is missing, extra or misshapen")
+    return state
+
+
+def save(folder: str | os.PathLike[str], model: Any, state: Mapping[str, Tensor] | None) -> None:
+    folder, kind, config, state = Path(folder), _kind(type(model)), model.config, _checked_state(model, state)
     folder.mkdir(parents=True, exist_ok=True)
     fields = json.dumps(dataclasses.asdict(config))
     description = {
@@ -81,7 +95,7 @@ def load(folder: str | os.PathLike[str], model_class: Any, changes: Mapping[str,
     if fixed := changes.keys() - _TRAINING_FIELDS:
         raise TypeError(f"from_pretrained: {min(fixed)} cannot be changed; only {', '.join(_TRAINING_FIELDS)} can")
     description = _read_description(folder)
-    if description["model"] not in [parent.__name__ for parent in model_class.__mro__]:
+    if description["model"] != _kind(model_class):
         raise ValueError(f"{folder} holds a {description['model']}, not a {model_class.__name__}")
     try:
         config = TransformerConfig(**description["config"])

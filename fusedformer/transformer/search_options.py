@@ -1,7 +1,6 @@
 """How `generate` chooses tokens."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 
 import torch
@@ -31,10 +30,12 @@ class SearchOptions:
         check_integer(_OP, "num_beams", self.num_beams, 1)
         if self.top_k is not None:
             check_integer(_OP, "top_k", self.top_k, 1)
-        if not math.isfinite(self.length_penalty):
-            raise ValueError(f"{_OP}: length_penalty must be finite, not {self.length_penalty}")
-        if not 0 < self.temperature < math.inf:
-            raise ValueError(f"{_OP}: temperature must be positive and finite, not {self.temperature}")
+        if not -5 <= self.length_penalty <= 5:  # beyond that, scores leave fp32's range
+            raise ValueError(f"{_OP}: length_penalty must be between -5 and 5, not {self.length_penalty}")
+        if not 1e-30 < self.temperature < 1e30:
+            raise ValueError(f"{_OP}: temperature must be positive, between 1e-30 and 1e30, not {self.temperature}")
+        if not isinstance(self.generator, torch.Generator | None):
+            raise TypeError(f"{_OP}: generator must be a torch.Generator, not {type(self.generator).__name__}")
         if not 0 < self.top_p <= 1:
             raise ValueError(f"{_OP}: top_p must be above 0 and at most 1, not {self.top_p}")
         if self.do_sample and self.num_beams > 1:
@@ -48,12 +49,15 @@ class SearchOptions:
         room = config.max_positions - start if config.positions == "learned" else None
         if self.max_new_tokens is None:
             limits = (2 * lengths.long() + 10).clamp(min=self.min_new_tokens)
-            return limits if room is None else limits.clamp(max=room)
-        limits = torch.as_tensor(self.max_new_tokens, device=lengths.device)
+            limits = limits if room is None else limits.clamp(max=room).clamp(min=self.min_new_tokens)
+        else:
+            limits = torch.as_tensor(self.max_new_tokens, device=lengths.device)
         limits = limits.expand(lengths.shape) if limits.dim() == 0 else limits
         check_tensor(_OP, "max_new_tokens", limits, dtypes=ID_DTYPES, shape=lengths.shape)
         if (limits < self.min_new_tokens).any():
             raise ValueError(f"{_OP}: max_new_tokens must be at least min_new_tokens, {self.min_new_tokens}")
         if room is not None and (limits > room).any():
-            raise ValueError(f"{_OP}: max_new_tokens would pass max_positions, {config.max_positions}")
+            raise ValueError(
+                f"{_OP}: min_new_tokens or max_new_tokens would pass max_positions, {config.max_positions}"
+            )
         return limits.to(torch.int64, copy=True).contiguous()

@@ -1,6 +1,7 @@
 """A CUDA graph's rules on the CPU: capture runs nothing, and a replay repeats the ops on the same memory."""
 
 import contextlib
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -46,7 +47,7 @@ class RecorderOnCpu:
     def warm_up(self, step):
         step()
 
-    def capture(self, step, brief):
+    def capture(self, step):
         with RecordedGraph() as graph:
             step()
         with torch.no_grad():
@@ -58,9 +59,16 @@ class RecorderOnCpu:
 @contextlib.contextmanager
 def graphs_in_use():
     """Yields the list of captures: of real graphs on a GPU, of stand-ins otherwise."""
-    recorder = mock.Mock(wraps=graphs.recorder_for(torch.device(DEVICE)) if DEVICE == "cuda" else RecorderOnCpu())
+    captures, real_recorder_for = [], graphs.recorder_for
+
+    def recorder_for(device, brief):
+        recorder = real_recorder_for(device, brief) if DEVICE == "cuda" else RecorderOnCpu()
+        return SimpleNamespace(
+            warm_up=recorder.warm_up, capture=lambda step: captures.append(brief) or recorder.capture(step)
+        )
+
     with (
         mock.patch.object(graphs, "can_capture", return_value=True),
-        mock.patch.object(graphs, "recorder_for", return_value=recorder),
+        mock.patch.object(graphs, "recorder_for", recorder_for),
     ):
-        yield recorder.capture.call_args_list
+        yield captures

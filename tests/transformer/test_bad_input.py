@@ -26,6 +26,9 @@ FRAMES = torch.ones(2, 3, 6)
         ({"source_vocab_size": 5, "source_features": 5}, "not both"),
         ({"cross_attention_layers": [0, 0]}, "one entry for each"),
         ({"cross_attention_layers": [1]}, "cross_attention_layers must be an int from -1 to 0"),
+        ({"cross_attention_layers": 1}, "one entry for each"),
+        ({"dropout": "0.1"}, "dropout must be a number"),
+        ({"pad_id": 7, "source_vocab_size": 5}, "source_vocab_size is only 5"),
         ({"num_encoder_layers": 0}, "num_encoder_layers must be an int from 1"),
     ],
 )
@@ -79,6 +82,9 @@ def test_bad_calls(variant, inputs, options, message):
         ("post-norm", {"do_sample": True, "top_p": 0}, "top_p must be above 0"),
         ("post-norm", {"do_sample": True, "num_beams": 2}, "needs num_beams=1"),
         ("learned", {"max_new_tokens": 41}, "would pass max_positions"),
+        ("learned", {"min_new_tokens": 41}, "would pass max_positions"),
+        ("post-norm", {"length_penalty": -60}, "length_penalty must be between"),
+        ("post-norm", {"do_sample": True, "generator": 0}, "generator must be a torch.Generator"),
         ("predicted-length", {"length_factor": 0}, "length_factor must be positive"),
         ("fixed-length", {"length_factor": 2}, "length_factor needs"),
     ],
@@ -94,7 +100,18 @@ def test_an_empty_prompt_is_refused():
 
 
 def test_bad_packing():
-    with pytest.raises(ValueError, match="add up to at most the 3 rows"):
-        ff.Packed.from_lengths(IDS[0], [2, 2])
+    for lengths in ([2, 2], [1.5, 1], [-1, 2]):
+        with pytest.raises(ValueError, match="counts that add up to at most the 3 rows"):
+            ff.Packed.from_lengths(IDS[0], lengths)
     with pytest.raises(ValueError, match="needs sequences=2, but the capacity has sequences=1"):
         PACKED.fill(ff.Capacity(8, 1, 8))
+
+
+@pytest.mark.parametrize("offsets", [[0, 3, 3], [0, 2, 4], [0, 2, 1], [1, 2, 3]])
+def test_bad_offsets_are_caught_without_reading_them(offsets, monkeypatch):
+    """As on a GPU, and in a compiled graph."""
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    model = build(device="cpu")
+    model.encode(PACKED)
+    with pytest.raises(RuntimeError, match=r"source\.offsets must rise from 0"):
+        model.encode(PACKED._replace(offsets=torch.tensor(offsets, dtype=torch.int32)))

@@ -184,3 +184,30 @@ def test_the_encoders_keys_are_projected_once_and_the_cache_is_never_reordered()
     assert projections == [5]
     keys = {args[1].data_ptr() for op, args in calls.ours() if "decode" in str(op)}
     assert len(keys) == 2 * 2
+
+
+@pytest.mark.parametrize(
+    ("variant", "options"),
+    [
+        ("post-norm", {}),
+        ("post-norm", {"num_beams": 2}),
+        ("post-norm", {"do_sample": True, "top_k": 2}),
+        ("predicted-length", {}),
+    ],
+)
+def test_nan_does_not_become_a_token(variant, options):
+    model = build(variant)
+    with torch.no_grad():
+        model.encoder.layers[0].feed_forward.down.bias[3] = torch.nan
+    with pytest.raises(ValueError, match="not finite"):
+        model.generate(padded([[3, 4]]), **options)
+
+
+@pytest.mark.parametrize("variant", ["post-norm", "decoder-only"])
+def test_one_long_sentence_does_not_size_every_cache(variant, monkeypatch):
+    model, sources, batch_sizes = talkative(variant), sentences([2] * 30 + [400] + [3] * 30), []
+    model.decoder.register_forward_pre_hook(lambda _, args: batch_sizes.append(len(args[0])) if len(args) > 2 else None)
+    tokens = model.generate(padded(sources), max_new_tokens=1)
+    assert batch_sizes == [1, 60]
+    monkeypatch.setattr(generation, "_SLOTS_WORTH_WASTING", 10**9)
+    assert torch.equal(tokens, model.generate(padded(sources), max_new_tokens=1))

@@ -16,7 +16,7 @@ def cuda(monkeypatch):
     for name in ("CUDAGraph", "Stream", "stream", "current_stream", "empty_cache"):
         monkeypatch.setattr(torch.cuda, name, getattr(cuda, name))
     yield cuda
-    graphs._recorder.cache_clear()
+    graphs._shared_recorder.cache_clear()
 
 
 def order(cuda):
@@ -41,4 +41,10 @@ def test_brief_graphs_share_a_pool(cuda):
         run()
         run()
     assert [call.args for call in cuda.graph.capture_begin.call_args_list] == [(None,), (cuda.graph.pool(),)]
-    cuda.empty_cache.assert_not_called()
+    assert cuda.empty_cache.call_count == cuda.Stream.call_count == 1
+
+
+def test_a_lasting_graph_shares_its_stream_with_no_other(cuda):
+    for brief in (True, False, False, True):
+        graphs.Replayed(cuda.step, torch.device("cuda"), brief)
+    assert cuda.Stream.call_count == 3

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 
 import fusedformer as ff
@@ -109,7 +110,7 @@ def test_a_mismatched_description(saved, tmp_path, edit, message):
 
 
 def test_missing_weights_and_folders(saved, tmp_path):
-    saved.save_pretrained(tmp_path, {"embedding.weight": saved.embedding.weight})
+    safetensors.torch.save_file({"embedding.weight": saved.embedding.weight}, tmp_path / "model.safetensors")
     with pytest.raises(ValueError, match=r"(?s)does not match config\.json.*Missing key"):
         ff.Transformer.from_pretrained(tmp_path)
     with pytest.raises(FileNotFoundError, match="holds no saved model"):
@@ -121,3 +122,18 @@ def test_another_librarys_model_is_not_overwritten(tmp_path):
     with pytest.raises(FileExistsError, match="will not overwrite"):
         build().save_pretrained(tmp_path)
     assert os.listdir(tmp_path) == ["config.json"]
+
+
+@pytest.mark.parametrize("other", [dict, lambda: build(d_ff=8).state_dict()])
+def test_another_models_weights_do_not_replace_a_save(saved, tmp_path, other):
+    with pytest.raises(ValueError, match="state_dict is not this model's"):
+        saved.save_pretrained(tmp_path, other())
+    assert_same(ff.Transformer.from_pretrained(tmp_path), saved)
+
+
+def test_a_subclass_saves_as_its_base(tmp_path):
+    class Mine(ff.Transformer):
+        pass
+
+    Mine(build().config).save_pretrained(tmp_path)
+    assert [type(kind.from_pretrained(tmp_path)) for kind in (Mine, ff.Transformer)] == [Mine, ff.Transformer]

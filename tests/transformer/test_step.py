@@ -1,10 +1,12 @@
 import copy
+import pickle
 
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import fusedformer as ff
+from fusedformer.ops.backends import log_once
 from tests.helpers import DEVICE, OpCalls, bytes_in, kernels_running, saved_for_backward
 from tests.transformer.graph_stand_in import graphs_in_use
 from tests.transformer.models import PAD, build, gradients, scrambled, sentences, translation_batch
@@ -19,7 +21,7 @@ def packed_batch(source_lengths, target_lengths):
 
 def test_one_graph_serves_every_batch_and_follows_the_schedule():
     batches = [packed_batch(*lengths) for lengths in [([3, 4], [2, 5]), ([9], [1]), ([1, 2, 3], [9, 0, 4])] * 2][:5]
-    model = build(num_heads=1)
+    model = build("checkpointed", num_heads=1)
     eager = copy.deepcopy(model)
 
     def schedule_for(module):
@@ -58,6 +60,27 @@ def test_replays_draw_new_masks_and_loaded_state_gets_a_new_graph():
     assert {int(state["step"]) for state in optimizer.state.values()} == {5}
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model, optimizer: model.encoder.eval(),
+        lambda model, optimizer: setattr(optimizer, "max_grad_norm", 0.5),
+        lambda model, optimizer: optimizer.param_groups[0].update(betas=(0.5, 0.5)),
+    ],
+)
+def test_a_changed_setting_is_not_replayed_stale(change, caplog):
+    model, batch = build(), packed_batch([3], [2])
+    optimizer = ff.optim.AdamW(model.parameters())
+    step = ff.GraphedStep(model, optimizer, CAPACITIES)
+    log_once.cache_clear()
+    with graphs_in_use() as graphs:
+        step(*batch)
+        change(model, optimizer)
+        step(*batch)
+    assert not graphs
+    assert "running eagerly" in caplog.text
+
+
 def test_the_step_refuses_what_it_cannot_serve():
     model = build()
     step = ff.GraphedStep(model, ff.optim.AdamW(model.parameters()), ff.Capacity(8, 2, 8))
@@ -92,7 +115,7 @@ def test_compiles_whole_and_once(backend, variant, compiler):
     model, counter = scrambled(build(variant, num_heads=2, num_kv_heads=1)), CompileCounterWithBackend(compiler)
     compiled = torch.compile(model, fullgraph=True, backend=counter)
     for lengths in [([3, 4], [2, 3]), ([9, 2, 5], [4, 1, 7]), ([35, 2], [20, 70])]:
-        batch = packed_batch(*lengths)
+        batch = pickle.loads(pickle.dumps(packed_batch(*lengths)))  # as from a loader's worker
         loss = compiled(*batch)
         with ff.backend("torch"):
             expected = model(*batch)
