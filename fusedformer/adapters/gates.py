@@ -24,12 +24,12 @@ _smallest_call = 2**19
 
 def engages(op: str, x: Tensor | None) -> bool:
     """Whether a module should run fused code on `x`. If not, it runs its stock code, which is then the faster."""
-    if x is None or not is_plain(x) or (x.is_cuda and is_small(x.numel())) or not use_kernels(op, x):
+    if x is None or not is_plain(x) or (x.is_cuda and _is_small(x.numel())) or not use_kernels(op, x):
         return False
     return x.dim() > 0 and not (torch._C._are_functorch_transforms_active() or torch.jit.is_tracing())
 
 
-def is_small(elements: int) -> bool:
+def _is_small(elements: int) -> bool:
     """Whether a call is too small to gain, and no backend is forced."""
     return forced_backend() is None and elements < _smallest_call
 

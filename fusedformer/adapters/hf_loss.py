@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedformer.adapters.gates import Fusions, is_bare, is_small
+from fusedformer.adapters.gates import Fusions, is_bare
 from fusedformer.adapters.hf_adapters import Adapter, can_skip, follow
 from fusedformer.adapters.mlp import linear_parameters
 from fusedformer.ops.backends import log_step_down
@@ -47,7 +47,7 @@ class Loss(Adapter):
 
     def run(self, module: Any, x: Tensor, arguments: dict[str, Any]) -> Any:
         labels, kept = arguments.pop("labels", None), arguments.get("logits_to_keep", 0)
-        if labels is None or not isinstance(kept, int) or kept or is_small(labels.numel() * module.config.vocab_size):
+        if labels is None or not isinstance(kept, int) or kept:
             return None
         obstacle = self._obstacle(module)
         if obstacle is not None:

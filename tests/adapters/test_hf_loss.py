@@ -1,5 +1,3 @@
-from contextlib import nullcontext
-
 import pytest
 import torch
 from torch import nn
@@ -20,20 +18,6 @@ def training_pair(family, **options):
 
 def loss_of(output):
     return output.loss
-
-
-@pytest.fixture(autouse=True)
-def _torch_backend(request):
-    """Forcing a backend fuses even a small loss. It takes one route on both; some tests force the other."""
-    with nullcontext() if "by_default" in request.node.name else ff.backend("torch"):
-        yield
-
-
-def test_a_small_loss_is_left_by_default():
-    small, _ = training_pair("llama")
-    large, _ = training_pair("llama", vocab_size=40_000)
-    assert small(**batch(small, labels=True)).logits is not None
-    assert large(**batch(large, labels=True)).logits is None
 
 
 @pytest.mark.parametrize("family", LANGUAGE_MODELS)

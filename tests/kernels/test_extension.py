@@ -133,7 +133,7 @@ def stub(problem):
 )
 def test_a_gpu_without_the_extension_steps_down_and_says_why_once(load, reason, caplog):
     on_gpu = types.SimpleNamespace(is_cpu=False, is_cuda=True, dtype=torch.float32, device=torch.device("cuda", 0))
-    backends._log_once.cache_clear()
+    backends.log_once.cache_clear()
     with (
         mock.patch.object(extension, "_load", **load),
         mock.patch.object(extension, "obstacle", extension.obstacle.__wrapped__),

@@ -45,7 +45,7 @@ def test_forced_kernels_raise_where_none_applies():
 
 
 def test_a_step_down_is_logged_once_and_the_cpu_is_not_one(caplog):
-    backends._log_once.cache_clear()
+    backends.log_once.cache_clear()
     with caplog.at_level(logging.WARNING, "fusedformer"):
         norm(leaf())
         with ff.testing.interpret():

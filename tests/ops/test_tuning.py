@@ -164,7 +164,7 @@ def test_cudnn_needs_both_the_flag_and_a_win(stand_in_for_cudnn, launched, allow
 
 def test_the_cudnn_route_is_reported_and_takes_only_plain_long_calls(stand_in_for_cudnn, launched, caplog):
     tuned.save(GPU, tuned.Tuning({}, [cudnn.shape_class(16, True)]))
-    backends._log_once.cache_clear()
+    backends.log_once.cache_clear()
     inputs = LONG.make_inputs(CPU) | {"scale": 0.5}
     with caplog.at_level(logging.WARNING, "fusedformer"):
         ff.testing.assert_accurate(ff.attention, ff.reference.attention, inputs)

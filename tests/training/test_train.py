@@ -141,7 +141,7 @@ def test_only_cpus_with_bf16_instructions_use_it(feature, fast, monkeypatch):
 
 def test_a_missing_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "sacrebleu", None)
-    with pytest.raises(ImportError, match=r"need sacrebleu: pip install 'fusedformer\[train\]'"):
+    with pytest.raises(ImportError, match=r"need sacrebleu: .* pip install '\.\[train\]'"):
         importlib.reload(sys.modules["fusedformer.training"])
 
 
