@@ -9,7 +9,7 @@ from torch import Tensor
 from fusedformer.ops.library import needs_gradient
 from fusedformer.ops.precision import autocast_dtype
 
-_FEWEST_PRODUCTS = 2**22  # oneDNN compiles a kernel for each new shape, which a small product does not repay
+_FEWEST_PRODUCTS = 2**21  # oneDNN compiles a kernel for each new shape, which a small product does not repay
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -22,7 +22,7 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
     return (
         x.is_cpu
         and not torch.compiler.is_compiling()
-        and x.numel() * weight.shape[0] >= _FEWEST_PRODUCTS
+        and (x.numel() + 2 * x.shape[-1]) * weight.shape[0] >= _FEWEST_PRODUCTS
         and x.dtype == weight.dtype == torch.float32
         and {type(x), type(weight)} <= {Tensor, torch.nn.Parameter}
         and autocast_dtype(x) is None
@@ -35,7 +35,9 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not (weight.is_contiguous() or weight.T.is_contiguous()):
         weight = weight.contiguous()
-    return torch.ops.mkldnn._linear_pointwise(x, weight, None if bias is None else bias.contiguous(), "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.default(
+        x, weight, None if bias is None else bias.contiguous(), "none", [], ""
+    )
 
 
 class _OneDnnLinear(torch.autograd.Function):

@@ -11,7 +11,7 @@ from fusedformer.transformer.layers import Layer, Stack
 from fusedformer.transformer.packing import longest
 from fusedformer.transformer.projection import product_weights
 from fusedformer.transformer.rows import Rows
-from fusedformer.transformer.scopes import AttentionCall
+from fusedformer.transformer.scopes import AttentionCall, EncodePositions
 
 Keep = Callable[[Tensor], Tensor]
 """Reduces a [sentences, ...] tensor to the sentences that go on."""
@@ -34,6 +34,7 @@ class Cache:
         # Like all state it is indexed by sentence first, though each layer's keys lie together in memory.
         self._past = like.new_empty(shape).movedim(2, 0)
         self._source: Tensor | None = None
+        self._codes: Tensor | None = None
         self._source_lengths = torch.zeros_like(lengths)
         self.tokens = lengths.new_full((sentences, beams), config.bos_id)
         self._positions = lengths.new_zeros(sentences, beams)
@@ -41,20 +42,22 @@ class Cache:
         self._make_views()
 
     def add_source(self, source: Rows, memories: Sequence[Tensor]) -> None:
-        """Project the encoder's output, once for all steps and beams."""
-        projected = []
-        for layer, memory in zip(self.decoder.layers, memories, strict=True):
+        """Project the encoder's output, once for all steps and beams. `source` was given with no unused rows."""
+        sentences, depth, _, _, kv_heads, _, head_size = self._past.shape
+        layers = self._past.new_zeros(depth, 2, sentences, kv_heads, source.max_length, head_size)
+        places = source.owners[: source.given], source.positions[: source.given]
+        for slots, layer, memory in zip(layers.permute(0, 2, 4, 1, 3, 5), self.decoder.layers, memories, strict=True):
             assert isinstance(layer, Layer)
-            kv = source.unpack(layer.cross_attention.keys_and_values(memory, self.weights))
-            projected.append(kv.unflatten(2, (2, self._options.kv_heads)).permute(2, 0, 3, 1, 4))
-        self._source, self._source_lengths = torch.stack(projected).movedim(2, 0), source.lengths
+            kv = layer.cross_attention.keys_and_values(memory, self.weights)
+            slots[places] = kv[: source.given].unflatten(1, (2, kv_heads))
+        self._source, self._source_lengths = layers.movedim(2, 0), source.lengths
         self._make_views()
 
     def add_prompt(self, prompt: Rows, calls: Sequence[AttentionCall]) -> None:
         """Store the prompts' keys and values in the first beam, and go on from each one's last token."""
-        used = prompt.used
+        places = prompt.owners[: prompt.given] * self.beams, prompt.positions[: prompt.given]
         for slots, call in zip(self._slots, calls, strict=True):
-            slots[prompt.owners[used] * self.beams, prompt.positions[used]] = torch.stack([call.k, call.v], 1)[used]
+            slots[places] = torch.stack([call.k, call.v], 1)[: prompt.given]
         self.tokens.copy_(prompt.values[prompt.offsets[1:] - 1, None])
         self._positions.copy_(prompt.lengths[:, None] - 1)
 
@@ -89,6 +92,11 @@ class Cache:
         self._positions += active[:, None]
         if parents is not None:
             self._ancestors.copy_(self._ancestors.take_along_dim(parents[:, :, None], 1))
+
+    def position_codes(self, encode: EncodePositions, dtype: torch.dtype) -> Tensor:
+        if self._codes is None:  # the first step is never a graph's
+            self._codes = encode(torch.arange(self._past.shape[5], device=self.positions.device), dtype)
+        return self._codes.index_select(0, self.positions)
 
     def attend_self(self, layer: int, heads: Inputs, dropout_p: float) -> Tensor:
         q, kv_heads = heads.q, self._options.kv_heads

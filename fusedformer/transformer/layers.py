@@ -14,9 +14,10 @@ from torch.utils.checkpoint import checkpoint
 from fusedformer.kernels.attn.call import Inputs
 from fusedformer.ops.dropout import draw_seeds, torch_dropout
 from fusedformer.ops.ffn import FeedForwardOptions, run_feed_forward
+from fusedformer.ops.linear import linear
 from fusedformer.ops.norm import NormOptions, add_norm
 from fusedformer.transformer.config import TransformerConfig
-from fusedformer.transformer.positions import Rotation, sinusoids
+from fusedformer.transformer.positions import rotate, rotations, sinusoids
 from fusedformer.transformer.projection import Projection, Weights, product_dtype, product_weights
 from fusedformer.transformer.scopes import Scope
 
@@ -30,18 +31,16 @@ class SelfAttention(nn.Module):
         self.qkv = Projection(config.d_model, (config.num_heads + 2 * config.kv_heads) * config.head_size)
         self.out = Projection(config.d_model, config.d_model)
 
-    def forward(
-        self, x: Tensor, scope: Scope, rotate: Rotation | None, weights: Weights, seed: Tensor | None
-    ) -> Tensor:
+    def forward(self, x: Tensor, scope: Scope, turns: Tensor | None, weights: Weights, seed: Tensor | None) -> Tensor:
         config = self.config
-        qkv = _split_heads(self.qkv(x, weights), config)
+        qkv = _split_heads(linear(x, *weights[self.qkv]), config)
         heads = Inputs(qkv, None, None, seed=seed)
-        if rotate is not None:
+        if turns is not None:
             qk, v = qkv.split([config.num_heads + config.kv_heads, config.kv_heads], 1)
-            q, k = rotate(qk).split([config.num_heads, config.kv_heads], 1)
+            q, k = rotate(qk, turns).split([config.num_heads, config.kv_heads], 1)
             heads = Inputs(q, k, v, seed=seed)
         attended = scope.attend_self(self.layer, heads, config.attention_dropout if self.training else 0.0)
-        return self.out(attended.flatten(1), weights)
+        return linear(attended.flatten(1), *weights[self.out])
 
 
 class CrossAttention(nn.Module):
@@ -53,14 +52,14 @@ class CrossAttention(nn.Module):
         self.out = Projection(config.d_model, config.d_model)
 
     def keys_and_values(self, memory: Tensor, weights: Weights) -> Tensor:
-        return _split_heads(self.kv(memory, weights), self.config)
+        return _split_heads(linear(memory, *weights[self.kv]), self.config)
 
     def forward(self, x: Tensor, memory: Tensor | None, scope: Scope, weights: Weights, seed: Tensor | None) -> Tensor:
         """Without `memory`, the scope holds its keys and values."""
         kv = None if memory is None else self.keys_and_values(memory, weights)
-        heads = Inputs(_split_heads(self.q(x, weights), self.config), kv, None, seed=seed)
+        heads = Inputs(_split_heads(linear(x, *weights[self.q]), self.config), kv, None, seed=seed)
         attended = scope.attend_source(self.layer, heads, self.config.attention_dropout if self.training else 0.0)
-        return self.out(attended.flatten(1), weights)
+        return linear(attended.flatten(1), *weights[self.out])
 
 
 def _split_heads(rows: Tensor, config: TransformerConfig) -> Tensor:
@@ -118,13 +117,13 @@ class Layer(nn.Module):
         residual: Tensor,
         memory: Tensor | None,
         scope: Scope,
-        rotate: Rotation | None,
+        turns: Tensor | None,
         seeds: Sequence[Tensor | None],
         weights: Weights | None,
     ) -> tuple[Tensor, Tensor]:
         if weights is None:
             weights = product_weights(self)
-        x = self.self_attention(x, scope, rotate, weights, seeds[0])
+        x = self.self_attention(x, scope, turns, weights, seeds[0])
         x, residual = self.self_attention_norm(x, residual, seeds[1])
         if self.attends_source:
             x = self.cross_attention(x, memory, scope, weights, seeds[2])
@@ -143,17 +142,20 @@ class Stack(nn.Module):
         self.input_norm = AddNorm(config) if config.norm_first else None
         self.layers = nn.ModuleList(Layer(config, index, attends_source) for index in range(depth))
 
+    def position_codes(self, positions: Tensor, dtype: torch.dtype) -> Tensor:
+        """For each position, what is added to the embedding or, if rotary, what turns queries and keys."""
+        if self.positions is not None:
+            return self.positions(positions)
+        if self.config.positions == "sinusoidal":
+            return sinusoids(positions, self.config.d_model, dtype)
+        return rotations(positions, self.config.head_size, dtype)
+
     def forward(
         self, x: Tensor, scope: Scope, memories: Sequence[Tensor] | None = None, weights: Weights | None = None
     ) -> list[Tensor]:
         """Every layer's output, for embeddings `x`. `memories` holds what each layer's cross-attention reads."""
-        config, rotate = self.config, None
-        if self.positions is not None:
-            x = x + self.positions(scope.positions)
-        elif config.positions == "sinusoidal":
-            x = x + sinusoids(scope.positions, config.d_model, x.dtype)
-        else:
-            rotate = Rotation(scope.positions, config.head_size, x.dtype)
+        config, codes = self.config, scope.position_codes(self.position_codes, x.dtype)
+        x, turns = (x, codes) if config.positions == "rotary" else (x + codes, None)
 
         seeds = self._dropout_seeds(x.device)
         if self.input_norm is not None:
@@ -164,7 +166,7 @@ class Stack(nn.Module):
         outputs = []
         for index, layer in enumerate(self.layers):
             own_seeds = seeds[index * _DROPOUTS_PER_LAYER : (index + 1) * _DROPOUTS_PER_LAYER]
-            arguments = x, residual, None if memories is None else memories[index], scope, rotate, own_seeds, weights
+            arguments = x, residual, None if memories is None else memories[index], scope, turns, own_seeds, weights
             if config.checkpoint_activations and torch.is_grad_enabled():
                 x, residual = checkpoint(layer, *arguments, use_reentrant=False)
             else:

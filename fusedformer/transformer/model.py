@@ -125,7 +125,10 @@ class DecoderOnlyTransformer(Model):
         search = SearchOptions(**options)
 
         def make_cache(rows: Rows, limits: Tensor) -> Cache:
-            cache, recording = Cache(self.decoder, limits + rows.lengths, search.num_beams), Recording([], [])
+            cache, recording = (
+                Cache(self.decoder, rows.lengths + (limits - 1).clamp(min=0), search.num_beams),
+                Recording([], []),
+            )
             self._decode(rows, recording)
             cache.add_prompt(rows, recording.self_attention)
             return cache

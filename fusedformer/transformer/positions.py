@@ -19,14 +19,14 @@ def sinusoids(positions: Tensor, width: int, dtype: torch.dtype) -> Tensor:
     return torch.stack([angles.sin(), angles.cos()], 2).flatten(1)[:, :width].to(dtype)
 
 
-class Rotation:
-    """Turns feature i and i + D / 2 of each head, as a pair, by an angle that grows with the position."""
+def rotations(positions: Tensor, head_size: int, dtype: torch.dtype) -> Tensor:
+    """[T, 2, D]: the factors of a head's features, and of their partners."""
+    angles = _angles(positions, head_size, dtype)
+    cos, sin = angles.cos(), angles.sin()
+    return torch.cat([cos, cos, -sin, sin], 1).unflatten(1, (2, head_size))
 
-    def __init__(self, positions: Tensor, head_size: int, dtype: torch.dtype) -> None:
-        angles = _angles(positions, head_size, dtype)[:, None]
-        cos, sin = angles.cos(), angles.sin()
-        self._cos, self._sin = torch.cat([cos, cos], 2), torch.cat([-sin, sin], 2)
 
-    def __call__(self, heads: Tensor) -> Tensor:
-        """For [T, H, D] queries or keys."""
-        return torch.addcmul(heads * self._cos, heads.roll(heads.shape[2] // 2, 2), self._sin).to(heads.dtype)
+def rotate(heads: Tensor, turns: Tensor) -> Tensor:
+    """Turn feature i and i + D / 2 of [T, H, D] queries or keys, as a pair, by their `rotations`."""
+    cos, sin = turns.chunk(2, 1)
+    return torch.addcmul(heads * cos, heads.roll(heads.shape[2] // 2, 2), sin).to(heads.dtype)

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusedformer.ops.linear import linear
 from fusedformer.ops.precision import autocast_dtype
 
 Weights = dict[nn.Module, tuple[Tensor, Tensor]]
@@ -13,7 +12,7 @@ Weights = dict[nn.Module, tuple[Tensor, Tensor]]
 
 
 class Projection(nn.Module):
-    """Holds what `nn.Linear` holds, but computes with the copies that `product_weights` made."""
+    """Holds what `nn.Linear` holds, and is never called: layers use the copies that `product_weights` makes."""
 
     def __init__(self, in_features: int, out_features: int) -> None:
         super().__init__()
@@ -24,9 +23,6 @@ class Projection(nn.Module):
     def reset_parameters(self) -> None:
         nn.init.xavier_uniform_(self.weight)
         nn.init.zeros_(self.bias)
-
-    def forward(self, x: Tensor, weights: Weights) -> Tensor:
-        return linear(x, *weights[self])
 
     def extra_repr(self) -> str:
         return f"{self.weight.shape[1]} -> {self.weight.shape[0]}"

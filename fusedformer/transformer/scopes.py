@@ -1,5 +1,6 @@
 """What a layer's rows may attend to. The layers are the same in training and generation; their scope differs."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import torch
@@ -12,12 +13,13 @@ from fusedformer.ops.precision import at_least_fp32, without_autocast
 from fusedformer.transformer.config import TransformerConfig
 from fusedformer.transformer.rows import Rows
 
+EncodePositions = Callable[[Tensor, torch.dtype], Tensor]
+
 
 class Scope(Protocol):
     """Heads are [T, H, D], stacked as `Inputs` allows."""
 
-    @property
-    def positions(self) -> Tensor: ...
+    def position_codes(self, encode: EncodePositions, dtype: torch.dtype) -> Tensor: ...
 
     def attend_self(self, layer: int, heads: Inputs, dropout_p: float) -> Tensor: ...
 
@@ -66,8 +68,10 @@ class PackedScope:
         causal: bool = False,
         recording: Recording | None = None,
     ) -> None:
-        self.positions = rows.positions
         self._config, self._rows, self._source, self._causal, self._recording = config, rows, source, causal, recording
+
+    def position_codes(self, encode: EncodePositions, dtype: torch.dtype) -> Tensor:
+        return encode(self._rows.positions, dtype)
 
     def attend_self(self, layer: int, heads: Inputs, dropout_p: float) -> Tensor:
         calls = None if self._recording is None else self._recording.self_attention
