@@ -113,5 +113,5 @@ class Cache:
         """A sentence's beams are the queries of one call, so its keys are read once."""
         q = heads.q.view(-1, self.beams, *heads.q.shape[1:]).transpose(1, 2)
         k, v = self._source_heads[layer]
-        out = attend_cache(q, k, v, self._visible_source, None, self._options, unused_are_finite=True)
+        out = attend_cache(q, k, v, self._visible_source, None, self._options)
         return out.transpose(1, 2).flatten(0, 1)

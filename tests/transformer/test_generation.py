@@ -181,7 +181,7 @@ def test_the_encoders_keys_are_projected_once_and_the_cache_is_never_reordered()
     kv_bias = model.decoder.layers[0].cross_attention.kv.bias
     with kernels_running(), OpCalls() as calls:
         model.generate(padded(sentences([3, 2])), max_new_tokens=2, min_new_tokens=2, num_beams=3)
-    assert [len(args[1]) for _, args in calls.calls if any(arg is kv_bias for arg in args[:1])] == [5]
+    assert sum(any(arg is kv_bias for arg in args) for _, args in calls.calls) == 1
     keys = {args[1].data_ptr() for op, args in calls.ours() if "decode" in str(op)}
     assert len(keys) == 2 * 2
 

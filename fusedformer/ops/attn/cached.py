@@ -36,10 +36,16 @@ def _follow_ancestors(k: Tensor, v: Tensor, ancestors: Tensor) -> tuple[Tensor, 
 
 
 def _torch_decode(
-    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, ancestors: Tensor | None, options: Options, finite: bool
+    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, ancestors: Tensor | None, options: Options
 ) -> Tensor:
-    shortest, longest = 0, k.shape[2]
-    if q.is_cpu and lengths.numel() and can_read_values(q):
+    shape, shortest, longest = q.shape, 0, k.shape[2]
+    if shape[2] == 1 and options.left is None and shape[1] != k.shape[1]:
+        # A lone query sees every used slot, so a group of heads can be the queries of one, and read its keys once.
+        rows = q.reshape(shape[0], k.shape[1], shape[1] // k.shape[1], shape[3])
+        out = _torch_decode(rows, k, v, lengths, ancestors, options._replace(right=None))
+        return out.reshape(*shape[:3], v.shape[3])
+    can_look = q.is_cpu and can_read_values(q)
+    if can_look and shape[0]:
         shortest, longest = min(on_host := lengths.tolist()), max(on_host)
     used = None if shortest == longest else torch.arange(longest, device=q.device) < lengths.unsqueeze(1)
     if ancestors is not None:
@@ -47,26 +53,24 @@ def _torch_decode(
     elif longest < k.shape[2]:
         k, v = k.narrow(2, 0, longest), v.narrow(2, 0, longest)
     if used is None:
-        return masked_attention(q, k, v, None, None, longest - q.shape[2], options, return_lse=False)[0]
-    if not finite:
-        k, v = (torch.where(used[:, None, :, None], cache, 0) for cache in (k, v))
-    gap = lengths.view(-1, 1, 1, 1) - q.shape[2] if options.bottom_right else 0
-    return masked_attention(q, k, v, used[:, None, None, :], None, gap, options, return_lse=False)[0]
+        return masked_attention(q, k, v, None, None, longest - shape[2], options, return_lse=False)[0]
+
+    visible, gap = used[:, None, None], lengths.view(-1, 1, 1, 1) - shape[2] if options.bottom_right else 0
+    if can_look:  # unused slots can only turn the result into NaN, so copy the cache without them only if they did
+        out = masked_attention(q, k, v, visible, None, gap, options, return_lse=False)[0]
+        if not out.sum().isnan():
+            return out
+    k, v = (torch.where(visible.mT, cache, 0) for cache in (k, v))
+    return masked_attention(q, k, v, visible, None, gap, options, return_lse=False)[0]
 
 
 def attend_cache(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    lengths: Tensor,
-    ancestors: Tensor | None,
-    options: Options,
-    unused_are_finite: bool = False,
+    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, ancestors: Tensor | None, options: Options
 ) -> Tensor:
     """`decode_attention` for checked input."""
     if runs_kernels(_OP, q, v):
         return decode_op(q, k, v, lengths, ancestors, *options)
-    return _torch_decode(q, k, v, lengths, ancestors, options, unused_are_finite)
+    return _torch_decode(q, k, v, lengths, ancestors, options)
 
 
 def decode_attention(

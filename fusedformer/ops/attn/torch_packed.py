@@ -11,7 +11,7 @@ from fusedformer.kernels.runtime import ceil_div
 from fusedformer.ops.attn.torch_padded import masked_attention
 from fusedformer.ops.host import can_read_values
 
-_FIRST_BUCKET = 32  # lengths up to this share a bucket; beyond it, those within a factor of 2 do
+_ONE_BUCKET = 32  # a batch with no longer sequence is not worth parting
 _KEY_MULTIPLE = 16  # a softmax over whole vectors is several times quicker
 
 
@@ -23,10 +23,10 @@ class _Bucket(NamedTuple):
 
 def _buckets(query_lengths: Tensor, key_lengths: Tensor, options: Options) -> list[_Bucket]:
     everything = torch.arange(len(query_lengths), device=query_lengths.device)
-    if not can_read_values(query_lengths) or max(options.max_seqlen_q, options.max_seqlen_k) <= _FIRST_BUCKET:
+    if not can_read_values(query_lengths) or max(options.max_seqlen_q, options.max_seqlen_k) <= _ONE_BUCKET:
         return [_Bucket(everything, options.max_seqlen_q, options.max_seqlen_k)]
     lengths = torch.stack([query_lengths, key_lengths], 1)
-    classes = lengths.clamp(min=_FIRST_BUCKET).log2().ceil()
+    classes = (2 * (lengths / _KEY_MULTIPLE).ceil().clamp(min=1).log2()).round()  # up to 16, 32, 48, 64, 96, 144, ...
     labels = classes[:, 0] * 64 + classes[:, 1]
     members = [everything[labels == label] for label in labels.unique()] or [everything]
     return [_Bucket(chosen, *(lengths[chosen].amax(0).tolist() if len(chosen) else (0, 0))) for chosen in members]

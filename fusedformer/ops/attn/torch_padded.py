@@ -35,13 +35,13 @@ def softmax_weights(
     q: Tensor, k: Tensor, visible: Tensor | None, bias: Tensor | None, options: Options, return_lse: bool = False
 ) -> tuple[Tensor, Any]:
     """The [B, H, Lq, Lk] weights, and their log-sum-exp if asked for."""
-    scores = _grouped_product(q, k.mT) * options.scale
+    scores = _grouped_product(q * options.scale, k.mT)
     if options.softcap is not None:
         scores = torch.tanh(scores / options.softcap) * options.softcap
+    if visible is not None:  # as a term it is usually smaller than the scores, and costs nothing in backward
+        bias = torch.where(visible, scores.new_zeros(()) if bias is None else bias, -math.inf)
     if bias is not None:
         scores = scores + bias
-    if visible is not None:
-        scores = torch.where(visible, scores, -math.inf)
     lse = None
     if return_lse:
         blind = (scores == -math.inf).all(-1)
