@@ -1,4 +1,5 @@
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -31,6 +32,12 @@ def test_links_and_paths_lead_somewhere(page):
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
     for path in re.findall(r"`((?:tests|fusedformer|csrc)/[\w./]*)`", text):
         assert (ROOT / path).exists()
+
+
+@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+def test_an_example_shows_what_it_claims(example, capsys):
+    runpy.run_path(str(example), run_name="__main__")
+    assert capsys.readouterr().out.endswith(": True\n")
 
 
 def test_ci_runs_the_readmes_test_command():

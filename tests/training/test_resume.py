@@ -205,3 +205,12 @@ def test_the_layout_of_format_1(unbroken):
     weights = ff.Transformer.from_pretrained(unbroken / "last").state_dict()
     groups = "model", "average", "exp_avg", "exp_avg_sq"
     assert names == {"vocabulary"} | {f"{group}/{name}" for group in groups for name in weights}
+
+
+def test_a_run_stored_in_format_1_translates_and_resumes(tmp_path, out):
+    shutil.copytree(Path(__file__).parent / "fixtures" / "format_1", out)
+    assert ff.Translator.from_pretrained(out).translate(["old red door"]) == ["alt rot Tür"]
+    toy.train(toy.write_pair(tmp_path / "train", toy.sentences(200)), out, "--resume", max_steps=902)
+    steps, losses = zip(*toy.history(out), strict=True)
+    assert steps == (901, 902)
+    assert max(losses) < 1.2  # a new model starts above 4
