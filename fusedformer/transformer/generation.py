@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fusedformer.ops.linear import linear
 from fusedformer.transformer import graphs
-from fusedformer.transformer.cache import Cache
+from fusedformer.transformer.cache import Cache, Keep
 from fusedformer.transformer.packing import longest
 from fusedformer.transformer.projection import product_dtype
 from fusedformer.transformer.rows import Rows
@@ -87,7 +87,7 @@ def _search(embedding: nn.Embedding, cache: Cache, limits: Tensor, options: Sear
     return output
 
 
-def _keeping(active: Tensor, alive: int) -> functools.partial[Tensor]:
+def _keeping(active: Tensor, alive: int) -> Keep:
     """Ended sentences near the front are overwritten by live ones from the back, so that little is copied."""
     holes, movers = (~active[:alive]).nonzero()[:, 0], active[alive:].nonzero()[:, 0] + alive
     return functools.partial(_move_and_cut, holes=holes, movers=movers, alive=alive)
