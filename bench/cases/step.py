@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fusedformer as ff
 from bench import sentences
@@ -91,6 +92,10 @@ def _torch(work: Work, compiled: bool = False) -> Step:
     return _eager_steps(work, torch.compile(model, dynamic=True) if compiled else model, optimizer, clip=True)
 
 
+def _torch_with_math_attention(work: Work, compiled: bool = False) -> Step:
+    return sdpa_kernel(SDPBackend.MATH)(_torch(work, compiled))
+
+
 def _case(setting: Setting, tokens: int, dtype: torch.dtype, inner_dropout: float) -> Case:
     config = setting.pick(gpu=sentences.BASE, cpu=sentences.SMALL, quick=sentences.TINY)
     config = dataclasses.replace(config, attention_dropout=inner_dropout, activation_dropout=inner_dropout)
@@ -100,15 +105,19 @@ def _case(setting: Setting, tokens: int, dtype: torch.dtype, inner_dropout: floa
         autocast = None if dtype == torch.float32 else dtype
         return contender(Work(config, setting.device, autocast, _bucketed(tokens, lengths, config.vocab_size)))
 
-    contenders: dict[str, Callable[[Work], Step]] = {
+    contenders: dict[str, Callable[..., Step]] = {
         OURS: _ours_padded,
         "nn.Transformer, bucketed": _torch,
         "nn.Transformer, shuffled": lambda work: _torch(work.shuffled()),
     }
     if setting.on_gpu:
         contenders[f"{OURS}, graphed"] = _ours_graphed
-    if not setting.quick:
-        contenders["nn.Transformer, bucketed, compiled"] = partial(_torch, compiled=True)
+    eager = "nn.Transformer, bucketed"
+    if not (setting.on_gpu or inner_dropout):  # with no dropout torch picks a CPU kernel that is slow on short lengths
+        eager += ", SDPA math"
+        contenders[eager] = _torch_with_math_attention
+    if not setting.quick:  # only one: a second would reuse the first one's graph, whatever backend is pinned
+        contenders[f"{eager}, compiled"] = partial(contenders[eager], compiled=True)
     dropouts = "all dropouts" if inner_dropout else "residual dropout"
     return Case(
         f"step/{_STEPS}x{tokens} tokens/{str(dtype).removeprefix('torch.')}/{dropouts}",
