@@ -5,7 +5,6 @@ import time
 from pathlib import Path
 from typing import Annotated
 
-import torch
 import typer
 from rich.console import Console
 
@@ -16,7 +15,7 @@ from bench.ceilings import measure_ceilings
 from bench.counts import count_everything
 from bench.measure import measure
 from bench.plots import plot_ratios
-from fusedformer.cli.machine import describe_machine
+from fusedformer.cli.machine import default_device, describe_machine
 
 app = typer.Typer(add_completion=False, help="With no command, `run`.")
 console = Console(markup=False, highlight=False)
@@ -33,7 +32,7 @@ def run(
 ) -> None:
     """Time fusedformer beside its peers, on the GPU if there is one. Other commands: counts, docs."""
     started = time.monotonic()
-    setting = Setting(torch.device("cuda" if torch.cuda.is_available() else "cpu"), quick)
+    setting = Setting(default_device(), quick)
     every_case = list(all_cases(setting))
     for name in names or ():
         if not any(name in case.name for case in every_case):

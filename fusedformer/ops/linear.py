@@ -22,6 +22,7 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
     return (
         x.is_cpu
         and not torch.compiler.is_compiling()
+        # Reading the weights costs about what two more rows would.
         and (x.numel() + 2 * x.shape[-1]) * weight.shape[0] >= _FEWEST_PRODUCTS
         and x.dtype == weight.dtype == torch.float32
         and {type(x), type(weight)} <= {Tensor, torch.nn.Parameter}

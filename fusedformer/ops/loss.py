@@ -9,11 +9,11 @@ from torch.autograd.function import once_differentiable
 
 from fusedformer.kernels import runtime
 from fusedformer.ops import loss_chunks
-from fusedformer.ops.checks import FLOAT_DTYPES, check_choice, check_probability, check_rows, check_tensor
+from fusedformer.ops.checks import FLOAT_DTYPES, INDEX_DTYPES, check_choice, check_probability, check_rows, check_tensor
 from fusedformer.ops.extension_backend import use_extension
 from fusedformer.ops.library import define_op, needs_gradient
 from fusedformer.ops.loss_rows import LossOptions, check_labels, fill_rows
-from fusedformer.ops.precision import at_least_fp32, autocast_dtype, without_autocast
+from fusedformer.ops.precision import at_least_fp32, autocast_dtype, product_dtype, without_autocast
 
 _OPTIONS_SCHEMA = "int ignore_index, float label_smoothing, bool kernels"
 
@@ -117,10 +117,6 @@ class LinearCrossEntropyRows(torch.autograd.Function):
         return *_linear_loss_op(*ctx.saved_tensors, upstream.contiguous(), *ctx.settings)[1:], *[None] * 5
 
 
-def _product_dtype(tensor: Tensor) -> torch.dtype:
-    return tensor.dtype if tensor.dtype == torch.float64 else autocast_dtype(tensor) or tensor.dtype
-
-
 def _as_rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.dim() == 2 else tensor.reshape(-1, tensor.shape[-1])
 
@@ -138,7 +134,7 @@ def _check_shared(
     out_dtype: torch.dtype | None,
 ) -> tuple[Tensor, Tensor | None, LossOptions]:
     """Check what both losses take. Returns the labels and class weights as the ops want them, and the options."""
-    check_tensor(op, "target", target, dtypes=(torch.int64, torch.int32), shape=target_shape, device=input.device)
+    check_tensor(op, "target", target, dtypes=INDEX_DTYPES, shape=target_shape, device=input.device)
     if weight is not None:
         check_tensor(op, "weight", weight, shape=(classes,), device=input.device)
         if needs_gradient(weight):
@@ -221,7 +217,7 @@ def linear_cross_entropy(
     """
     op = "linear_cross_entropy"
     check_rows(op, "input", input)
-    width, dtype = input.shape[-1], _product_dtype(input)
+    width, dtype = input.shape[-1], product_dtype(input)
     dtypes = (input.dtype,) if dtype == torch.float64 or autocast_dtype(input) is None else FLOAT_DTYPES[:3]
     check_tensor(op, "linear_weight", linear_weight, dtypes=dtypes, shape=("classes", width), device=input.device)
     classes = linear_weight.shape[0]

@@ -15,6 +15,11 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     return None
 
 
+def product_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype in which a matrix product on `tensor` runs."""
+    return tensor.dtype if tensor.dtype == torch.float64 else autocast_dtype(tensor) or tensor.dtype
+
+
 def autocast_inputs(*inputs: Any) -> tuple[Any, ...]:
     """Cast as autocast does for a matrix product. What is not a float tensor is left to the input checks."""
     dtype = autocast_dtype(inputs[0]) if isinstance(inputs[0], Tensor) else None

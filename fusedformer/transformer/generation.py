@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from fusedformer.ops.linear import linear
+from fusedformer.ops.precision import product_dtype
 from fusedformer.transformer import graphs
 from fusedformer.transformer.cache import Cache, Keep
 from fusedformer.transformer.packing import longest
-from fusedformer.transformer.projection import product_dtype
 from fusedformer.transformer.rows import Rows
 from fusedformer.transformer.search import BeamSearch, Greedy, Sampling, Search
 from fusedformer.transformer.search_options import SearchOptions

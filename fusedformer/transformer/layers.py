@@ -16,9 +16,10 @@ from fusedformer.ops.dropout import draw_seeds, torch_dropout
 from fusedformer.ops.ffn import FeedForwardOptions, run_feed_forward
 from fusedformer.ops.linear import linear
 from fusedformer.ops.norm import NormOptions, add_norm
+from fusedformer.ops.precision import product_dtype
 from fusedformer.transformer.config import TransformerConfig
 from fusedformer.transformer.positions import rotate, rotations, sinusoids
-from fusedformer.transformer.projection import Projection, Weights, product_dtype, product_weights
+from fusedformer.transformer.projection import Projection, Weights, product_weights
 from fusedformer.transformer.scopes import Scope
 
 _DROPOUTS_PER_LAYER = 6

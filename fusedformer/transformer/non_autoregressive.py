@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedformer.ops.checks import check_choice, check_tensor, check_values
+from fusedformer.ops.checks import INDEX_DTYPES, check_choice, check_tensor, check_values
 from fusedformer.ops.loss import cross_entropy
 from fusedformer.transformer.base import ModelWithEncoder
 from fusedformer.transformer.config import TransformerConfig
 from fusedformer.transformer.generation import check_finite
-from fusedformer.transformer.packing import ID_DTYPES, Packed, longest, offsets_of
+from fusedformer.transformer.packing import Packed, longest, offsets_of
 from fusedformer.transformer.positions import sinusoids
 from fusedformer.transformer.rows import Input, Rows, check_same_batch
 from fusedformer.transformer.scopes import PackedScope
@@ -101,7 +101,9 @@ class NonAutoregressiveTransformer(ModelWithEncoder):
     def _blanks(self, lengths: Tensor, source: Rows) -> Rows:
         """Rows for outputs of these lengths."""
         device = source.offsets.device
-        check_tensor(self._name, "output_lengths", lengths, dtypes=ID_DTYPES, shape=source.lengths.shape, device=device)
+        check_tensor(
+            self._name, "output_lengths", lengths, dtypes=INDEX_DTYPES, shape=source.lengths.shape, device=device
+        )
         check_values(self._name, lengths >= 0, "output_lengths must not be negative")
         self._check_length("the output", longest(lengths))
         return Rows(Packed(lengths.new_zeros(int(lengths.sum())), offsets_of(lengths), longest(lengths)))

@@ -7,9 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedformer.ops.checks import check_tensor
-
-ID_DTYPES = (torch.int64, torch.int32)
+from fusedformer.ops.checks import INDEX_DTYPES, check_tensor
 
 
 class Capacity(NamedTuple):
@@ -48,7 +46,7 @@ class Packed(NamedTuple):
     @classmethod
     def from_padded(cls, ids: Tensor, pad_id: int) -> "Packed":
         """Of [B, L] ids, without `pad_id` wherever it stands."""
-        check_tensor("Packed.from_padded", "ids", ids, dtypes=ID_DTYPES, shape=("B", "L"))
+        check_tensor("Packed.from_padded", "ids", ids, dtypes=INDEX_DTYPES, shape=("B", "L"))
         real = ids != pad_id
         return cls.from_lengths(ids[real], real.sum(1))
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusedformer.ops.precision import autocast_dtype
+from fusedformer.ops.precision import product_dtype
 
 Weights = dict[nn.Module, tuple[Tensor, Tensor]]
 """Each projection's weight and bias, in the dtype of the products."""
@@ -26,10 +26,6 @@ class Projection(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.weight.shape[1]} -> {self.weight.shape[0]}"
-
-
-def product_dtype(tensor: Tensor) -> torch.dtype:
-    return tensor.dtype if tensor.dtype == torch.float64 else autocast_dtype(tensor) or tensor.dtype
 
 
 def product_weights(module: nn.Module) -> Weights:

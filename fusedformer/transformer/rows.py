@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedformer.ops.checks import FLOAT_DTYPES, check_offsets, check_tensor, check_values
+from fusedformer.ops.checks import FLOAT_DTYPES, INDEX_DTYPES, check_offsets, check_tensor, check_values
 from fusedformer.ops.host import can_read_values
-from fusedformer.transformer.packing import ID_DTYPES, Packed, longest, offsets_of, pad_rows
+from fusedformer.transformer.packing import Packed, longest, offsets_of, pad_rows
 
 Input = Tensor | Packed
 # On the CPU every new shape compiles a kernel for each matrix product, at more cost than a few unused rows.
@@ -74,9 +74,9 @@ def pack_rows(padded: Tensor, real: Tensor) -> Rows:
 def read_ids(op: str, name: str, ids: Input, table: Tensor, pad_id: int) -> Rows:
     """Ids that index the embedding `table`. On a GPU, the lookup itself asserts their range."""
     if isinstance(ids, Packed):
-        rows = _checked_rows(op, name, ids, ID_DTYPES, ("T",), table.device)
+        rows = _checked_rows(op, name, ids, INDEX_DTYPES, ("T",), table.device)
     else:
-        check_tensor(op, name, ids, dtypes=ID_DTYPES, shape=("B", "L"), device=table.device)
+        check_tensor(op, name, ids, dtypes=INDEX_DTYPES, shape=("B", "L"), device=table.device)
         rows = pack_rows(ids, ids != pad_id)
     _check_ids(op, name, rows.values, table.shape[0])
     return rows
@@ -91,7 +91,7 @@ def read_frames(op: str, frames: Input, lengths: Tensor | None, projection: Tens
     batch_size, length, _ = frames.shape
     if lengths is None:
         lengths = torch.full((batch_size,), length, device=device)
-    check_tensor(op, "source_lengths", lengths, dtypes=ID_DTYPES, shape=(batch_size,))
+    check_tensor(op, "source_lengths", lengths, dtypes=INDEX_DTYPES, shape=(batch_size,))
     check_values(op, (lengths >= 0) & (lengths <= length), "source_lengths must lie between 0 and source's length")
     return pack_rows(frames, torch.arange(length, device=device) < lengths.to(device)[:, None])
 
@@ -101,16 +101,18 @@ def read_labels(op: str, labels: Input, inputs: Rows, vocab_size: int, pad_id: i
     device = inputs.values.device
     if inputs.padding is not None:
         real = inputs.padding.real
-        check_tensor(op, "labels", labels, dtypes=ID_DTYPES, shape=real.shape, device=device)
+        check_tensor(op, "labels", labels, dtypes=INDEX_DTYPES, shape=real.shape, device=device)
         assert isinstance(labels, Tensor)
         check_values(op, real | (labels == pad_id), "labels has a token at a position where the input is padding")
         labels = inputs.padding.pack(labels)
     elif isinstance(labels, Packed):
-        check_tensor(op, "labels.offsets", labels.offsets, dtypes=ID_DTYPES, shape=inputs.offsets.shape, device=device)
+        check_tensor(
+            op, "labels.offsets", labels.offsets, dtypes=INDEX_DTYPES, shape=inputs.offsets.shape, device=device
+        )
         if labels.offsets is not inputs.offsets:
             check_values(op, labels.offsets == inputs.offsets, "labels must have the same lengths as the input")
         labels = labels.values
-    check_tensor(op, "labels", labels, dtypes=ID_DTYPES, shape=(inputs.given,), device=device)
+    check_tensor(op, "labels", labels, dtypes=INDEX_DTYPES, shape=(inputs.given,), device=device)
     labels = inputs.blank_unused(pad_rows(labels, inputs.values.shape[0]), pad_id)
     _check_ids(op, "labels", labels, vocab_size)
     return labels

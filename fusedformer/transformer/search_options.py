@@ -6,9 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fusedformer.ops.checks import check_integer, check_tensor
+from fusedformer.ops.checks import INDEX_DTYPES, check_integer, check_tensor
 from fusedformer.transformer.config import TransformerConfig
-from fusedformer.transformer.packing import ID_DTYPES
 
 _OP = "generate"
 
@@ -53,7 +52,7 @@ class SearchOptions:
         else:
             limits = torch.as_tensor(self.max_new_tokens, device=lengths.device)
         limits = limits.expand(lengths.shape) if limits.dim() == 0 else limits
-        check_tensor(_OP, "max_new_tokens", limits, dtypes=ID_DTYPES, shape=lengths.shape)
+        check_tensor(_OP, "max_new_tokens", limits, dtypes=INDEX_DTYPES, shape=lengths.shape)
         if (limits < self.min_new_tokens).any():
             raise ValueError(f"{_OP}: max_new_tokens must be at least min_new_tokens, {self.min_new_tokens}")
         if room is not None and (limits > room).any():

@@ -10,13 +10,12 @@ from fusedformer.kernels.attn.call import Options
 from fusedformer.ops.attn.arguments import Window, check_operands, resolve_options
 from fusedformer.ops.attn.function import OPTIONS_SCHEMA, empty_like_heads, runs_kernels
 from fusedformer.ops.attn.torch_padded import masked_attention
-from fusedformer.ops.checks import check_tensor, check_values
+from fusedformer.ops.checks import INDEX_DTYPES, check_tensor, check_values
 from fusedformer.ops.host import can_read_values
 from fusedformer.ops.library import kernel_op, needs_gradient
 from fusedformer.ops.precision import autocast_inputs
 
 _OP = "decode_attention"
-_INDEX_DTYPES = (torch.int32, torch.int64)
 
 
 @kernel_op(
@@ -99,9 +98,9 @@ def decode_attention(
     q, k, v = autocast_inputs(q, k, v)
     check_tensor(_OP, "q", q, shape=("B", "H", "Lq", "D"))
     check_operands(_OP, q, k, v, (q.shape[0] if ancestors is None else "rows", "Hkv", "capacity", q.shape[3]))
-    check_tensor(_OP, "lengths", lengths, dtypes=_INDEX_DTYPES, shape=q.shape[:1], device=q.device)
+    check_tensor(_OP, "lengths", lengths, dtypes=INDEX_DTYPES, shape=q.shape[:1], device=q.device)
     if ancestors is not None:
-        check_tensor(_OP, "ancestors", ancestors, dtypes=_INDEX_DTYPES, shape=(q.shape[0], k.shape[2]), device=q.device)
+        check_tensor(_OP, "ancestors", ancestors, dtypes=INDEX_DTYPES, shape=(q.shape[0], k.shape[2]), device=q.device)
     if needs_gradient(q, k, v):
         raise RuntimeError(f"{_OP}: q, k or v requires a gradient, which it has none of; call it under torch.no_grad()")
     if window is not None and not causal:
