@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from bench.case import Case, Setting
 from bench.timing import time_interleaved
-from fusedformer.ops.linear import linear
+from fusedformer.ops.torch_path.linear import linear
 
 
 def measure_ceilings(setting: Setting) -> dict[str, Any]:

@@ -8,10 +8,9 @@ from torch import Tensor
 from torch.optim.adamw import adamw as torch_adamw
 from torch.optim.optimizer import ParamsT
 
-from fusedformer.kernels import adamw as kernel
-from fusedformer.kernels.adamw import Group, Slot
-from fusedformer.ops.backends import KERNEL_DTYPES
-from fusedformer.ops.extension_backend import use_extension
+from fusedformer.kernels.cuda import adamw as kernel
+from fusedformer.kernels.cuda.adamw import Group, Slot
+from fusedformer.ops.backends import KERNEL_DTYPES, use_extension
 
 __all__ = ["AdamW"]
 

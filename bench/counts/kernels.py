@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import fusedformer as ff
-from fusedformer.kernels import extension
+from fusedformer.kernels.cuda import extension
 
 _BYTES = 2  # bf16
 _randn = partial(torch.randn, dtype=torch.bfloat16, requires_grad=True)

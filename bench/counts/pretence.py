@@ -10,7 +10,8 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fusedformer.kernels import extension, runtime
+from fusedformer.kernels import runtime
+from fusedformer.kernels.cuda import extension
 from fusedformer.ops import backends
 from fusedformer.testing import GPUS
 

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from fusedformer.cli.machine import default_device, describe_machine
-from fusedformer.kernels import extension
+from fusedformer.kernels.cuda import extension
 from fusedformer.ops.backends import KERNEL_DTYPES
 
 

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from fusedformer.kernels import runtime
+from fusedformer.kernels.cuda import extension
 from fusedformer.ops.library import run_at_trace_time
 
 Backend = Literal["kernels", "torch"]
@@ -95,6 +96,25 @@ def use_kernels(op: str, tensor: Tensor, obstacle: str | None = None) -> bool:
         raise RuntimeError(f"{op}: the kernels backend is forced, but {obstacle}")
     log_step_down(op, obstacle)
     return False
+
+
+def use_extension(op: str, tensor: Tensor, obstacle: str | None = None) -> bool:
+    """As `use_kernels`. Triton's interpreter cannot run CUDA C++, so inside it these ops take the torch path."""
+    if tensor.is_cpu and runtime.simulated_gpu is not None and extension.emulator is None:
+        return False
+    if obstacle is None and tensor.is_cuda and _forced != "torch":
+        obstacle = _extension_obstacle(tensor.device.index)
+    return use_kernels(op, tensor, obstacle)
+
+
+def can_read_values(tensor: Tensor) -> bool:
+    """False while `torch.compile` or a CUDA graph records: shapes and branches cannot depend on the data then."""
+    return not (torch.compiler.is_compiling() or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()))
+
+
+@run_at_trace_time
+def _extension_obstacle(index: int) -> str | None:
+    return extension.obstacle(index)
 
 
 def _wants_kernels(tensor: Tensor, forced: Backend | None, simulated: bool) -> bool:

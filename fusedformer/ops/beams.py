@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedformer.kernels import beams as kernel
 from fusedformer.kernels import runtime
+from fusedformer.kernels.cuda import beams as kernel
+from fusedformer.ops.backends import use_extension
 from fusedformer.ops.checks import check_tensor
-from fusedformer.ops.extension_backend import use_extension
 from fusedformer.ops.library import define_op
 
 _FEW = 50_000  # scores

@@ -14,8 +14,8 @@ from fusedformer.ops.backends import use_kernels
 from fusedformer.ops.checks import check_choice, check_probability, check_rows, check_tensor
 from fusedformer.ops.dropout import seed_for, torch_dropout
 from fusedformer.ops.library import distinct, kernel_op, needs_gradient
-from fusedformer.ops.linear import linear as torch_linear
 from fusedformer.ops.precision import autocast_inputs, without_autocast
+from fusedformer.ops.torch_path.linear import linear as torch_linear
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from fusedformer.ops.checks import check_choice, check_integer
-from fusedformer.ops.linear import linear
 from fusedformer.ops.loss import linear_cross_entropy
 from fusedformer.ops.precision import at_least_fp32, autocast_inputs
+from fusedformer.ops.torch_path.linear import linear
 from fusedformer.transformer import saving
 from fusedformer.transformer.config import TransformerConfig
 from fusedformer.transformer.layers import Stack

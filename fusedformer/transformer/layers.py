@@ -14,9 +14,9 @@ from torch.utils.checkpoint import checkpoint
 from fusedformer.kernels.attn.call import Inputs
 from fusedformer.ops.dropout import draw_seeds, torch_dropout
 from fusedformer.ops.ffn import FeedForwardOptions, run_feed_forward
-from fusedformer.ops.linear import linear
 from fusedformer.ops.norm import NormOptions, add_norm
 from fusedformer.ops.precision import product_dtype
+from fusedformer.ops.torch_path.linear import linear
 from fusedformer.transformer.config import TransformerConfig
 from fusedformer.transformer.positions import rotate, rotations, sinusoids
 from fusedformer.transformer.projection import Projection, Weights, product_weights

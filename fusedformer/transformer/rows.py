@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusedformer.ops.backends import can_read_values
 from fusedformer.ops.checks import FLOAT_DTYPES, INDEX_DTYPES, check_offsets, check_tensor, check_values
-from fusedformer.ops.host import can_read_values
 from fusedformer.transformer.packing import Packed, longest, offsets_of, pad_rows
 
 Input = Tensor | Packed

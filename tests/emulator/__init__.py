@@ -15,7 +15,8 @@ from unittest import mock
 import torch
 
 import fusedformer as ff
-from fusedformer.kernels import extension, runtime
+from fusedformer.kernels import runtime
+from fusedformer.kernels.cuda import extension
 from fusedformer.ops.backends import simulating
 from fusedformer.testing.launches import _nan_in_fresh_buffers
 from tests.helpers import DEVICE

@@ -12,10 +12,11 @@ import pytest
 import torch
 
 import fusedformer as ff
-from fusedformer.kernels import extension, runtime
-from fusedformer.kernels.loss import cross_entropy_rows
+from fusedformer.kernels import runtime
+from fusedformer.kernels.cuda import extension
+from fusedformer.kernels.cuda.loss import cross_entropy_rows
 from fusedformer.ops import backends
-from fusedformer.ops.extension_backend import use_extension
+from fusedformer.ops.backends import use_extension
 from tests.emulator import extension_running
 from tests.helpers import DEVICE, randn
 

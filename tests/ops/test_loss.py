@@ -8,7 +8,8 @@ import torch.nn.functional as F
 
 import fusedformer as ff
 from bench.measure import peak_memory
-from fusedformer.ops import loss_chunks, loss_rows
+from fusedformer.ops.loss import chunks as loss_chunks
+from fusedformer.ops.loss import rows as loss_rows
 from tests.emulator import torch_path_running
 from tests.helpers import (
     DEVICE,

@@ -10,8 +10,8 @@ from fusedformer.kernels.attn.call import Options
 from fusedformer.ops.attn.arguments import Window, check_operands, resolve_options
 from fusedformer.ops.attn.function import OPTIONS_SCHEMA, empty_like_heads, runs_kernels
 from fusedformer.ops.attn.torch_padded import masked_attention
+from fusedformer.ops.backends import can_read_values
 from fusedformer.ops.checks import INDEX_DTYPES, check_tensor, check_values
-from fusedformer.ops.host import can_read_values
 from fusedformer.ops.library import kernel_op, needs_gradient
 from fusedformer.ops.precision import autocast_inputs
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from fusedformer.kernels.attn.call import Inputs, Options, unstack
 from fusedformer.kernels.runtime import ceil_div
 from fusedformer.ops.attn.torch_padded import masked_attention
-from fusedformer.ops.host import can_read_values
+from fusedformer.ops.backends import can_read_values
 
 _ONE_BUCKET = 32  # a batch with no longer sequence is not worth parting
 _KEY_MULTIPLE = 16  # a softmax over whole vectors is several times quicker

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedformer.kernels import extension, runtime
-from fusedformer.kernels.extension import pointer
+from fusedformer.kernels import runtime
+from fusedformer.kernels.cuda import extension
+from fusedformer.kernels.cuda.extension import pointer
 
 _BLOCKS_PER_PROCESSOR = 12  # whole waves of both kernels: a processor holds 6 blocks of one and 4 of the other
 

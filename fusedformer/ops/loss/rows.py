@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.loss import cross_entropy_rows
+from fusedformer.kernels.cuda.loss import cross_entropy_rows
 from fusedformer.kernels.runtime import ceil_div
 from fusedformer.ops.checks import check_values
 

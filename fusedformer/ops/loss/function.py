@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fusedformer.kernels import runtime
-from fusedformer.ops import loss_chunks
+from fusedformer.ops.backends import use_extension
 from fusedformer.ops.checks import FLOAT_DTYPES, INDEX_DTYPES, check_choice, check_probability, check_rows, check_tensor
-from fusedformer.ops.extension_backend import use_extension
 from fusedformer.ops.library import define_op, needs_gradient
-from fusedformer.ops.loss_rows import LossOptions, check_labels, fill_rows
+from fusedformer.ops.loss import chunks as loss_chunks
+from fusedformer.ops.loss.rows import LossOptions, check_labels, fill_rows
 from fusedformer.ops.precision import at_least_fp32, autocast_dtype, product_dtype, without_autocast
 
 _OPTIONS_SCHEMA = "int ignore_index, float label_smoothing, bool kernels"

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from fusedformer.kernels import runtime
-from fusedformer.ops.linear import linear
-from fusedformer.ops.loss_rows import LossOptions, check_labels, chunks, fill_rows
+from fusedformer.ops.loss.rows import LossOptions, check_labels, chunks, fill_rows
 from fusedformer.ops.precision import at_least_fp32, without_autocast
+from fusedformer.ops.torch_path.linear import linear
 
 _CLASS_MULTIPLE = 8  # cuBLAS's fast kernels need rows of whole 16-byte vectors
 _FP16_HEADROOM = 2.0**14
