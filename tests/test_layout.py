@@ -9,7 +9,10 @@ import fusedformer as ff
 
 PACKAGE = Path(ff.__file__).parent
 OPS = {"ops", "kernels"}
+PLUMBING = {"files", "graphs", "_torch_compat"}  # for every part; they import none
 MAY_IMPORT = {
+    "files": set(),
+    "graphs": set(),
     "kernels": set(),
     "reference": set(),
     "ops": {"kernels"},
@@ -37,7 +40,7 @@ def test_imports_run_one_way(part):
     assert files
     for path in files:
         ours = {(name + ".").split(".")[1] for name in imported_by(path) if name.split(".")[0] == "fusedformer"}
-        assert ours <= MAY_IMPORT[part] | {part}, path
+        assert ours <= MAY_IMPORT[part] | PLUMBING | {part}, path
 
 
 def test_importing_the_package_loads_nothing_heavy():

@@ -14,8 +14,8 @@ from torch import Tensor
 import fusedformer as ff
 from bench.counts.host import least_cpu_seconds
 from bench.counts.pretence import LaunchCounter, bf16_autocast, pretending
+from fusedformer import graphs
 from fusedformer.kernels import runtime
-from fusedformer.transformer import graphs
 from fusedformer.transformer.config import TransformerConfig
 
 Step = Callable[[], Any]

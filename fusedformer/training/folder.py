@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from fusedformer.transformer.files import replacing
+from fusedformer.files import replacing
 
 Record = dict[str, Any]
 

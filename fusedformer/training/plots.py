@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
+from fusedformer.files import replacing
 from fusedformer.training.folder import Record
 from fusedformer.training.translator import Alignment
-from fusedformer.transformer.files import replacing
 
 SMOOTHED_STEPS = 50  # one batch's loss says more about its sentences than about the model
 

@@ -11,11 +11,11 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from fusedformer.files import replacing
 from fusedformer.optim import AdamW
 from fusedformer.training.batches import Position
 from fusedformer.training.recipe import Recipe
 from fusedformer.training.vocabulary import Vocabulary
-from fusedformer.transformer.files import replacing
 from fusedformer.transformer.model import Transformer
 
 FORMAT_VERSION = 1

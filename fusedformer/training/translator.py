@@ -11,12 +11,12 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from fusedformer.files import replacing
 from fusedformer.ops.checks import check_integer
 from fusedformer.training.folder import RunFolder
 from fusedformer.training.hardware import choose_device, is_fast_at_bf16
 from fusedformer.training.text import normalize
 from fusedformer.training.vocabulary import BOS_ID, EOS_ID, WORD_START, Vocabulary
-from fusedformer.transformer.files import replacing
 from fusedformer.transformer.model import Transformer
 from fusedformer.transformer.packing import Packed
 

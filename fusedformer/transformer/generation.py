@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
+from fusedformer import graphs
 from fusedformer.ops.precision import product_dtype
 from fusedformer.ops.torch_path.linear import linear
-from fusedformer.transformer import graphs
 from fusedformer.transformer.cache import Cache, Keep
 from fusedformer.transformer.packing import longest
 from fusedformer.transformer.rows import Rows

@@ -12,8 +12,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from fusedformer.files import replacing
 from fusedformer.transformer.config import DROPOUTS, TransformerConfig
-from fusedformer.transformer.files import replacing
 
 FORMAT_VERSION = 1
 _CONFIG = "config.json"

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from fusedformer import graphs
 from fusedformer.ops.beams import beam_step
 from fusedformer.ops.precision import at_least_fp32
-from fusedformer.transformer import graphs
 from fusedformer.transformer.cache import Keep
 from fusedformer.transformer.config import TransformerConfig
 from fusedformer.transformer.packing import longest

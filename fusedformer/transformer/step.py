@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.optim import Optimizer
 
+from fusedformer import graphs
 from fusedformer.ops.backends import log_once
-from fusedformer.transformer import graphs
 from fusedformer.transformer.packing import Capacity, Packed
 
 Train = Callable[[Sequence[Packed]], Tensor]

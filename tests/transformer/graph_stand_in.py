@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fusedformer.transformer import graphs
+from fusedformer import graphs
 from tests.helpers import DEVICE
 
 

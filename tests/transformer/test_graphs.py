@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from fusedformer.transformer import graphs
+from fusedformer import graphs
 
 
 @pytest.fixture

@@ -1,0 +1,44 @@
+"""Writing a file so that a crash, a full disk or a second writer leaves a whole one."""
+
+import contextlib
+import glob
+import os
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+_ABANDONED_AFTER_SECONDS = 3600
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a path to write to. When the block ends, that file takes the place of `path`, atomically.
+
+    Each writer gets a path of its own. Of several at once, the last to finish wins.
+    """
+    _remove_abandoned(path)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    try:
+        yield partial
+        _flush(partial)
+        partial.replace(path)
+        _flush(path.parent)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _remove_abandoned(path: Path) -> None:
+    """A killed writer cannot remove its partial file, which may be as large as a checkpoint."""
+    for partial in path.parent.glob(f".{glob.escape(path.name)}.*partial"):
+        with contextlib.suppress(FileNotFoundError):  # its writer has just finished
+            if time.time() - partial.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+                partial.unlink()
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
