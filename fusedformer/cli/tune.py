@@ -14,13 +14,6 @@ from fusedformer.ops.workloads import all_workloads
 
 def tune(
     names: Annotated[list[str] | None, typer.Argument(help="Tune the workloads whose names hold any of these.")] = None,
-    allow_cudnn: Annotated[
-        bool,
-        typer.Option(
-            "--allow-cudnn",
-            help="Send plain long attention to cuDNN where that is faster. Results then may not repeat bit for bit.",
-        ),
-    ] = False,
 ) -> None:
     """Time candidate tiles on this GPU, and store the fastest correct ones for later runs."""
     workloads = [workload for workload in all_workloads() if not names or any(name in workload.name for name in names)]
@@ -34,7 +27,7 @@ def tune(
         raise typer.Exit(1)
 
     with console.status("Compiling and timing candidates"):
-        for finding in tuning.tune(workloads, device, _time_on_gpu, allow_cudnn):
+        for finding in tuning.tune(workloads, device, _time_on_gpu):
             console.print(f"{finding.slot}: {_describe(finding.choice)} ({finding.gain:.2f}x)")
             for candidate, reason in finding.rejected.items():
                 console.print(f"  rejected {_describe(candidate)}: {reason}", style="yellow")
@@ -51,9 +44,7 @@ def _time_on_gpu(step: tuning.Step) -> float:
     return do_bench(step, return_mode="median")
 
 
-def _describe(choice: Tile | str) -> str:
-    if isinstance(choice, str):
-        return choice
+def _describe(choice: Tile) -> str:
     if choice == tiles.ELEMENTWISE:
         return "cuBLAS, then an elementwise kernel"
     sizes = " x ".join(str(size) for size in (choice.rows, choice.cols, choice.depth) if size)

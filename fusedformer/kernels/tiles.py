@@ -38,9 +38,10 @@ def recording() -> Iterator[dict[tuple[str, str], Tile]]:
         _recorded = None
 
 
-def _choose(kernel: str, gpu: Gpu, shape_class: str, shipped: Tile) -> Tile:
+def choose(kernel: str, gpu: Gpu, shape_class: str, shipped: Tile) -> Tile:
+    """The tile in force for a kernel and shape class: an override, else the tuned one, else `shipped`."""
     slot = f"{kernel}, {shape_class}"
-    tile = _overrides.get(kernel) or tuned.load(gpu).tiles.get(slot, shipped)
+    tile = _overrides.get(kernel) or tuned.load(gpu).get(slot, shipped)
     if _recorded is not None:
         _recorded[kernel, slot] = tile
     return tile
@@ -56,7 +57,7 @@ _WIDEST_RESIDENT_ROW = 8192
 
 
 def for_norm(kernel: str, gpu: Gpu, element_size: int, width: int) -> Tile:
-    return _choose(kernel, gpu, *_norm_class(kernel, element_size, next_power_of_2(width)))
+    return choose(kernel, gpu, *_norm_class(kernel, element_size, next_power_of_2(width)))
 
 
 @functools.cache
@@ -77,7 +78,7 @@ _DEEPEST_FUSED_PRODUCT = 2048
 
 
 def for_ffn(kernel: str, gpu: Gpu, element_size: int, rows: int, depth: int, gated: bool) -> Tile:
-    return _choose(kernel, gpu, *_ffn_class(kernel, gpu, element_size, rows <= 512, next_power_of_2(depth), gated))
+    return choose(kernel, gpu, *_ffn_class(kernel, gpu, element_size, rows <= 512, next_power_of_2(depth), gated))
 
 
 @functools.cache
@@ -105,42 +106,7 @@ def _shipped_ffn(kernel: str, gpu: Gpu, element_size: int, few_rows: bool, depth
     return Tile(64, 128, warps=8, stages=4, depth=step, registers=128)
 
 
-# Attention: (queries, keys, warps, stages) for heads of up to 64, 128 and 256.
-
-_ATTENTION = {
-    "attention_forward": (Tile(64, 64, 4, 3), Tile(64, 32, 4, 3), Tile(32, 32, 4, 2)),
-    "attention_backward_queries": (Tile(64, 32, 4, 3), Tile(128, 32, 8, 3), Tile(32, 32, 8, 2)),
-    "attention_backward_keys": (Tile(32, 64, 4, 2), Tile(16, 128, 8, 2), Tile(16, 32, 8, 2)),
-    "attention_backward_bias": (Tile(64, 64, 4), Tile(64, 64, 8), Tile(32, 32, 8)),
-    "attention_short_forward": (Tile(32, 32, 4, registers=128), Tile(32, 32, 4), Tile(16, 32, 8)),
-    "attention_short_backward": (Tile(32, 32, 4, registers=168), Tile(32, 32, 8), Tile(16, 32, 8)),
-    "attention_decode": (Tile(16, 64, 4, 3), Tile(16, 64, 4, 2), Tile(16, 32, 4, 2)),
-}
-# With no dropout, masks, bias or soft cap there are registers for larger tiles, given the shared memory.
-_PLAIN_ATTENTION = _ATTENTION | {
-    "attention_forward": (Tile(128, 64, 4, 3), Tile(128, 64, 8, 3), Tile(128, 32, 8, 2)),
-    "attention_backward_queries": (Tile(128, 64, 8, 3), Tile(128, 32, 8, 3), Tile(32, 32, 8, 2)),
-    "attention_backward_keys": (Tile(64, 128, 8, 3), Tile(32, 128, 8, 3), Tile(32, 32, 8, 2)),
-    "attention_short_backward": (Tile(32, 32, 2), Tile(32, 32, 8), Tile(16, 16, 4)),
-}
-_FP32_ATTENTION = (Tile(32, 32, 4), Tile(16, 32, 8), Tile(16, 32, 8))
-
-
-def for_attention(kernel: str, gpu: Gpu, element_size: int, head_size: int, plain: bool) -> Tile:
-    return _choose(kernel, gpu, *_attention_class(kernel, gpu, element_size, head_size, plain))
-
-
-@functools.cache
-def _attention_class(kernel: str, gpu: Gpu, element_size: int, head_size: int, plain: bool) -> tuple[str, Tile]:
-    head_class = (head_size > 64) + (head_size > 128)
-    if element_size == 4:
-        shipped = _FP32_ATTENTION[head_class]
-    else:
-        shipped = (_PLAIN_ATTENTION if plain and gpu.shared_memory > 128 * 1024 else _ATTENTION)[kernel][head_class]
-    return f"{8 * element_size}-bit, head {64 << head_class}" + ", plain" * plain, shipped
-
-
-# What `fusedformer tune` tries. Dropout draws 32 columns at a time, and the short backward kernel takes at most 32.
+# What `fusedformer tune` tries.
 
 
 def candidates(kernel: str, current: Tile) -> list[Tile]:
@@ -154,12 +120,4 @@ def candidates(kernel: str, current: Tile) -> list[Tile]:
     if kernel.startswith("ffn"):
         shapes = (64, 64, 4), (64, 128, 4), (128, 64, 4), (128, 64, 8), (128, 128, 4), (128, 128, 8), (128, 256, 8)
         return [ELEMENTWISE, *(Tile(*shape, stages, depth) for shape in shapes for stages, depth in ((3, 64), (4, 32)))]
-    if kernel.startswith("attention_short"):
-        return [Tile(rows, 32, warps) for rows, warps in itertools.product((16, 32), (1, 2, 4, 8))]
-    if kernel == "attention_decode":
-        return [Tile(16, *rest) for rest in itertools.product((32, 64, 128), (2, 4), (2, 3))]
-    shapes = (64, 32, 4), (64, 64, 4), (64, 128, 4), (128, 32, 4), (128, 64, 4), (128, 64, 8), (128, 128, 8)
-    tiles = [Tile(*shape, stages) for shape in shapes for stages in (2, 3)]
-    if kernel == "attention_backward_keys":  # it holds keys and steps through queries
-        return [tile._replace(rows=tile.cols, cols=tile.rows) for tile in tiles]
-    return tiles
+    return []

@@ -8,14 +8,8 @@ import logging
 import os
 import re
 from pathlib import Path
-from typing import NamedTuple
 
 from fusedformer.kernels.runtime import Gpu, Tile
-
-
-class Tuning(NamedTuple):
-    tiles: dict[str, Tile]  # by slot: a kernel's name and a shape class
-    cudnn: list[str]  # the classes of plain long attention that go to torch's cuDNN kernel
 
 
 def path_for(gpu: Gpu) -> Path:
@@ -26,8 +20,8 @@ def path_for(gpu: Gpu) -> Path:
 
 
 @functools.cache
-def load(gpu: Gpu) -> Tuning:
-    """The card's tuning. With no usable file it is empty, and the shipped tables apply."""
+def load(gpu: Gpu) -> dict[str, Tile]:
+    """The card's tiles, by slot: a kernel's name and a shape class. With no usable file, the shipped tables apply."""
     path = path_for(gpu)
     try:
         return _parse(path.read_text())
@@ -35,20 +29,20 @@ def load(gpu: Gpu) -> Tuning:
         pass
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         logging.getLogger("fusedformer").warning(f"ignoring {path} ({error!r}); `fusedformer tune` writes a new one")
-    return Tuning({}, [])
+    return {}
 
 
-def save(gpu: Gpu, tuning: Tuning) -> None:
+def save(gpu: Gpu, tiles: dict[str, Tile]) -> None:
     path = path_for(gpu)
     path.parent.mkdir(parents=True, exist_ok=True)
-    tiles = {slot: tile._asdict() for slot, tile in tuning.tiles.items()}
+    fields = {slot: tile._asdict() for slot, tile in tiles.items()}
     draft = path.with_suffix(f".{os.getpid()}")  # so that no other process reads half a file
-    draft.write_text(json.dumps({"kernels": _source_digest(), "tiles": tiles, "cudnn": tuning.cudnn}, indent=1) + "\n")
+    draft.write_text(json.dumps({"kernels": _source_digest(), "tiles": fields}, indent=1) + "\n")
     draft.replace(path)
     load.cache_clear()
 
 
-def _parse(text: str) -> Tuning:
+def _parse(text: str) -> dict[str, Tile]:
     stored = json.loads(text)
     if stored["kernels"] != _source_digest():
         raise ValueError("it was measured on another version of the kernels")
@@ -57,7 +51,7 @@ def _parse(text: str) -> Tuning:
         sizes = tile.rows, tile.cols, tile.warps, tile.depth or 1
         if any(size < 1 or size.bit_count() != 1 for size in sizes) or tile.stages not in range(1, 9):
             raise ValueError(f"{slot} has an impossible tile")
-    return Tuning(tiles, list(stored["cudnn"]))
+    return tiles
 
 
 def _source_digest() -> str:

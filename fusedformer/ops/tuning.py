@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fusedformer.kernels import runtime, tiles, tuned
+from fusedformer.kernels.attn import tiling
 from fusedformer.kernels.runtime import Tile
-from fusedformer.ops.attn import cudnn
 from fusedformer.ops.backends import backend
 from fusedformer.ops.workloads import Workload
 
@@ -21,12 +21,12 @@ _LEAST_GAIN = 1.02  # less could be noise
 
 class Finding(NamedTuple):
     slot: str
-    choice: Tile | str
+    choice: Tile
     gain: float  # the workload's time before over its time after
-    rejected: dict[Tile | str, str]  # candidates, and why
+    rejected: dict[Tile, str]  # candidates, and why
 
 
-def tune(workloads: Iterable[Workload], device: torch.device, timer: Timer, allow_cudnn: bool) -> Iterator[Finding]:
+def tune(workloads: Iterable[Workload], device: torch.device, timer: Timer) -> Iterator[Finding]:
     """Choose a tile for each slot that the workloads use, and store each choice as it is made."""
     gpu = runtime.gpu_of(torch.empty(0, device=device))
     tuning, done = tuned.load(gpu), set()
@@ -40,18 +40,9 @@ def tune(workloads: Iterable[Workload], device: torch.device, timer: Timer, allo
             if slot not in done:
                 done.add(slot)
                 finding = _best_tile(kernel, slot, current, step, expected, timer)
-                assert isinstance(finding.choice, Tile)
-                tuning = tuning._replace(tiles=tuning.tiles | {slot: finding.choice})
+                tuning = tuning | {slot: finding.choice}
                 tuned.save(gpu, tuning)
                 yield finding
-        if workload.cudnn_class:
-            routes = [route for route in tuning.cudnn if route != workload.cudnn_class]
-            if allow_cudnn:
-                finding = _best_attention(workload.cudnn_class, inputs, step, expected, timer)
-                routes += [workload.cudnn_class] if finding.choice == "cuDNN" else []
-                yield finding
-            tuning = tuning._replace(cudnn=routes)
-            tuned.save(gpu, tuning)
 
 
 def _run(function: Callable[..., Tensor], inputs: dict[str, Any]) -> list[Tensor]:
@@ -77,17 +68,13 @@ def _best_tile(kernel: str, slot: str, current: Tile, step: Step, expected: list
         with tiles.override(**{kernel: tile}):
             return step()
 
-    rivals = {tile: functools.partial(step_with, tile) for tile in tiles.candidates(kernel, current) if tile != current}
+    candidates = tiling.candidates(kernel) if kernel.startswith("attention") else tiles.candidates(kernel, current)
+    rivals = {tile: functools.partial(step_with, tile) for tile in candidates if tile != current}
     return _contest(slot, current, functools.partial(step_with, current), rivals, expected, timer)
 
 
-def _best_attention(slot: str, inputs: dict[str, Any], step: Step, expected: list[Tensor], timer: Timer) -> Finding:
-    rivals = {"cuDNN": functools.partial(_run, cudnn.run, inputs)}
-    return _contest(f"plain long attention, {slot}", "our kernels", step, rivals, expected, timer)
-
-
 def _contest(
-    slot: str, holder: Tile | str, step: Step, rivals: Mapping[Any, Step], expected: list[Tensor], timer: Timer
+    slot: str, holder: Tile, step: Step, rivals: Mapping[Tile, Step], expected: list[Tensor], timer: Timer
 ) -> Finding:
     """The holder stays unless a rival is right, and clearly faster."""
     rejected = {rival: fault for rival, attempt in rivals.items() if (fault := _fault(attempt, expected))}
@@ -101,7 +88,7 @@ def _contest(
 def _fault(step: Step, expected: list[Tensor]) -> str | None:
     try:
         actual = _seeded(step)
-    except Exception as error:  # whatever Triton, its assembler or cuDNN raises for a shape that it cannot do
+    except Exception as error:  # whatever Triton or its assembler raises for a shape that it cannot do
         return type(error).__name__
     return None if all(map(_agrees, actual, expected)) else "wrong result"
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedformer.ops.attn import cudnn
 from fusedformer.ops.attn.cached import decode_attention
 from fusedformer.ops.attn.packed import varlen_attention
 from fusedformer.ops.attn.padded import attention
@@ -23,7 +22,6 @@ class Workload(NamedTuple):
     name: str
     function: Callable[..., Tensor]
     make_inputs: Callable[[torch.device], dict[str, Any]]
-    cudnn_class: str | None = None  # if cuDNN could take these inputs and their `causal`
 
 
 def _random(device: torch.device, *shape: int, scale: float = 1.0) -> Tensor:
@@ -78,7 +76,7 @@ def all_workloads() -> Iterator[Workload]:
     for size in 64, 128:
         for name, causal in ("causal", True), ("dense", False):
             inputs = bind(_attention_inputs, size=size, causal=causal)
-            yield Workload(f"attention {size} {name}", attention, inputs, cudnn.shape_class(size, causal))
+            yield Workload(f"attention {size} {name}", attention, inputs)
         yield Workload(f"attention {size} biased", attention, bind(_biased_inputs, size=size))
         yield Workload(f"ragged {size}", varlen_attention, bind(_ragged_inputs, size=size, dropout_p=0.0))
         yield Workload(f"ragged {size} dropout", varlen_attention, bind(_ragged_inputs, size=size, dropout_p=0.1))

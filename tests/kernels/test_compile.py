@@ -11,6 +11,7 @@ import triton
 
 import fusedformer as ff
 from fusedformer.kernels import tiles
+from fusedformer.kernels.attn.tiling import tile_for
 from tests.helpers import names, randn
 from tests.ops.inputs import attention_inputs, decode_inputs, ffn_inputs, norm_inputs, random_mask, varlen_inputs
 
@@ -176,7 +177,7 @@ def test_dropout_costs_the_forward_loop_at_most_two_and_a_half_times_the_instruc
     def instructions_per_score(rate):
         inputs = attention_inputs(256, 256, BF16, 2, (2, 2), (64, 64), "cpu")
         (launch,) = compiled("sm_90", lambda: ff.attention(**inputs, dropout_p=rate))
-        tile = tiles.for_attention("attention_forward", ff.testing.GPUS["sm_90"], 2, 64, plain=rate == 0)
+        tile = tile_for("attention_forward", ff.testing.GPUS["sm_90"], 2, 64, plain=rate == 0)
         unmasked_loop = min((loop for loop in launch.inner_loops if any("HGMMA" in name for name in loop)), key=len)
         return len(unmasked_loop) / (tile.rows * tile.cols / (32 * tile.warps))
 

@@ -6,7 +6,6 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
 from typer.testing import CliRunner
 
@@ -14,10 +13,8 @@ import fusedformer as ff
 from fusedformer.cli import app
 from fusedformer.kernels import tiles, tuned
 from fusedformer.kernels.runtime import Tile
-from fusedformer.ops import backends, tuning
-from fusedformer.ops.attn import cudnn
+from fusedformer.ops import tuning
 from fusedformer.ops.workloads import Workload, all_workloads
-from tests.helpers import names
 from tests.ops.inputs import attention_inputs, decode_inputs, ffn_inputs, norm_inputs, varlen_inputs
 
 GPU, CPU, BF16 = ff.testing.GPUS["sm_90"], torch.device("cpu"), torch.bfloat16
@@ -28,10 +25,7 @@ FFN = Workload(
     "ffn", ff.feed_forward, lambda device: ffn_inputs(70, 32, 64, BF16, device=device) | {"activation": "gelu"}
 )
 LONG = Workload(
-    "attention",
-    ff.attention,
-    lambda device: attention_inputs(70, 70, BF16, device=device) | {"causal": True},
-    cudnn.shape_class(16, True),
+    "attention", ff.attention, lambda device: attention_inputs(70, 70, BF16, device=device) | {"causal": True}
 )
 
 
@@ -55,8 +49,8 @@ def counting(cost, launched):
     return timer
 
 
-def tune(workload, timer, allow_cudnn=False):
-    return list(tuning.tune([workload], CPU, timer, allow_cudnn))
+def tune(workload, timer):
+    return list(tuning.tune([workload], CPU, timer))
 
 
 def test_the_fastest_tile_is_stored_and_later_calls_use_it(launched):
@@ -67,7 +61,7 @@ def test_the_fastest_tile_is_stored_and_later_calls_use_it(launched):
     for width in 256, 200, 512:
         ff.add_layer_norm(**norm_inputs(64, width, BF16, device=CPU))
     assert [launch.programs for launch in launched] == [2, 2, 8]
-    assert not tuned.load(GPU._replace(name="another card")).tiles
+    assert not tuned.load(GPU._replace(name="another card"))
 
 
 def test_a_gain_within_the_noise_keeps_the_shipped_tile(launched):
@@ -134,7 +128,7 @@ def test_the_shipped_workloads_are_valid_calls(workload, monkeypatch):
     ids=["cut short", "not an object", "stale", "impossible", "incomplete"],
 )
 def test_a_bad_file_is_ignored_with_one_warning(spoil, caplog, launched):
-    tuned.save(GPU, tuned.Tuning({"norm_forward, 16-bit, width 256": Tile(32, 256, 4)}, []))
+    tuned.save(GPU, {"norm_forward, 16-bit, width 256": Tile(32, 256, 4)})
     path = tuned.path_for(GPU)
     path.write_text(spoil(json.loads(path.read_text())))
     with caplog.at_level(logging.WARNING, "fusedformer"):
@@ -142,52 +136,6 @@ def test_a_bad_file_is_ignored_with_one_warning(spoil, caplog, launched):
             ff.add_layer_norm(**NORM.make_inputs(CPU))
     assert [message.startswith(f"ignoring {path}") for message in caplog.messages] == [True]
     assert [launch.programs for launch in launched] == [4, 4]
-
-
-@pytest.fixture
-def stand_in_for_cudnn(monkeypatch):
-    def run(q, k, v, causal, scale=None):
-        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale)
-
-    monkeypatch.setattr(cudnn, "run", run)
-    monkeypatch.setattr(cudnn, "can_run", lambda *arguments: True)
-    monkeypatch.setattr(cudnn, "SHORTEST", 70)
-    monkeypatch.setattr(tiles, "candidates", lambda kernel, current: [])
-
-
-@pytest.mark.parametrize(("allowed", "cost", "routed"), [(True, 1, True), (True, -0.1, False), (False, 1, False)])
-def test_cudnn_needs_both_the_flag_and_a_win(stand_in_for_cudnn, launched, allowed, cost, routed):
-    tuned.save(GPU, tuned.Tuning({}, [LONG.cudnn_class]))
-    tune(LONG, counting(lambda launch: cost, launched), allowed)
-    assert tuned.load(GPU).cudnn == [LONG.cudnn_class] * routed
-
-
-def test_the_cudnn_route_is_reported_and_takes_only_plain_long_calls(stand_in_for_cudnn, launched, caplog):
-    tuned.save(GPU, tuned.Tuning({}, [cudnn.shape_class(16, True)]))
-    backends.log_once.cache_clear()
-    inputs = LONG.make_inputs(CPU) | {"scale": 0.5}
-    with caplog.at_level(logging.WARNING, "fusedformer"):
-        ff.testing.assert_accurate(ff.attention, ff.reference.attention, inputs)
-    assert not launched
-    assert "chose cuDNN" in caplog.text
-
-    changes = [
-        {"causal": False},
-        {"causal": False, "window": (None, 3)},
-        {"window": (5, 0)},
-        {"dropout_p": 0.1},
-        {"softcap": 5.0},
-        {"return_lse": True},
-        {"bias": torch.zeros(70)},
-        {"key_mask": torch.ones(1, 70, dtype=torch.bool)},
-        attention_inputs(69, 69, BF16, device=CPU),
-        attention_inputs(70, 80, BF16, device=CPU) | {"causal": "bottom_right"},
-    ]
-    for change in changes:
-        ff.attention(**inputs | change)
-    with ff.backend("kernels"):
-        ff.attention(**inputs)
-    assert names(launched) == ["attention_forward"] * (len(changes) + 1)
 
 
 def test_the_command(launched):
@@ -201,7 +149,7 @@ def test_the_command(launched):
     assert result.exit_code == 0
     assert "ffn_forward, 16-bit, width 32, few rows: cuBLAS, then an elementwise kernel" in result.output
     assert str(tuned.path_for(GPU)) in result.output
-    assert "norm" not in "".join(tuned.load(GPU).tiles)
+    assert "norm" not in "".join(tuned.load(GPU))
 
 
 @pytest.mark.parametrize(("arguments", "message"), [([], "There is no GPU"), (["softmax"], "no workload's name")])

@@ -15,6 +15,7 @@ from fusedformer.kernels.attn.launchers import scoring_for
 from fusedformer.kernels.attn.scores import Scoring, diagonal, product, score
 from fusedformer.kernels.attn.sequences import Head, span_of
 from fusedformer.kernels.attn.softmax import add_tile, finish_softmax, finite, start_softmax
+from fusedformer.kernels.attn.tiling import tile_for
 from fusedformer.kernels.launch import launch
 
 _MOST_SPLITS = tl.constexpr(32)
@@ -127,7 +128,7 @@ def forward(
     batch_size, heads, query_count, _ = q.shape
     cache_rows, kv_heads, capacity, _ = k.shape
     gpu = runtime.gpu_of(q)
-    tile = tiles.for_attention("attention_decode", gpu, q.element_size(), max(q.shape[3], v.shape[3]), plain=False)
+    tile = tile_for("attention_decode", gpu, q.element_size(), max(q.shape[3], v.shape[3]), plain=False)
     programs = batch_size * kv_heads * runtime.ceil_div(heads // kv_heads * query_count, tile.rows)
     if programs == 0:
         return

@@ -8,7 +8,7 @@ import torch
 import triton
 from torch import Tensor
 
-from fusedformer.kernels import runtime, tiles
+from fusedformer.kernels import runtime
 from fusedformer.kernels.addressing import Strided, constant, contiguous, strided
 from fusedformer.kernels.attn import backward as backward_kernels
 from fusedformer.kernels.attn import forward as forward_kernels
@@ -16,6 +16,7 @@ from fusedformer.kernels.attn.bias_gradient import bias_gradient
 from fusedformer.kernels.attn.call import Inputs, Options, parse, unstack
 from fusedformer.kernels.attn.scores import Scoring
 from fusedformer.kernels.attn.sequences import Tensors, tile_slots
+from fusedformer.kernels.attn.tiling import tile_for
 from fusedformer.kernels.dropout import dropout_for
 from fusedformer.kernels.launch import dot_precision, launch
 
@@ -86,10 +87,8 @@ class _Plan:
         tensor = tensor.expand(batch_size, self.heads, query_count, key_count)
         return strided(tensor, fixed_width=False, vectorise=self.has_long and key_count % 8 == 0)
 
-    def tile(self, kernel: str) -> tiles.Tile:
-        return tiles.for_attention(
-            kernel, runtime.gpu_of(self._q), self._q.element_size(), self._head_size, self._plain
-        )
+    def tile(self, kernel: str) -> runtime.Tile:
+        return tile_for(kernel, runtime.gpu_of(self._q), self._q.element_size(), self._head_size, self._plain)
 
     def launch_short(self, kernel: triton.JITFunction, heads: int, **options: bool) -> None:
         self._launch(kernel, self.tile(kernel.__name__), self.sizes[0] * heads, **options)
@@ -106,7 +105,7 @@ class _Plan:
             slots = batch_size * runtime.ceil_div(rows, step)
         self._launch(kernel, tile, slots * heads)
 
-    def _launch(self, kernel: triton.JITFunction, tile: tiles.Tile, programs: int, **options: bool) -> None:
+    def _launch(self, kernel: triton.JITFunction, tile: runtime.Tile, programs: int, **options: bool) -> None:
         launch(
             kernel, programs, tile, self._q,
             self.tensors, self.scoring, *self.sizes, self._short_limit, tile.rows, tile.cols, **options,

@@ -8,7 +8,6 @@ from torch.autograd.function import once_differentiable
 
 from fusedformer.kernels import runtime
 from fusedformer.kernels.attn.call import Inputs, Options, parse
-from fusedformer.ops.attn.cudnn import routed_attention
 from fusedformer.ops.attn.torch_packed import torch_packed_attention
 from fusedformer.ops.attn.torch_padded import torch_padded_attention
 from fusedformer.ops.backends import use_kernels
@@ -100,10 +99,6 @@ def attend(op: str, inputs: Inputs, options: Options, return_lse: bool = False) 
     if not runs_kernels(op, inputs.q, inputs.v):
         torch_path = torch_padded_attention if inputs.query_offsets is None else torch_packed_attention
         return torch_path(inputs, options, return_lse)
-    if inputs.query_offsets is None and not return_lse:
-        routed = routed_attention(op, inputs, options)
-        if routed is not None:
-            return routed, None
     tensors = *inputs[:-1], seed_for(options.dropout_p, inputs.q, inputs.seed)
     if needs_gradient(*tensors[:4]):
         return Attention.apply(options, *distinct(*tensors))
