@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from fusedformer.adapters.swapping import restore, swap
 from fusedformer.ops.attn.cached import decode_attention
+from fusedformer.ops.attn.drop_in import scaled_dot_product_attention
 from fusedformer.ops.attn.packed import varlen_attention
 from fusedformer.ops.attn.padded import attention
-from fusedformer.ops.attn.torch_signature import scaled_dot_product_attention
 from fusedformer.ops.backends import backend
 from fusedformer.ops.beams import beam_step
 from fusedformer.ops.ffn import feed_forward

@@ -101,6 +101,8 @@ def attention_weights(
     mask: Tensor | None = None,
     bias: Tensor | None = None,
     window: tuple[int | None, int | None] | None = None,
+    position_bias: Tensor | None = None,
+    sinks: Tensor | None = None,
     softcap: float | None = None,
     scale: float | None = None,
 ) -> tuple[Tensor, Tensor]:
@@ -117,6 +119,9 @@ def attention_weights(
     if causal == "bottom_right":
         own_position = own_position + key_count - query_count
     ahead = torch.arange(key_count, device=q.device) - own_position
+    if position_bias is not None:
+        radius = position_bias.shape[1] // 2
+        scores = scores + position_bias[:, ahead.clamp(-radius, radius) + radius]
     left, right = window or (None, None)
     visible = scores != -math.inf
     if causal:
@@ -130,10 +135,14 @@ def attention_weights(
     if mask is not None:
         visible = visible & mask
 
+    if sinks is not None:  # one more key, which every query sees
+        scores = torch.cat([_wide(scores), _wide(sinks)[:, None, None].expand(*scores.shape[:3], 1)], -1)
+        visible = F.pad(visible, (0, 1), value=True) & (scores != -math.inf)
+
     blind = ~visible.any(-1, keepdim=True)
     scores = _wide(scores).masked_fill(~visible, -math.inf).masked_fill(blind, 0)
     lse = scores.logsumexp(-1).masked_fill(blind[..., 0], -math.inf)
-    return scores.softmax(-1).masked_fill(blind, 0), lse
+    return scores.softmax(-1).masked_fill(blind, 0)[..., :key_count], lse
 
 
 def attention(

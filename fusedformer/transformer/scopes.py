@@ -6,10 +6,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.attn.call import Inputs, Options, unstack
-from fusedformer.ops.attn.function import attend
-from fusedformer.ops.attn.torch_padded import both, softmax_weights, window_mask
-from fusedformer.ops.precision import at_least_fp32, without_autocast
+from fusedformer.ops.attn import Inputs, Options, attend, attention_weights, unstack
+from fusedformer.ops.precision import at_least_fp32
 from fusedformer.transformer.config import TransformerConfig
 from fusedformer.transformer.rows import Rows
 
@@ -39,9 +37,8 @@ class AttentionCall(NamedTuple):
     def weights(self) -> Tensor:
         """The [B, H, Lq, Lk] softmax weights, laid out as the inputs were, with zeros for padding."""
         (q, query_is_real), (k, key_is_real) = _padded(self.q, self.queries), _padded(self.k, self.keys)
-        visible = both(query_is_real[:, None, :, None] & key_is_real[:, None, None], window_mask(q, k, 0, self.options))
-        with without_autocast(q):
-            return softmax_weights(q, k, visible, None, self.options)[0]
+        visible = query_is_real[:, None, :, None] & key_is_real[:, None, None]
+        return attention_weights(Inputs(q, k, k, mask=visible), self.options)
 
 
 def _padded(heads: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:

@@ -21,6 +21,15 @@ class Inputs(NamedTuple):
     query_offsets: Tensor | None = None
     key_offsets: Tensor | None = None
     seed: Tensor | None = None
+    position_bias: Tensor | None = None  # [H, 2R + 1]
+    sinks: Tensor | None = None  # [H]
+
+    def unstacked(self, kv_heads: int) -> "Inputs":
+        """The same inputs, with q, k and v as three tensors."""
+        if self.v is not None:
+            return self
+        q, k, v = unstack(self.q, self.k, self.v, kv_heads)
+        return self._replace(q=q, k=k, v=v)
 
 
 class Options(NamedTuple):
@@ -35,6 +44,35 @@ class Options(NamedTuple):
     dropout_p: float = 0.0
     max_seqlen_q: int = 0  # for packed input
     max_seqlen_k: int = 0
+
+    @property
+    def is_causal(self) -> bool:
+        return self.right == 0
+
+    @property
+    def has_window(self) -> bool:
+        """Causal counts as one."""
+        return self.left is not None or self.right is not None
+
+
+_IN_EVERY_CALL = {
+    *("q", "k", "v", "query_offsets", "key_offsets", "seed"),
+    *("scale", "kv_heads", "bottom_right", "dropout_p", "max_seqlen_q", "max_seqlen_k"),
+}
+_INPUT_FEATURES, _OPTION_FEATURES = (
+    tuple((name, place) for place, name in enumerate(fields) if name not in _IN_EVERY_CALL)
+    for fields in (Inputs._fields, Options._fields)
+)
+
+
+def features(inputs: Inputs, options: Options) -> set[str]:
+    """The names of the optional fields in use; none for a plain call.
+
+    A shortcut lists the features that it can handle, so a new field takes none until it is added to that list.
+    """
+    in_use = {name for name, place in _INPUT_FEATURES if inputs[place] is not None}
+    in_use |= {name for name, place in _OPTION_FEATURES if options[place] is not None}
+    return in_use | {"dropout_p"} if options.dropout_p else in_use
 
 
 _MIDDLE, _END = len(Inputs._fields), len(Inputs._fields + Options._fields)

@@ -1,6 +1,7 @@
 """The checks that every attention entry point shares."""
 
 import math
+from typing import TypedDict
 
 import torch
 from torch import Tensor
@@ -11,6 +12,18 @@ from fusedformer.ops.checks import check_broadcasts, check_choice, check_probabi
 
 Window = tuple[int | None, int | None]
 _WIDEST_WINDOW = 2**30  # keeps a position plus a window within 32 bits
+
+
+class Keywords(TypedDict, total=False):
+    """The options that padded and packed attention share, for the overloads that give their return types."""
+
+    causal: bool | str
+    window: Window | None
+    position_bias: Tensor | None
+    sinks: Tensor | None
+    softcap: float | None
+    scale: float | None
+    dropout_p: float
 
 
 def check_operands(op: str, q: Tensor, k: Tensor, v: Tensor, key_shape: tuple[int | str, ...]) -> None:
@@ -26,15 +39,38 @@ def check_operands(op: str, q: Tensor, k: Tensor, v: Tensor, key_shape: tuple[in
         raise ValueError(f"{op}: {'v' if size else 'q'} has a head size of 0")
 
 
-def per_pair(op: str, name: str, tensor: Tensor | None, q: Tensor, key_count: int) -> Tensor | None:
+def checked_pairwise(op: str, name: str, tensor: Tensor | None, q: Tensor, key_count: int) -> Tensor | None:
     """Check that the mask or the bias broadcasts to [B, H, Lq, Lk], and give it four axes."""
     if tensor is None:
         return None
-    check_tensor(
-        op, name, tensor, dtypes=(torch.bool,) if name == "mask" else (q.dtype, *KERNEL_DTYPES), device=q.device
-    )
+    if overrides_torch_functions(tensor):
+        raise TypeError(
+            f"{op}: {name} is a {type(tensor).__name__}, whose meaning need not be its elements; "
+            "pass a plain tensor, or for torch's causal mask objects causal='top_left' or causal='bottom_right'"
+        )
+    dtypes = (torch.bool,) if name == "mask" else (q.dtype, *KERNEL_DTYPES)
+    check_tensor(op, name, tensor, dtypes=dtypes, device=q.device)
     check_broadcasts(op, name, tensor, (*q.shape[:3], key_count))
     return with_rank(tensor, 4)
+
+
+def overrides_torch_functions(value: object) -> bool:
+    """Whether this is a tensor subclass that gives torch's functions a meaning of its own."""
+    if type(value) is Tensor or not isinstance(value, Tensor):
+        return False
+    handler = getattr(type(value).__torch_function__, "__func__", None)  # None if switched off, as in a Parameter
+    return handler is not None and handler is not Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
+
+
+def check_per_head(op: str, q: Tensor, position_bias: Tensor | None, sinks: Tensor | None) -> None:
+    """Check the two trainable options that each query head has its own of."""
+    if position_bias is not None:
+        dtypes, shape = (q.dtype, *KERNEL_DTYPES), (q.shape[1], "2R + 1")
+        check_tensor(op, "position_bias", position_bias, dtypes=dtypes, shape=shape, device=q.device)
+        if position_bias.shape[1] % 2 == 0:
+            raise ValueError(f"{op}: position_bias has {position_bias.shape[1]} columns, expected an odd 2R + 1")
+    if sinks is not None:
+        check_tensor(op, "sinks", sinks, dtypes=(q.dtype, *KERNEL_DTYPES), shape=(q.shape[1],), device=q.device)
 
 
 def with_rank(tensor: Tensor, rank: int) -> Tensor:

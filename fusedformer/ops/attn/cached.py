@@ -6,14 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedformer.kernels.attn.call import Options
+from fusedformer.kernels.attn.call import Inputs, Options
 from fusedformer.ops.attn.arguments import Window, check_operands, resolve_options
 from fusedformer.ops.attn.function import OPTIONS_SCHEMA, empty_like_heads, runs_kernels
-from fusedformer.ops.attn.torch_padded import masked_attention
 from fusedformer.ops.backends import can_read_values
 from fusedformer.ops.checks import INDEX_DTYPES, check_tensor, check_values
 from fusedformer.ops.library import kernel_op, needs_gradient
 from fusedformer.ops.precision import autocast_inputs
+from fusedformer.ops.torch_path.attention.padded import masked_attention
 
 _OP = "decode_attention"
 
@@ -52,15 +52,15 @@ def _torch_decode(
     elif longest < k.shape[2]:
         k, v = k.narrow(2, 0, longest), v.narrow(2, 0, longest)
     if used is None:
-        return masked_attention(q, k, v, None, None, longest - shape[2], options, return_lse=False)[0]
+        return masked_attention(Inputs(q, k, v), options, longest - shape[2])[0]
 
     visible, gap = used[:, None, None], lengths.view(-1, 1, 1, 1) - shape[2] if options.bottom_right else 0
     if can_look:  # unused slots can only turn the result into NaN, so copy the cache without them only if they did
-        out = masked_attention(q, k, v, visible, None, gap, options, return_lse=False)[0]
+        out = masked_attention(Inputs(q, k, v, mask=visible), options, gap)[0]
         if not out.sum().isnan():
             return out
     k, v = (torch.where(visible.mT, cache, 0) for cache in (k, v))
-    return masked_attention(q, k, v, visible, None, gap, options, return_lse=False)[0]
+    return masked_attention(Inputs(q, k, v, mask=visible), options, gap)[0]
 
 
 def attend_cache(

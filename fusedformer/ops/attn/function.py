@@ -8,16 +8,16 @@ from torch.autograd.function import once_differentiable
 
 from fusedformer.kernels import runtime
 from fusedformer.kernels.attn.call import Inputs, Options, parse
-from fusedformer.ops.attn.torch_packed import torch_packed_attention
-from fusedformer.ops.attn.torch_padded import torch_padded_attention
 from fusedformer.ops.backends import use_kernels
 from fusedformer.ops.dropout import seed_for
 from fusedformer.ops.library import distinct, kernel_op, needs_gradient
+from fusedformer.ops.torch_path.attention.packed import packed_attention
+from fusedformer.ops.torch_path.attention.padded import padded_attention
 
 _LARGEST_HEAD = 256
 _INPUTS_SCHEMA = (
     "Tensor q, Tensor? k, Tensor? v, Tensor? bias, Tensor? key_mask, Tensor? mask, Tensor? query_offsets, "
-    "Tensor? key_offsets, Tensor? seed"
+    "Tensor? key_offsets, Tensor? seed, Tensor? position_bias, Tensor? sinks"
 )
 OPTIONS_SCHEMA = (
     "float scale, SymInt kv_heads, SymInt? left, SymInt? right, bool bottom_right, float? softcap, float dropout_p, "
@@ -96,10 +96,10 @@ def runs_kernels(op: str, q: Tensor, v: Tensor | None) -> bool:
 
 def attend(op: str, inputs: Inputs, options: Options, return_lse: bool = False) -> tuple[Tensor, Any]:
     """Padded or packed attention on checked input: (out, lse). The latter is valid only if asked for."""
-    if not runs_kernels(op, inputs.q, inputs.v):
-        torch_path = torch_padded_attention if inputs.query_offsets is None else torch_packed_attention
+    if inputs.sinks is not None or inputs.position_bias is not None or not runs_kernels(op, inputs.q, inputs.v):
+        torch_path = padded_attention if inputs.query_offsets is None else packed_attention
         return torch_path(inputs, options, return_lse)
-    tensors = *inputs[:-1], seed_for(options.dropout_p, inputs.q, inputs.seed)
+    tensors = inputs._replace(seed=seed_for(options.dropout_p, inputs.q, inputs.seed))
     if needs_gradient(*tensors[:4]):
         return Attention.apply(options, *distinct(*tensors))
     return _forward_op(*tensors, *options)[:2]

@@ -1,17 +1,42 @@
 """Attention on [batch, heads, length, head size] tensors."""
 
-from typing import Any
+from typing import Literal, Unpack, overload
 
 import torch
 from torch import Tensor
 
 from fusedformer.kernels.attn.call import Inputs
-from fusedformer.ops.attn.arguments import Window, check_operands, per_pair, resolve_options
+from fusedformer.ops.attn.arguments import (
+    Keywords,
+    Window,
+    check_operands,
+    check_per_head,
+    checked_pairwise,
+    resolve_options,
+)
 from fusedformer.ops.attn.function import attend
 from fusedformer.ops.checks import check_tensor
 from fusedformer.ops.precision import autocast_inputs
 
 
+class _Keywords(Keywords, total=False):
+    key_mask: Tensor | None
+    mask: Tensor | None
+    bias: Tensor | None
+
+
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = False, **options: Unpack[_Keywords]
+) -> Tensor: ...
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **options: Unpack[_Keywords]
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **options: Unpack[_Keywords]
+) -> Tensor | tuple[Tensor, Tensor]: ...
 def attention(
     q: Tensor,
     k: Tensor,
@@ -22,11 +47,13 @@ def attention(
     mask: Tensor | None = None,
     bias: Tensor | None = None,
     window: Window | None = None,
+    position_bias: Tensor | None = None,
+    sinks: Tensor | None = None,
     softcap: float | None = None,
     scale: float | None = None,
     dropout_p: float = 0.0,
     return_lse: bool = False,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """`dropout(softmax(cap(scale * q k^T) + bias)) v`, without ever storing the scores. All options combine.
 
     Args:
@@ -40,11 +67,15 @@ def attention(
         mask: broadcasts to [B, H, Lq, Lk], True to attend.
         bias: broadcasts to [B, H, Lq, Lk], and gets its gradient.
         window: (left, right) keys that a query sees beside its own position; None is unbounded.
+        position_bias: [H, 2R + 1], trainable. Adds `position_bias[h, clamp(j - i, -R, R) + R]` to the score of
+            query i and key j, as T5 does. Under "bottom_right", i is the query's position among the keys.
+        sinks: [H], trainable. Each head's softmax gets one more score, which has no value (attention sinks).
         softcap: squashes scores to `softcap * tanh(score / softcap)`.
         scale: by default 1 / sqrt(D).
-        return_lse: also return the scores' differentiable fp32 log-sum-exp, [B, H, Lq].
+        dropout_p: the probability of dropping a weight.
+        return_lse: also return the scores' differentiable fp32 logsumexp, [B, H, Lq].
 
-    A query that sees no key gives zeros, a log-sum-exp of -inf, and no gradient.
+    A query that sees no key gives zeros, a logsumexp of -inf (or its sink), and no gradient.
     """
     op = "attention"
     q, k, v = autocast_inputs(q, k, v)
@@ -53,10 +84,13 @@ def attention(
     key_count = k.shape[2]
     if key_mask is not None:
         check_tensor(op, "key_mask", key_mask, dtypes=(torch.bool,), shape=(q.shape[0], key_count), device=q.device)
-    bias, mask = per_pair(op, "bias", bias, q, key_count), per_pair(op, "mask", mask, q, key_count)
+    bias = checked_pairwise(op, "bias", bias, q, key_count)
+    mask = checked_pairwise(op, "mask", mask, q, key_count)
+    check_per_head(op, q, position_bias, sinks)
     q, options = resolve_options(
         op, q, k, aligned=q.shape[2] == key_count,
         causal=causal, window=window, softcap=softcap, scale=scale, dropout_p=dropout_p,
     )  # fmt: skip
-    out, lse = attend(op, Inputs(q, k, v, bias, key_mask, mask), options, return_lse)
+    inputs = Inputs(q, k, v, bias=bias, key_mask=key_mask, mask=mask, position_bias=position_bias, sinks=sinks)
+    out, lse = attend(op, inputs, options, return_lse)
     return (out, lse) if return_lse else out

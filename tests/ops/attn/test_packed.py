@@ -193,7 +193,7 @@ def int32(*values):
         ({"cu_seqlens_k": int32(0, 5, 4)}, ValueError, "cu_seqlens_k must start at 0 and never fall"),
         ({"cu_seqlens_k": int32(0, 5, 10)}, ValueError, "cu_seqlens_k ends beyond the rows of k"),
         ({"max_seqlen_q": 4}, ValueError, "max_seqlen_q is less than the longest sequence"),
-        ({"max_seqlen_k": torch.tensor(5)}, ValueError, "max_seqlen_k must be an int"),
+        ({"max_seqlen_k": 5.0}, ValueError, "max_seqlen_k must be an int"),
         ({"cu_seqlens_k": int32(0, 4, 9), "causal": True}, ValueError, "causal=True needs one offsets tensor"),
     ],
 )

@@ -1,18 +1,34 @@
 """A drop-in for `torch.nn.functional.scaled_dot_product_attention`."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.attn.call import Inputs
-from fusedformer.ops.attn.arguments import resolve_options, with_rank
+from fusedformer.kernels.attn.call import Inputs, Options
+from fusedformer.ops.attn.arguments import overrides_torch_functions, resolve_options, with_rank
 from fusedformer.ops.attn.function import attend
-from fusedformer.ops.backends import KERNEL_DTYPES
+from fusedformer.ops.backends import KERNEL_DTYPES, forced_backend
 from fusedformer.ops.checks import check_broadcasts, check_tensor
-from fusedformer.ops.precision import autocast_inputs
+from fusedformer.ops.precision import autocast_inputs, cast
+from fusedformer.ops.torch_path.attention.direct import torch_sdpa
 
 _OP = "scaled_dot_product_attention"
+_LONGEST_PLAIN = 128  # beyond this, FlashAttention and cuDNN beat our kernels at plain attention
+
+
+def torch_is_faster(q: Tensor, k: Tensor, *, masked: bool = False, dropout_p: float = 0.0) -> bool:
+    """Whether to leave a [..., H, L, D] call on a GPU to torch's `scaled_dot_product_attention`.
+
+    It is the faster at plain long attention, causal or not, and in fp32, where only it uses tensor cores. `masked`
+    says that the call has a mask or a bias. Forced kernels keep every call, as do deterministic algorithms.
+    """
+    if not q.is_cuda or forced_backend() == "kernels" or torch.are_deterministic_algorithms_enabled():
+        return False
+    if q.dtype == torch.float32:  # its fused fp32 kernel has no GQA, and reads 16 bytes at a time
+        return q.shape[-3] == k.shape[-3] and q.shape[-1] % 4 == 0
+    return not masked and not dropout_p and min(q.shape[-2], k.shape[-2]) > _LONGEST_PLAIN
 
 
 def scaled_dot_product_attention(
@@ -28,8 +44,17 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """Torch's function of this name: leading axes broadcast, and `is_causal` aligns top-left.
 
-    A boolean `attn_mask` is True to attend; a floating-point one is added to the scores.
+    A boolean `attn_mask` is True to attend; a floating-point one is added to the scores. Torch's
+    `causal_upper_left` and `causal_lower_right` objects work too. Torch's own function gets the calls at which it is
+    the faster (plain long attention, and fp32), unless the kernels are forced or deterministic algorithms are on.
     """
+    causal: bool | str = "top_left" if is_causal else False
+    if overrides_torch_functions(attn_mask) and (alignment := _alignment(attn_mask, query, key, is_causal)):
+        causal, attn_mask = alignment, None
+    elif any(_only_torch_understands(tensor) for tensor in (query, key, value, attn_mask)):
+        if forced_backend() == "kernels":
+            raise RuntimeError(f"{_OP}: the kernels backend is forced, but an input is nested or a tensor subclass")
+        return torch_sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     query, key, value = autocast_inputs(query, key, value)
     _check_operands(query, key, value)
     out_shape = None
@@ -46,14 +71,56 @@ def scaled_dot_product_attention(
         merged = _merged_mask(attn_mask, query, (*(out_shape or query.shape)[:-1], key.shape[2]))
         mask, bias = (merged, None) if merged.dtype == torch.bool else (None, merged)
     query, options = resolve_options(
-        _OP, query, key, aligned=False, causal="top_left" if is_causal else False,
+        _OP, query, key, aligned=False, causal=causal,
         window=None, softcap=None, scale=scale, dropout_p=dropout_p,
     )  # fmt: skip
-    if query.shape[1] == 0:  # no heads, as in an empty 3-D batch: this product is as empty, and attached to autograd
+    inputs = Inputs(query, key, value, bias=bias, mask=mask)
+    if query.shape[1] == 0:  # no heads, as in an empty 3-D batch: this matmul is as empty, and attached to autograd
         out = query @ key.mT @ value
+    elif _goes_to_torch(inputs, options):
+        out = torch_sdpa(
+            query, key, value, cast(bias, query.dtype) if mask is None else mask, dropout_p, options.is_causal,
+            scale=options.scale, enable_gqa=query.shape[1] != key.shape[1],
+        )  # fmt: skip
     else:
-        out = attend(_OP, Inputs(query, key, value, bias, mask=mask), options)[0]
+        out = attend(_OP, inputs, options)[0]
     return out if out_shape is None else out.view(out_shape)
+
+
+def _alignment(attn_mask: Any, query: Tensor, key: Tensor, is_causal: bool) -> str | None:
+    """What one of torch's causal mask objects means; None for any other tensor."""
+    from torch.nn.attention.bias import CausalBias, CausalVariant  # it imports the compiler, which takes a second
+
+    if not isinstance(attn_mask, CausalBias) or any(map(_only_torch_understands, (query, key))):
+        return None
+    if is_causal:
+        raise ValueError(f"{_OP}: attn_mask is a CausalBias, which cannot be combined with is_causal=True")
+    sizes = attn_mask.seq_len_q, attn_mask.seq_len_kv
+    if attn_mask.variant == CausalVariant.UPPER_LEFT or sizes[0] == sizes[1]:
+        return "top_left"
+    if sizes != (query.shape[-2], key.shape[-2]):
+        raise ValueError(f"{_OP}: attn_mask is for {sizes[0]} queries and {sizes[1]} keys, which the inputs are not")
+    return "bottom_right"
+
+
+def _only_torch_understands(value: Any) -> bool:
+    """Nested tensors, and subclasses such as DTensor that bring their own implementation of torch's function."""
+    if not isinstance(value, Tensor):
+        return False
+    return value.is_nested or (type(value) is not Tensor and (overrides_torch_functions(value) or _is_sharded(value)))
+
+
+def _is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+def _goes_to_torch(inputs: Any, options: Options) -> bool:
+    masked = inputs.mask is not None or inputs.bias is not None
+    if not torch_is_faster(inputs.q, inputs.k, masked=masked, dropout_p=options.dropout_p):
+        return False
+    # Torch has no bottom-right flag, takes no mask beside `is_causal`, and fuses only heads of one size.
+    is_expressible = not options.bottom_right and not (masked and options.is_causal)
+    return is_expressible and inputs.q.shape[3] == inputs.v.shape[3]
 
 
 def _check_operands(query: Tensor, key: Tensor, value: Tensor) -> None:

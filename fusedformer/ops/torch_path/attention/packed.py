@@ -1,4 +1,4 @@
-"""The torch path of attention on packed tokens: sequences of like lengths are padded and attended together."""
+"""Attention on packed tokens: sequences of like lengths are padded and attended together."""
 
 import math
 from typing import Any, NamedTuple
@@ -8,11 +8,11 @@ from torch import Tensor
 
 from fusedformer.kernels.attn.call import Inputs, Options, unstack
 from fusedformer.kernels.runtime import ceil_div
-from fusedformer.ops.attn.torch_padded import masked_attention
 from fusedformer.ops.backends import can_read_values
+from fusedformer.ops.torch_path.attention.direct import VECTOR_WIDTH
+from fusedformer.ops.torch_path.attention.padded import masked_attention
 
 _ONE_BUCKET = 32  # a batch with no longer sequence is not worth parting
-_KEY_MULTIPLE = 16  # a softmax over whole vectors is several times quicker
 
 
 class _Bucket(NamedTuple):
@@ -26,7 +26,7 @@ def _buckets(query_lengths: Tensor, key_lengths: Tensor, options: Options) -> li
     if not can_read_values(query_lengths) or max(options.max_seqlen_q, options.max_seqlen_k) <= _ONE_BUCKET:
         return [_Bucket(everything, options.max_seqlen_q, options.max_seqlen_k)]
     lengths = torch.stack([query_lengths, key_lengths], 1)
-    classes = (2 * (lengths / _KEY_MULTIPLE).ceil().clamp(min=1).log2()).round()  # up to 16, 32, 48, 64, 96, 144, ...
+    classes = (2 * (lengths / VECTOR_WIDTH).ceil().clamp(min=1).log2()).round()  # up to 16, 32, 48, 64, 96, 144, ...
     labels = classes[:, 0] * 64 + classes[:, 1]
     members = [everything[labels == label] for label in labels.unique()] or [everything]
     return [_Bucket(chosen, *(lengths[chosen].amax(0).tolist() if len(chosen) else (0, 0))) for chosen in members]
@@ -59,13 +59,14 @@ class _Padding:
         return torch.cat([*pieces, pieces[0].new_full((1, *pieces[0].shape[1:]), unused)]).index_select(0, self._places)
 
 
-def torch_packed_attention(inputs: Inputs, options: Options, return_lse: bool) -> tuple[Tensor, Any]:
+def packed_attention(inputs: Inputs, options: Options, return_lse: bool) -> tuple[Tensor, Any]:
     assert inputs.query_offsets is not None
     assert inputs.key_offsets is not None
     query_lengths, key_lengths = inputs.query_offsets.diff(), inputs.key_offsets.diff()
     buckets = _buckets(query_lengths, key_lengths, options)
     stacked_keys = inputs.q if inputs.k is None else inputs.k
-    key_shapes = [(b.sequences, ceil_div(b.key_length, _KEY_MULTIPLE) * _KEY_MULTIPLE) for b in buckets]
+    # A softmax over whole vectors is several times quicker.
+    key_shapes = [(b.sequences, ceil_div(b.key_length, VECTOR_WIDTH) * VECTOR_WIDTH) for b in buckets]
     keys = _Padding(inputs.key_offsets, stacked_keys.shape[0], key_shapes)
     queries = keys
     if inputs.k is not None:
@@ -77,7 +78,8 @@ def torch_packed_attention(inputs: Inputs, options: Options, return_lse: bool) -
         lengths = key_lengths[bucket.sequences].view(-1, 1, 1, 1)
         gap = lengths - query_lengths[bucket.sequences].view(-1, 1, 1, 1)
         visible = torch.arange(k.shape[2], device=k.device) < lengths
-        out, lse = masked_attention(q, k, v, visible, None, gap, options, return_lse)
+        padded = inputs._replace(q=q, k=k, v=v, mask=visible, query_offsets=None, key_offsets=None)
+        out, lse = masked_attention(padded, options, gap, return_lse)
         outs.append(out)
         lses.append(lse)
     return queries.unpad(outs, 0), queries.unpad(lses, -math.inf).T.contiguous() if return_lse else None
