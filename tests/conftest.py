@@ -7,12 +7,17 @@ import torch
 
 import fusedformer as ff
 from tests.helpers import kernels_running
+from tests.mock_gpu import plugin
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
 os.environ["FUSEDFORMER_TUNING_DIR"] = os.path.join(os.path.dirname(__file__), "no tuning")  # test the shipped tiles
+
+
+def pytest_configure(config):
+    plugin.register(config)
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@ import contextlib
 import functools
 import itertools
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -21,8 +22,22 @@ def kernels_running():
         yield launches
 
 
+@contextlib.contextmanager
+def graphs_captured():
+    """Yields a list that grows by one for each CUDA graph that is captured."""
+    captures, capture_end = [], torch.cuda.CUDAGraph.capture_end
+
+    def counted(graph):
+        capture_end(graph)
+        captures.append(id(graph))
+
+    with mock.patch.object(torch.cuda.CUDAGraph, "capture_end", counted):
+        yield captures
+
+
 def randn(*shape, dtype=torch.float32, scale=1.0, trainable=True, device=DEVICE):
-    return (torch.randn(shape, device=device) * scale).to(dtype).requires_grad_(trainable)
+    """Drawn on the CPU, so that a test sees the same numbers on every machine."""
+    return (torch.randn(shape, device="cpu") * scale).to(device, dtype).requires_grad_(trainable)
 
 
 def names(launches):

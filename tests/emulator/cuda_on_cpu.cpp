@@ -18,6 +18,11 @@
 
 Axis threadIdx, blockIdx, blockDim, gridDim;
 
+// While tests/mock_gpu has set this, launches go to its driver and do not run.
+extern "C" {
+__attribute__((visibility("default"))) int (*divert_launch)(const char*, unsigned, int, int, fusedformer::Stream);
+}
+
 namespace emulator {
 namespace {
 
@@ -112,11 +117,16 @@ void* shared_memory() { return shared; }
 void allow_shared_memory(const void* kernel, int bytes) { allowed_shared_bytes[kernel] = bytes; }
 
 void launch(const char* name, const void* kernel, unsigned blocks, int threads, int shared_bytes,
-            const std::function<void()>& body) {
+            fusedformer::Stream stream, const std::function<void()>& body) {
   const int allowed = allowed_shared_bytes.try_emplace(kernel, kDefaultSharedBytes).first->second;
   if (blocks == 0 || threads <= 0 || threads > kMaxThreads || threads % kWarp || shared_bytes < 0 ||
       shared_bytes > allowed || allowed > kMostSharedBytes) {
     throw std::runtime_error(std::string(name) + ": invalid argument");
+  }
+  if (divert_launch) {
+    const int error = divert_launch(name, blocks, threads, shared_bytes, stream);
+    if (error) throw std::runtime_error(std::string(name) + " failed");
+    return;
   }
   launch_log += std::string(name) + " ";
   gridDim.x = blocks, blockDim.x = threads, kernel_body = &body;

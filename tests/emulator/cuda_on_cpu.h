@@ -43,7 +43,7 @@ unsigned warp_meetings();
 void* shared_memory();
 void allow_shared_memory(const void* kernel, int bytes);
 void launch(const char* name, const void* kernel, unsigned blocks, int threads, int shared_bytes,
-            const std::function<void()>& body);
+            fusedformer::Stream stream, const std::function<void()>& body);
 
 }  // namespace emulator
 
@@ -67,9 +67,10 @@ void allow_shared_memory(const char*, void (*kernel)(Args...), int bytes) {
 }
 
 template <class... Args>
-void launch(const char* name, void (*kernel)(Args...), unsigned blocks, int threads, int shared_bytes, Stream,
+void launch(const char* name, void (*kernel)(Args...), unsigned blocks, int threads, int shared_bytes, Stream stream,
             Args... args) {
-  emulator::launch(name, reinterpret_cast<void*>(kernel), blocks, threads, shared_bytes, [&] { kernel(args...); });
+  emulator::launch(name, reinterpret_cast<void*>(kernel), blocks, threads, shared_bytes, stream,
+                   [&] { kernel(args...); });
 }
 
 }  // namespace fusedformer

@@ -1,0 +1,11 @@
+"""Python runs this as it starts, in every process under `tests.mock_gpu.environment()`."""
+
+import contextlib
+import os
+
+from tests.mock_gpu import arithmetic, driver
+
+driver.install()
+whole_process = contextlib.ExitStack()
+if os.environ["MOCK_GPU"] == "arithmetic":
+    whole_process.enter_context(arithmetic.computing())
