@@ -1,6 +1,6 @@
 """torch.nn's Transformer classes, fused: the same constructors, calls and `state_dict` keys."""
 
-from fusedformer.adapters.torch_modules import (
+from fusedformer.adapters.torch_nn.modules import (
     LayerNorm,
     MultiheadAttention,
     RMSNorm,

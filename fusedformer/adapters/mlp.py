@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedformer.adapters.gates import Fusions, class_path, is_bare, is_plain
+from fusedformer.adapters.adapter import Fusions
+from fusedformer.adapters.conditions import class_path, is_bare, is_plain
 from fusedformer.adapters.norms import Dropout, drop, dropout_rate
 from fusedformer.ops.ffn import FeedForwardOptions, activate, feed_forward
 from fusedformer.ops.precision import autocast_dtype

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedformer.adapters.gates import STOCK_CLASSES, is_bare, is_plain
+from fusedformer.adapters.adapter import STOCK_CLASSES
+from fusedformer.adapters.conditions import is_bare, is_plain
 from fusedformer.ops.norm import add_layer_norm, add_rms_norm
 
 Dropout = nn.Module | float

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from fusedformer.adapters.gates import Fusions
+from fusedformer.adapters.adapter import Fusions
 from fusedformer.adapters.norms import Dropout, add_and_norm, drop, norm_obstacle
 
 

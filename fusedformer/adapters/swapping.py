@@ -10,15 +10,15 @@ from typing import Any
 from torch import nn
 
 from fusedformer.adapters import verification
-from fusedformer.adapters.gates import STOCK_CLASSES, Fusions, class_path
-from fusedformer.adapters.hf_classes import fused_class
-from fusedformer.adapters.hf_families import ADAPTERS
-from fusedformer.adapters.hf_loss import Loss
+from fusedformer.adapters.adapter import STOCK_CLASSES, Adapter, Fusions, fused_class
+from fusedformer.adapters.conditions import class_path
+from fusedformer.adapters.hf.families import ADAPTERS
+from fusedformer.adapters.hf.loss import Loss
 from fusedformer.adapters.report import Entry, SwapReport
-from fusedformer.adapters.torch_modules import FUSED_CLASSES
+from fusedformer.adapters.torch_nn.modules import FUSED_CLASSES
 
 
-def swap(model: nn.Module, fuse_loss: bool = False, verify: Any = None) -> SwapReport:
+def swap(model: nn.Module, fuse_loss: bool = False, verify: Any = None, *, unpad: bool = False) -> SwapReport:
     """Make `model` run the fused kernels, in place, and report what was fused and what was left.
 
     Args:
@@ -31,9 +31,9 @@ def swap(model: nn.Module, fuse_loss: bool = False, verify: Any = None) -> SwapR
     language_models = [module for module in model.modules() if fuse_loss and _is_language_model(type(module))]
     before = None if verify is None else verification.observe(model, verify, language_models)
     with ExitStack() as undo:
-        entries = _swap_classes(model, fuse_loss, undo)
+        entries = _swap_classes(model, fuse_loss, unpad, undo)
         if _may_hold_transformers():
-            from fusedformer.adapters.hf_configs import swap_attention
+            from fusedformer.adapters.hf.configs import swap_attention
 
             entries = swap_attention(model, undo) + entries
         if fuse_loss and not any(entry.part == "loss" for entry in entries):
@@ -60,7 +60,7 @@ def restore(model: nn.Module) -> None:
         if type(module) in STOCK_CLASSES:
             module.__class__ = STOCK_CLASSES[type(module)]
     if _may_hold_transformers():
-        from fusedformer.adapters.hf_configs import restore_attention
+        from fusedformer.adapters.hf.configs import restore_attention
 
         restore_attention(model)
 
@@ -74,34 +74,37 @@ def _may_hold_transformers() -> bool:
     return "transformers.modeling_utils" in sys.modules
 
 
-def _is_known(cls: type) -> bool:
-    return cls in FUSED_CLASSES or class_path(cls) in ADAPTERS
-
-
 def _is_language_model(cls: type) -> bool:
     return isinstance(ADAPTERS.get(class_path(cls)), Loss)
 
 
-def _swap_classes(model: nn.Module, fuse_loss: bool, undo: ExitStack) -> list[Entry]:
+def _swap_classes(model: nn.Module, fuse_loss: bool, unpad: bool, undo: ExitStack) -> list[Entry]:
     """Children go first, because what a block can fuse depends on them."""
     modules = list(model.named_modules())
-    fusions = {path: _swap_class(module, fuse_loss, undo) for path, module in reversed(modules)}
+    fusions = {path: _swap_class(module, fuse_loss, unpad, undo) for path, module in reversed(modules)}
     return [Entry(path, type(module).__name__, *item) for path, module in modules for item in fusions[path].items()]
 
 
-def _swap_class(module: Any, fuse_loss: bool, undo: ExitStack) -> Fusions:
+def _recognise(module: nn.Module, fuse_loss: bool, unpad: bool) -> Adapter | None:
+    if not _may_hold_transformers():
+        return None
+    from fusedformer.adapters.hf import layers
+    from fusedformer.adapters.hf import unpad as stacks
+
+    adapter = (stacks.recognise(module) if unpad else None) or layers.recognise(module)
+    adapter = adapter or ADAPTERS.get(class_path(type(module)))
+    return None if isinstance(adapter, Loss) and not fuse_loss else adapter
+
+
+def _swap_class(module: Any, fuse_loss: bool, unpad: bool, undo: ExitStack) -> Fusions:
     cls: Any = type(module)
-    if not STOCK_CLASSES.keys().isdisjoint(cls.__mro__):
-        return module.fusions()
-    known = next(filter(_is_known, cls.__mro__), None)
-    if known is None or (_is_language_model(known) and not fuse_loss):
-        return {}
-    part = "loss" if _is_language_model(known) else "its own code"
-    if known is not cls:
-        return {part: f"it is a subclass of {known.__name__}"}
-    if "forward" in vars(module):
-        return {part: "forward is replaced on this instance"}
-    # Even a module with nothing to fuse now gets the class: each call looks again, and hooks come and go.
-    module.__class__ = FUSED_CLASSES.get(cls) or fused_class(cls)
-    undo.callback(setattr, module, "__class__", cls)
-    return module.fusions()
+    if STOCK_CLASSES.keys().isdisjoint(cls.__mro__):
+        adapter = _recognise(module, fuse_loss, unpad)
+        if adapter is None and cls not in FUSED_CLASSES:
+            return {}
+        if "forward" in vars(module):
+            return {"its own code": "forward is replaced on this instance"}
+        # Even a module with nothing to fuse now gets the class: each call looks again, and hooks come and go.
+        module.__class__ = FUSED_CLASSES[cls] if adapter is None else fused_class(cls, adapter)
+        undo.callback(setattr, module, "__class__", cls)
+    return module.fused_by.fusions(module) if hasattr(module, "fused_by") else module.fusions()

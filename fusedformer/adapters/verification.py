@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusedformer.adapters.gates import fusing_small_calls
+from fusedformer.adapters.conditions import fusing_small_calls
 from fusedformer.ops.precision import autocast_dtype
 
 # On an output's relative error, by the coarsest dtype in use: a deep model's rounding, with room to spare.

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import fusedformer as ff
-from fusedformer.adapters.hf_families import FAMILIES as TABLE
+from fusedformer.adapters.hf.families import FAMILIES as TABLE
 from tests.adapters.models import FAMILIES, RELATIVES, assert_same, batch, build, kernels_in, swapped_copy
 from tests.helpers import DEVICE, OpCalls
 

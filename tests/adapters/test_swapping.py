@@ -13,7 +13,9 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 
 import fusedformer as ff
-from fusedformer.adapters import gates, hf_loss, mlp
+from fusedformer.adapters import conditions as gates
+from fusedformer.adapters import mlp
+from fusedformer.adapters.hf import loss as hf_loss
 from tests.adapters.models import attention_forwards, batch, build, kernels_in, swapped_copy
 from tests.helpers import DEVICE, kernels_running
 

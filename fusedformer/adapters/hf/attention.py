@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from fusedformer.adapters.gates import engages, is_plain
-from fusedformer.adapters.hf_source import branches_on_sdpa, eager_function, has_own_attention
+from fusedformer.adapters.conditions import engages, is_plain
+from fusedformer.adapters.hf.source import branches_on_sdpa, eager_function, has_own_attention
 from fusedformer.kernels import runtime
 from fusedformer.ops.attn.function import runs_kernels
 from fusedformer.ops.attn.padded import attention

@@ -9,11 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.transformer import _detect_is_causal_mask, _get_seq_len
 
-from fusedformer.adapters import torch_attention
-from fusedformer.adapters.gates import STOCK_CLASSES, Fusions, engages, is_bare
+from fusedformer.adapters.adapter import STOCK_CLASSES, Fusions
+from fusedformer.adapters.conditions import engages, is_bare
 from fusedformer.adapters.mlp import Mlp
 from fusedformer.adapters.norms import NormSettings, run_norm_kernel
 from fusedformer.adapters.residual import Sublayer, block_fusions, run_block
+from fusedformer.adapters.torch_nn import attention as torch_attention
 from fusedformer.ops.precision import autocast_dtype
 
 Class = TypeVar("Class", bound=type[nn.Module])

@@ -10,8 +10,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from fusedformer.adapters.hf_attention import NAMES, Replaced
-from fusedformer.adapters.hf_source import branches_on_sdpa, eager_function, uses_interface
+from fusedformer.adapters.hf.attention import NAMES, Replaced
+from fusedformer.adapters.hf.source import branches_on_sdpa, eager_function, uses_interface
 from fusedformer.adapters.report import Entry
 
 

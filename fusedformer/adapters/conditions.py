@@ -12,12 +12,6 @@ from torch.nn.modules import module as all_modules
 
 from fusedformer.ops.backends import forced_backend, use_kernels
 
-Fusions = dict[str, str | None]
-"""For each part of a module, why it is left as it was, or None if it is fused."""
-
-STOCK_CLASSES: dict[type, type] = {}
-"""Each fused class, and the class that it stands in for. A user's subclass of either is in neither role."""
-
 # Below this many elements a call's time goes to launching it, which costs more for our ops than for torch's.
 _smallest_call = 2**19
 

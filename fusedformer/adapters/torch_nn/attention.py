@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedformer.adapters.gates import is_plain
+from fusedformer.adapters.conditions import is_plain
 from fusedformer.kernels.attn.call import Inputs, Options
 from fusedformer.ops.attn.function import attend, runs_kernels
 from fusedformer.ops.backends import KERNEL_DTYPES

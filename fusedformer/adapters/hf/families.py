@@ -5,8 +5,8 @@ Their `nn.LayerNorm`s and their attention need no row.
 
 from dataclasses import replace
 
-from fusedformer.adapters.hf_adapters import Adapter, BertFeedForward, BertOutput, Block, FeedForward, RmsNorm, T5Block
-from fusedformer.adapters.hf_loss import Loss
+from fusedformer.adapters.hf.layers import Adapter, BertFeedForward, BertOutput, Block, FeedForward, RmsNorm, T5Block
+from fusedformer.adapters.hf.loss import Loss
 
 Family = dict[str, Adapter]
 

@@ -5,12 +5,13 @@ them on whatever this version of transformers calls them. Where it returns None,
 """
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fusedformer.adapters.gates import Fusions, engages, is_bare
+from fusedformer.adapters.adapter import Adapter, Fusions
+from fusedformer.adapters.conditions import is_bare
 from fusedformer.adapters.mlp import Mlp
 from fusedformer.adapters.norms import Dropout, NormSettings, add_and_norm, drop, run_norm_kernel
 from fusedformer.adapters.residual import Sublayer, block_fusions, run_block
@@ -24,7 +25,8 @@ def follow(module: nn.Module, path: str) -> Any:
 
 def is_stock(owner: nn.Module, child: nn.Module) -> bool:
     """Whether `child` comes from the model's own file, and is not a user's replacement."""
-    return type(child).__module__ == owner.stock_file
+    fused = next(cls for cls in type(owner).__mro__ if "fused_by" in vars(cls))  # FSDP derives a class of its own
+    return type(child).__module__ == fused.__module__
 
 
 def can_skip(owner: nn.Module, paths: tuple[str, ...]) -> bool:
@@ -42,23 +44,9 @@ def _dropout(owner: nn.Module, path: str | None) -> Dropout:
     return dropout if isinstance(dropout, nn.Module) or owner.training else 0.0
 
 
-class Adapter:
-    method: str = "forward"
-    members: ClassVar[tuple[str, ...]] = ("fusions",)  # these become methods of the fused class
-
-    def fusions(self, module: Any) -> Fusions:
-        raise NotImplementedError
-
-    def run(self, module: Any, x: Tensor, arguments: dict[str, Any]) -> Any:
-        raise NotImplementedError
-
-    def takes(self, module: nn.Module, x: Any) -> bool:
-        return engages(type(module).__name__, x)
-
-
 @dataclass(frozen=True)
 class RmsNorm(Adapter):
-    members = ("fusions", "norm_settings")
+    members = ("norm_settings",)
     follows_weight: bool = False  # the output has the weight's dtype, even where the input's is wider
 
     def fusions(self, module: Any) -> Fusions:
@@ -96,6 +84,7 @@ class FeedForward(Adapter):
         return drop(_dropout(module, self.output_dropout), self.of(module).run(x))
 
 
+@dataclass(frozen=True)
 class BertOutput(Adapter):
     """A projection, then dropout + add + norm with the residual that the caller hands in."""
 
@@ -106,6 +95,7 @@ class BertOutput(Adapter):
         return add_and_norm(module.LayerNorm, module.dense(x), arguments["input_tensor"], module.dropout)
 
 
+@dataclass(frozen=True)
 class BertFeedForward(Adapter):
     """The feed-forward sublayer, which BERT spreads over two modules."""
 
@@ -173,6 +163,7 @@ class Block(Adapter):
         return out
 
 
+@dataclass(frozen=True)
 class T5Block(Adapter):
     """Each of T5's sublayers is a module that starts with its norm and ends with its add, so fusing spans them."""
 
@@ -211,3 +202,8 @@ class T5Block(Adapter):
         last = module.layer[-1]
         out = run_block(x, [*sublayers, Sublayer(last.DenseReluDense, last.dropout, last.layer_norm)], norm_first=True)
         return out, *biases
+
+
+def recognise(module: nn.Module) -> Adapter | None:
+    """The adapter of a whole layer, if `module` is one that we know."""
+    return None

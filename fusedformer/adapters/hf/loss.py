@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedformer.adapters.gates import Fusions, is_bare
-from fusedformer.adapters.hf_adapters import Adapter, can_skip, follow
+from fusedformer.adapters.adapter import Fusions, stock_class
+from fusedformer.adapters.conditions import is_bare
+from fusedformer.adapters.hf.layers import Adapter, can_skip, follow
 from fusedformer.adapters.mlp import linear_parameters
 from fusedformer.ops.backends import log_step_down
 from fusedformer.ops.loss import linear_cross_entropy
@@ -43,7 +44,7 @@ class Loss(Adapter):
 
     def takes(self, module: nn.Module, x: Any) -> bool:
         # Accelerate keeps a reference to `forward`, which outlives `restore`.
-        return module.training and hasattr(module, "stock_file")
+        return module.training and hasattr(module, "fused_by")
 
     def run(self, module: Any, x: Tensor, arguments: dict[str, Any]) -> Any:
         labels, kept = arguments.pop("labels", None), arguments.get("logits_to_keep", 0)
@@ -97,7 +98,7 @@ def _without_head(model: Any, path: str, x: Tensor, arguments: dict[str, Any]) -
 
     siblings[name] = note
     try:
-        return model.stock_method(x, **arguments, return_dict=True), seen[0]
+        return stock_class(model).forward(model, x, **arguments, return_dict=True), seen[0]
     finally:
         siblings[name] = head
 

@@ -1,0 +1,125 @@
+"""What an adapter is, and how it is installed: one module gets a subclass of its own class, and nothing else changes."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from torch import nn
+
+from fusedformer.adapters.conditions import engages
+from fusedformer.ops.backends import log_once
+from fusedformer.ops.library import run_at_trace_time
+
+Fusions = dict[str, str | None]
+"""For each part of a module, why it is left as it was, or None if it is fused."""
+
+STOCK_CLASSES: dict[type, type] = {}
+"""Each fused class, and the class that it stands in for. A user's subclass of either is in neither role."""
+
+
+class Adapter:
+    """Takes over one method of a module.
+
+    Adapters are frozen dataclasses of names and numbers. They hold no module, since one adapter serves all modules
+    of its kind, and their copies and pickles too.
+    """
+
+    method: str = "forward"
+    members: ClassVar[tuple[str, ...]] = ()  # these methods of the adapter become methods of the module
+
+    def fusions(self, module: Any) -> Fusions:
+        """The module's rows in the report."""
+        raise NotImplementedError
+
+    def covers(self, module: Any) -> tuple[str, ...]:
+        """The children whose work is in those rows, and which so need none of their own."""
+        return ()
+
+    def takes(self, module: Any, x: Any) -> bool:
+        """Whether to try this call, whose first argument is `x`. Small calls pay for this, so it must be quick."""
+        return engages(type(module).__name__, x)
+
+    def run(self, module: Any, x: Any, arguments: dict[str, Any]) -> Any:
+        """The method's result, or None to let the stock method run.
+
+        The other `arguments` come by name, so that they can be passed on whatever a library's version calls them.
+        """
+        raise NotImplementedError
+
+
+def stock_class(module: nn.Module) -> Any:
+    """The class that `module` had before the swap."""
+    return STOCK_CLASSES.get(type(module), type(module))
+
+
+def fall_back(module: nn.Module, reason: str) -> None:
+    """Log, once for each class and reason, that something the report called fused is running its stock code."""
+    _log_fall_back(type(module).__name__, reason)
+
+
+@run_at_trace_time
+def _log_fall_back(name: str, reason: str) -> None:
+    log_once(f"swap: {name} falls back to its stock code, because {reason}")
+
+
+def fused_class(stock: type, adapter: Adapter) -> type:
+    return _fused_class(stock, adapter, getattr(stock, adapter.method))
+
+
+@functools.cache
+def _fused_class(stock: type, adapter: Adapter, recognised: Callable[..., Any]) -> type:
+    """It keeps the stock name and module: transformers and torch.fx save, shard, record and trace by them."""
+    members = {
+        "__module__": stock.__module__,
+        "__qualname__": stock.__qualname__,
+        "__doc__": stock.__doc__,
+        "__reduce_ex__": lambda self, protocol: (_blank, (stock, adapter, _identity(recognised)), self.__getstate__()),
+        "fused_by": adapter,
+        adapter.method: _adapted(stock, adapter, recognised),
+    }
+    members |= {name: _method(getattr(adapter, name)) for name in adapter.members}
+    fused = type(stock.__name__, (stock,), members)
+    STOCK_CLASSES[fused] = stock
+    return fused
+
+
+def _blank(stock: type, adapter: Adapter, identity: tuple[Any, ...]) -> nn.Module:
+    """What pickle and deepcopy fill with a fused module's state. If the code has changed since, it is a stock one."""
+    unchanged = _identity(getattr(stock, adapter.method)) == identity
+    return object.__new__(fused_class(stock, adapter) if unchanged else stock)
+
+
+def _identity(function: Any) -> tuple[Any, ...]:
+    """What tells `function` from a patch of it, in another process too."""
+    code = getattr(function, "__code__", None)
+    own = () if code is None else (code.co_qualname, code.co_code, code.co_names)
+    return own + _identity(function.__wrapped__) if hasattr(function, "__wrapped__") else own
+
+
+def _method(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda module, *arguments: function(module, *arguments)
+
+
+def _adapted(stock: type, adapter: Adapter, recognised: Callable[..., Any]) -> Callable[..., Any]:
+    """The method, with the stock signature: `Trainer` and `generate` read it."""
+    parameters = inspect.signature(recognised).parameters.values()
+    names = [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
+    first, others, method_name, takes = names[1], names[2:], adapter.method, adapter.takes
+
+    @functools.wraps(recognised)
+    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        current = getattr(stock, method_name)  # looked up on each call: someone may patch the class, or stop doing so
+        x = args[0] if args else kwargs.get(first)
+        if takes(self, x) and len(args) < len(names):
+            if current is recognised:
+                arguments = {name: value for name, value in kwargs.items() if name != first}
+                arguments.update(zip(others, args[1:], strict=False))
+                result = adapter.run(self, x, arguments)
+                if result is not None:
+                    return result
+            else:
+                fall_back(self, f"its {method_name} has changed since the swap; swap again to fuse the new one")
+        return current(self, *args, **kwargs)
+
+    return method

@@ -1,0 +1,1 @@
+"""Adapters for Hugging Face models. Only imported once transformers is."""

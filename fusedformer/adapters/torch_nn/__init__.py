@@ -1,0 +1,1 @@
+"""Fused subclasses of the Transformer classes of torch.nn."""
