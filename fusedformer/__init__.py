@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fusedformer.adapters.swapping import restore, swap
 from fusedformer.ops.attn.cached import decode_attention
 from fusedformer.ops.attn.drop_in import scaled_dot_product_attention
 from fusedformer.ops.attn.packed import varlen_attention
@@ -21,6 +20,7 @@ from fusedformer.transformer.step import GraphedStep
 
 if TYPE_CHECKING:
     from fusedformer import nn, optim, reference, testing
+    from fusedformer.adapters.swapping import restore, swap
     from fusedformer.training.translator import Translator as Translator
 
 __version__ = "0.1.0"
@@ -58,6 +58,8 @@ _LAZY_MODULES = ("nn", "optim", "reference", "testing")
 def __getattr__(name: str) -> Any:
     if name == "Translator":  # it needs the `train` extra, so `__all__` leaves it out
         return importlib.import_module("fusedformer.training.translator").Translator
+    if name in ("restore", "swap"):
+        return getattr(importlib.import_module("fusedformer.adapters.swapping"), name)
     if name in _LAZY_MODULES:
         return importlib.import_module(f"fusedformer.{name}")
     raise AttributeError(f"module 'fusedformer' has no attribute {name!r}")

@@ -1,8 +1,9 @@
-"""What an adapter is, and how it is installed: one module gets a subclass of its own class, and nothing else changes."""
+"""What an adapter is, and how it is installed: a module gets a subclass of its own class, and nothing else changes."""
 
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, ClassVar
 
 from torch import nn
@@ -47,6 +48,18 @@ class Adapter:
         """
         raise NotImplementedError
 
+    def proceed(self, module: Any, *args: Any, **kwargs: Any) -> Any:
+        """Call what this adapter lies over: one that was installed earlier, or else the stock method."""
+        return getattr(module, f"_beneath_{type(self).__name__}")(*args, **kwargs)
+
+
+def install(module: Any, adapter: Adapter, undo: ExitStack) -> None:
+    """Lay `adapter` over any that `module` has."""
+    cls, stock = type(module), stock_class(module)
+    adapters = (*getattr(cls, "fused_by", ()), adapter)
+    module.__class__ = _fused_class(stock, adapters, _methods(stock, adapters))
+    undo.callback(setattr, module, "__class__", cls)
+
 
 def stock_class(module: nn.Module) -> Any:
     """The class that `module` had before the swap."""
@@ -63,31 +76,35 @@ def _log_fall_back(name: str, reason: str) -> None:
     log_once(f"swap: {name} falls back to its stock code, because {reason}")
 
 
-def fused_class(stock: type, adapter: Adapter) -> type:
-    return _fused_class(stock, adapter, getattr(stock, adapter.method))
+def _methods(stock: type, adapters: tuple[Adapter, ...]) -> tuple[Any, ...]:
+    return tuple(getattr(stock, adapter.method) for adapter in adapters)
 
 
 @functools.cache
-def _fused_class(stock: type, adapter: Adapter, recognised: Callable[..., Any]) -> type:
+def _fused_class(stock: type, adapters: tuple[Adapter, ...], methods: tuple[Any, ...]) -> type:
     """It keeps the stock name and module: transformers and torch.fx save, shard, record and trace by them."""
+    recipe = stock, adapters, tuple(map(_identity, methods))
     members = {
         "__module__": stock.__module__,
         "__qualname__": stock.__qualname__,
         "__doc__": stock.__doc__,
-        "__reduce_ex__": lambda self, protocol: (_blank, (stock, adapter, _identity(recognised)), self.__getstate__()),
-        "fused_by": adapter,
-        adapter.method: _adapted(stock, adapter, recognised),
+        "__reduce_ex__": lambda self, protocol: (_blank, recipe, self.__getstate__()),
+        "fused_by": adapters,
     }
-    members |= {name: _method(getattr(adapter, name)) for name in adapter.members}
+    for adapter, recognised in zip(adapters, methods, strict=True):
+        beneath = members[f"_beneath_{type(adapter).__name__}"] = members.get(adapter.method, recognised)
+        members[adapter.method] = _adapted(stock, adapter, recognised, beneath)
+        members |= {name: _method(getattr(adapter, name)) for name in adapter.members}
     fused = type(stock.__name__, (stock,), members)
     STOCK_CLASSES[fused] = stock
     return fused
 
 
-def _blank(stock: type, adapter: Adapter, identity: tuple[Any, ...]) -> nn.Module:
+def _blank(stock: type, adapters: tuple[Adapter, ...], identities: tuple[Any, ...]) -> nn.Module:
     """What pickle and deepcopy fill with a fused module's state. If the code has changed since, it is a stock one."""
-    unchanged = _identity(getattr(stock, adapter.method)) == identity
-    return object.__new__(fused_class(stock, adapter) if unchanged else stock)
+    methods = _methods(stock, adapters)
+    unchanged = tuple(map(_identity, methods)) == identities
+    return object.__new__(_fused_class(stock, adapters, methods) if unchanged else stock)
 
 
 def _identity(function: Any) -> tuple[Any, ...]:
@@ -101,7 +118,7 @@ def _method(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda module, *arguments: function(module, *arguments)
 
 
-def _adapted(stock: type, adapter: Adapter, recognised: Callable[..., Any]) -> Callable[..., Any]:
+def _adapted(stock: type, adapter: Adapter, recognised: Any, beneath: Any) -> Callable[..., Any]:
     """The method, with the stock signature: `Trainer` and `generate` read it."""
     parameters = inspect.signature(recognised).parameters.values()
     names = [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
@@ -109,17 +126,17 @@ def _adapted(stock: type, adapter: Adapter, recognised: Callable[..., Any]) -> C
 
     @functools.wraps(recognised)
     def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        current = getattr(stock, method_name)  # looked up on each call: someone may patch the class, or stop doing so
+        current = getattr(stock, method_name)
+        if current is not recognised:
+            fall_back(self, f"its {method_name} has changed since the swap; swap again to fuse the new one")
+            return current(self, *args, **kwargs)
         x = args[0] if args else kwargs.get(first)
         if takes(self, x) and len(args) < len(names):
-            if current is recognised:
-                arguments = {name: value for name, value in kwargs.items() if name != first}
-                arguments.update(zip(others, args[1:], strict=False))
-                result = adapter.run(self, x, arguments)
-                if result is not None:
-                    return result
-            else:
-                fall_back(self, f"its {method_name} has changed since the swap; swap again to fuse the new one")
-        return current(self, *args, **kwargs)
+            arguments = {name: value for name, value in kwargs.items() if name != first}
+            arguments.update(zip(others, args[1:], strict=False))
+            result = adapter.run(self, x, arguments)
+            if result is not None:
+                return result
+        return beneath(self, *args, **kwargs)
 
     return method

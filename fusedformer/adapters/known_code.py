@@ -1,9 +1,9 @@
 """Telling that a function's code is code that we have read, whatever its class is called.
 
 A digest is taken of the syntax tree, without comments, annotations, messages and the names of local variables. It
-covers the functions of the same file that the code calls. Code without source, or that someone has wrapped, has none.
+covers the methods and functions of the same file that the code calls. Code that is wrapped, or has no source, has none.
 
-To print digests:  python -m fusedformer.adapters.known_code llama.LlamaDecoderLayer.forward
+To print digests:  python -m fusedformer.adapters.known_code llama.LlamaDecoderLayer
 """
 
 import ast
@@ -13,10 +13,11 @@ import inspect
 import pkgutil
 import sys
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
+from fusedformer.adapters.adapter import stock_class
 from fusedformer.ops.library import run_at_trace_time
 
 _IDLE_DECORATORS = {"auto_docstring", "deprecate_kwarg", "use_kernel_forward_from_hub", "use_kernel_func_from_hub"}
@@ -25,67 +26,88 @@ _JUDGED_APART = {"eager_attention_forward"}  # it runs only if the model chooses
 
 
 class KnownCode:
-    """One function of transformers, such as "llama.LlamaMLP.forward", and its digests in the versions that we read."""
+    """One class of transformers, such as "llama.LlamaAttention", and its digests in the versions that we have read."""
 
     def __init__(self, example: str, *digests: str) -> None:
         self.example, self.digests = example, digests
 
-    def matches(self, function: Any) -> bool:
-        """Quick enough to ask on each call."""
-        return digest(function) in self.digests
+    def matches(self, module: Any) -> bool:
+        """Whether the `forward` of the module's class is this code, right now. Quick enough to ask on each call."""
+        cls = stock_class(module)
+        return _method_digest(cls, cls.forward) in self.digests
 
 
-def find_example(example: str) -> Any:
+def example_digest(example: str) -> str | None:
+    """The digest of a class or function of the installed transformers."""
     family, _, name = example.partition(".")
-    return pkgutil.resolve_name(f"transformers.models.{family}.modeling_{family}:{name}")
+    found = pkgutil.resolve_name(f"transformers.models.{family}.modeling_{family}:{name}")
+    return _method_digest(found, found.forward) if isinstance(found, type) else digest(found)
+
+
+def digest(function: Any) -> str | None:
+    function = _behind_hub_kernel(function)
+    return _method_digest(object, function) if type(function) is FunctionType else None
 
 
 class _Reading(NamedTuple):
     digest: str | None
-    helpers: tuple[tuple[dict[str, Any], str, Any], ...] = ()  # (globals, name, value): a patch voids the digest
+    callees: list[tuple[Any, str, Any]]  # (owner, name, value): a patch of one voids the digest
 
 
 @run_at_trace_time
-def digest(function: Any) -> str | None:
-    if type(function) is not FunctionType:
-        return None
-    reading = _read(function)
-    for namespace, name, helper in reading.helpers:
-        if namespace.get(name) is not helper:
+def _method_digest(cls: type, function: Any) -> str | None:
+    reading = _read(cls, function)
+    for owner, name, callee in reading.callees:
+        if getattr(owner, name, None) is not callee:
             _read.cache_clear()
-            return _read(function).digest
+            return _read(cls, function).digest
     return reading.digest
 
 
 @functools.cache
-def _read(function: FunctionType) -> _Reading:
-    texts, helpers, pending = [], [], [function]
+def _read(cls: type, function: Any) -> _Reading:
+    texts, callees, pending = [], [], [function]
     for wrapped in pending:
         inner = undecorated(wrapped)
         tree = None if inner is None else _parse(inner)
         if inner is None or tree is None:
-            return _Reading(None, tuple(helpers))
+            return _Reading(None, callees)
         texts.append(_spell(tree, _local_names(tree)))
-        for name in sorted({node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} - _JUDGED_APART):
-            helper = inner.__globals__.get(name)
-            if not callable(helper) or name in _IDLE_DECORATORS or not _is_called(name, tree):
+        file = sys.modules.get(inner.__globals__.get("__name__", ""))
+        for owner, name in _calls(tree, cls, file):
+            callee = getattr(owner, name, None)
+            if not callable(callee) or name in _IDLE_DECORATORS or name in _JUDGED_APART:
                 continue
-            helpers.append((inner.__globals__, name, helper))
-            if inspect.isfunction(helper) and inspect.unwrap(helper).__globals__ is inner.__globals__:
-                pending += [] if helper in pending else [helper]
-            elif not str(getattr(helper, "__module__", "")).startswith(("torch", "transformers.")):
+            callees.append((owner, name, callee))
+            callee = _behind_hub_kernel(callee)
+            home = str(getattr(callee, "__module__", ""))
+            if inspect.isfunction(callee) and home == inner.__module__:
+                pending += [] if callee in pending else [callee]
+            elif not home.startswith(("torch", "transformers.")):
                 texts.append(f"{name} is foreign")
-    return _Reading(hashlib.sha256("\n".join(texts).encode()).hexdigest()[:10], tuple(helpers))
+    return _Reading(hashlib.sha256("\n".join(texts).encode()).hexdigest()[:10], callees)
 
 
-def _is_called(name: str, tree: ast.AST) -> bool:
-    return any(isinstance(node, ast.Call) and getattr(node.func, "id", None) == name for node in ast.walk(tree))
+def _behind_hub_kernel(callee: Any) -> Any:
+    """Where the `kernels` package is installed, it turns the functions that it has a kernel for into modules."""
+    if not type(callee).__qualname__.startswith("_create_func_module."):
+        return callee
+    return inspect.getclosurevars(type(callee).forward).nonlocals.get("func", callee)
+
+
+def _calls(tree: ast.AST, cls: type, file: Any) -> Iterator[tuple[Any, str]]:
+    """(owner, name) for each `name(...)` and each `self.name`, which may be a method that is handed on."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
+            yield file, node.func.id
+        elif isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "self":
+            yield cls, node.attr
 
 
 def undecorated(function: Any) -> FunctionType | None:
     """The function inside transformers' own decorators, or None if anyone else has wrapped it."""
     while type(function) is FunctionType and hasattr(function, "__wrapped__"):
-        if not function.__globals__.get("__name__", "").startswith("transformers.utils."):
+        if not function.__globals__.get("__name__", "").startswith(("transformers.", "kernels.")):
             return None
         function = function.__wrapped__
     return function if type(function) is FunctionType else None
@@ -139,4 +161,4 @@ def _spell(node: Any, local_names: dict[str, str]) -> str:
 
 if __name__ == "__main__":
     for _example in sys.argv[1:]:
-        print(_example, digest(find_example(_example)))
+        print(_example, example_digest(_example))

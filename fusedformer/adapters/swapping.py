@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from fusedformer.adapters import verification
-from fusedformer.adapters.adapter import STOCK_CLASSES, Adapter, Fusions, fused_class
+from fusedformer.adapters.adapter import STOCK_CLASSES, Adapter, Fusions, install
 from fusedformer.adapters.conditions import class_path
 from fusedformer.adapters.hf.families import ADAPTERS
 from fusedformer.adapters.hf.loss import Loss
@@ -31,11 +31,15 @@ def swap(model: nn.Module, fuse_loss: bool = False, verify: Any = None, *, unpad
     language_models = [module for module in model.modules() if fuse_loss and _is_language_model(type(module))]
     before = None if verify is None else verification.observe(model, verify, language_models)
     with ExitStack() as undo:
-        entries = _swap_classes(model, fuse_loss, unpad, undo)
+        entries = _swap_classes(model, fuse_loss, undo)
         if _may_hold_transformers():
             from fusedformer.adapters.hf.configs import swap_attention
 
             entries = swap_attention(model, undo) + entries
+            if unpad:
+                from fusedformer.adapters.hf.unpad import unpad_stacks
+
+                entries += unpad_stacks(model, undo)
         if fuse_loss and not any(entry.part == "loss" for entry in entries):
             entries.append(Entry("", type(model).__name__, "loss", "it holds no known language model"))
         report = SwapReport(tuple(entries))
@@ -78,33 +82,36 @@ def _is_language_model(cls: type) -> bool:
     return isinstance(ADAPTERS.get(class_path(cls)), Loss)
 
 
-def _swap_classes(model: nn.Module, fuse_loss: bool, unpad: bool, undo: ExitStack) -> list[Entry]:
+def _swap_classes(model: nn.Module, fuse_loss: bool, undo: ExitStack) -> list[Entry]:
     """Children go first, because what a block can fuse depends on them."""
     modules = list(model.named_modules())
-    fusions = {path: _swap_class(module, fuse_loss, unpad, undo) for path, module in reversed(modules)}
+    fusions = {path: _swap_class(module, fuse_loss, undo) for path, module in reversed(modules)}
     return [Entry(path, type(module).__name__, *item) for path, module in modules for item in fusions[path].items()]
 
 
-def _recognise(module: nn.Module, fuse_loss: bool, unpad: bool) -> Adapter | None:
+def _recognise(module: nn.Module, fuse_loss: bool) -> Adapter | None:
     if not _may_hold_transformers():
         return None
     from fusedformer.adapters.hf import layers
-    from fusedformer.adapters.hf import unpad as stacks
 
-    adapter = (stacks.recognise(module) if unpad else None) or layers.recognise(module)
+    adapter = layers.recognise(module)
     adapter = adapter or ADAPTERS.get(class_path(type(module)))
     return None if isinstance(adapter, Loss) and not fuse_loss else adapter
 
 
-def _swap_class(module: Any, fuse_loss: bool, unpad: bool, undo: ExitStack) -> Fusions:
+def _swap_class(module: Any, fuse_loss: bool, undo: ExitStack) -> Fusions:
     cls: Any = type(module)
     if STOCK_CLASSES.keys().isdisjoint(cls.__mro__):
-        adapter = _recognise(module, fuse_loss, unpad)
+        adapter = _recognise(module, fuse_loss)
         if adapter is None and cls not in FUSED_CLASSES:
-            return {}
+            known = next((base for base in cls.__mro__ if base in FUSED_CLASSES), None)
+            return {} if known is None else {"its own code": f"it is a subclass of {known.__name__}"}
         if "forward" in vars(module):
             return {"its own code": "forward is replaced on this instance"}
         # Even a module with nothing to fuse now gets the class: each call looks again, and hooks come and go.
-        module.__class__ = FUSED_CLASSES[cls] if adapter is None else fused_class(cls, adapter)
-        undo.callback(setattr, module, "__class__", cls)
-    return module.fused_by.fusions(module) if hasattr(module, "fused_by") else module.fusions()
+        if adapter is None:
+            module.__class__ = FUSED_CLASSES[cls]
+            undo.callback(setattr, module, "__class__", cls)
+        else:
+            install(module, adapter, undo)
+    return module.fused_by[0].fusions(module) if hasattr(module, "fused_by") else module.fusions()

@@ -1,10 +1,12 @@
 """Stacks of layers that drop their padding."""
 
+from contextlib import ExitStack
+
 from torch import nn
 
-from fusedformer.adapters.adapter import Adapter
+from fusedformer.adapters.report import Entry
 
 
-def recognise(module: nn.Module) -> Adapter | None:
-    """The adapter of a stack that can run on packed tokens, if `module` is one."""
-    return None
+def unpad_stacks(model: nn.Module, undo: ExitStack) -> list[Entry]:
+    """Runs after every other adapter is installed."""
+    return []
