@@ -8,6 +8,7 @@ import typer
 
 from fusedformer.cli.check import check
 from fusedformer.cli.demo import demo
+from fusedformer.cli.export import export
 from fusedformer.cli.train import train
 from fusedformer.cli.translate import translate
 from fusedformer.cli.tune import tune
@@ -39,3 +40,4 @@ _register(check)
 _register(tune)
 _register(train)
 _register(translate)
+_register(export)

@@ -5,6 +5,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+INVISIBLE = "\xad\u200b\u2060\ufeff"
+WHITE_SPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))
+
 
 def normalize(line: str) -> str:
     """Composed accents, and one space for each run of white space."""

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fusedformer.files import replacing
 from fusedformer.ops.checks import check_integer
+from fusedformer.training.export import export_translator
 from fusedformer.training.folder import RunFolder
 from fusedformer.training.hardware import choose_device, is_fast_at_bf16
 from fusedformer.training.text import normalize
@@ -66,6 +67,10 @@ class Translator:
         for name, content in ((_VOCABULARY, self.vocabulary.serialized), (_DESCRIPTION, description.encode())):
             with replacing(Path(folder, name)) as partial:
                 partial.write_bytes(content)
+
+    def export(self, folder: str | os.PathLike[str], *, to: str) -> None:
+        """Write the model and its tokenizer for "transformers" or "ctranslate2", and check the result."""
+        export_translator(self, Path(folder), to)
 
     def translate(
         self,

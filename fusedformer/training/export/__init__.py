@@ -1,0 +1,62 @@
+"""A translator as a model of another library: see `Translator.export`."""
+
+import importlib
+import random
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fusedformer.ops.checks import check_choice
+
+if TYPE_CHECKING:
+    from fusedformer.training.translator import Translator
+
+TARGETS = ("transformers", "ctranslate2")
+_CHECKED_SENTENCES, _CHECKED_TOKENS = 8, 12
+_TOLERANCE = 5e-3  # of a token's log-probability, in fp32
+
+
+def export_translator(translator: "Translator", folder: Path, to: str) -> None:
+    """`folder` appears only once the export is whole and has passed its check."""
+    check_choice("export", "to", to, TARGETS)
+    target = importlib.import_module(f"{__name__}.to_{to}")
+    target.check_expressible(translator.model.config)
+    folder = folder.resolve()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise FileExistsError(f"{folder} is there already; export to a new or empty folder")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}.") as scratch:
+        partial = Path(scratch, "export")
+        partial.mkdir()
+        target.write(translator, partial)
+        _check(translator, target.Exported(partial), to)
+        partial.replace(folder)
+
+
+def _check(translator: "Translator", exported: Any, to: str) -> None:
+    """Compares log-probabilities rather than translations, which could differ by a tie or agree by luck."""
+    config, vocabulary = translator.model.config, translator.vocabulary
+    # The same weights as the export has them: on the CPU, in fp32, with no dropout.
+    with torch.device("meta"):
+        model = type(translator.model)(config).eval()
+    model.load_state_dict({name: w.float().cpu() for name, w in translator.model.state_dict().items()}, assign=True)
+
+    generator = random.Random(0)
+    ordinary_ids = [index for index in range(len(vocabulary)) if vocabulary.decode([index]).isalnum()]
+    length = min(_CHECKED_TOKENS, translator.longest_source)
+    for _ in range(_CHECKED_SENTENCES):
+        sentence = vocabulary.decode(generator.choices(ordinary_ids or range(len(vocabulary)), k=length)).strip()
+        source = torch.tensor([[*vocabulary.encode(sentence), config.eos_id]], device="cpu")
+        translation = model.generate(source, max_new_tokens=_CHECKED_TOKENS)[0].tolist()
+        labels = [*(token for token in translation if token != config.eos_id), config.eos_id]
+        with torch.no_grad():
+            logits = model(source, source.new_tensor([[config.bos_id, *labels[:-1]]]))[0]
+        ours = logits.log_softmax(1)[range(len(labels)), labels]
+        error = float((ours - ours.new_tensor(exported.log_probabilities(sentence, labels))).abs().max())
+        if not error <= _TOLERANCE:
+            raise ValueError(
+                f"the export to {to} failed its check, and was not kept: "
+                f"for {sentence!r}, a token's log-probability is off by {error:.3g}"
+            )

@@ -1,0 +1,132 @@
+"""A stock Hugging Face model and tokenizer. Pegasus is the pre-norm encoder-decoder with a stored position table."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import transformers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from torch import Tensor
+
+from fusedformer.training.export.weights import Affine, Weights, refuse_options
+from fusedformer.training.text import INVISIBLE, WHITE_SPACE
+from fusedformer.training.vocabulary import BOS_ID, EOS_ID, PAD_ID, SPECIAL_IDS, UNKNOWN_ID, Vocabulary
+from fusedformer.transformer.config import TransformerConfig
+
+if TYPE_CHECKING:
+    from fusedformer.training.translator import Translator
+
+_ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_tanh": "gelu_pytorch_tanh", "silu": "silu"}
+# Each of our linear layers, and those of a Pegasus layer that its rows are dealt to.
+_ENCODER_LINEARS = {
+    "self_attention.qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+    "self_attention.out": ["self_attn.out_proj"],
+    "feed_forward.up": ["fc1"],
+    "feed_forward.down": ["fc2"],
+}
+_LINEARS = {
+    "encoder": _ENCODER_LINEARS,
+    "decoder": {
+        **_ENCODER_LINEARS,
+        "cross_attention.q": ["encoder_attn.q_proj"],
+        "cross_attention.kv": ["encoder_attn.k_proj", "encoder_attn.v_proj"],
+        "cross_attention.out": ["encoder_attn.out_proj"],
+    },
+}
+_NORMS = {
+    "encoder": ["self_attn_layer_norm", "final_layer_norm"],
+    "decoder": ["self_attn_layer_norm", "encoder_attn_layer_norm", "final_layer_norm"],
+}
+
+
+def check_expressible(config: TransformerConfig) -> None:
+    expressible: dict[str, Any] = {
+        "norm_first": [True],
+        "activation": _ACTIVATIONS,
+        "positions": ["sinusoidal", "learned"],
+        "num_kv_heads": [None, config.num_heads],
+    }
+    refuse_options(config, "transformers' Pegasus", expressible)
+
+
+def write(translator: "Translator", folder: Path) -> None:
+    config, weights = translator.model.config, Weights(translator.model)
+    longest_output = 2 * translator.longest_source + 12
+    tables = {stack: weights.position_table(stack, translator.longest_source) for stack in _LINEARS}
+    positions = len(tables["encoder"])
+    token_ids = {"pad_token_id": PAD_ID, "eos_token_id": EOS_ID, "decoder_start_token_id": BOS_ID}
+    stock_config = transformers.PegasusConfig(
+        vocab_size=config.vocab_size, d_model=config.d_model, max_position_embeddings=positions,
+        encoder_layers=config.num_encoder_layers, decoder_layers=config.num_decoder_layers,
+        encoder_attention_heads=config.num_heads, decoder_attention_heads=config.num_heads,
+        encoder_ffn_dim=config.d_ff, decoder_ffn_dim=config.d_ff, activation_function=_ACTIVATIONS[config.activation],
+        dropout=config.dropout, attention_dropout=config.attention_dropout,
+        activation_dropout=config.activation_dropout, scale_embedding=True, forced_eos_token_id=None, **token_ids,
+    )  # fmt: skip
+    with torch.device("cpu"), torch.no_grad():
+        model = transformers.PegasusForConditionalGeneration(stock_config).float()
+        model.model.shared.weight.copy_(weights.embedding)
+        for stack, table in tables.items():
+            _fill_stack(getattr(model.model, stack), stack, weights, table)
+    model.generation_config = transformers.GenerationConfig(
+        max_new_tokens=min(longest_output, positions - 1), suppress_tokens=[PAD_ID], **token_ids
+    )
+    model.save_pretrained(folder)
+    _stock_tokenizer(translator.vocabulary, positions).save_pretrained(folder)
+
+
+def _fill_stack(theirs: Any, stack: str, weights: Weights, position_table: Tensor) -> None:
+    theirs.embed_positions.weight.copy_(position_table)
+    for index, layer in enumerate(theirs.layers):
+        for name, parts in _LINEARS[stack].items():
+            _deal(weights[f"{stack}.layers.{index}.{name}"], [layer.get_submodule(part) for part in parts])
+    norms = [layer.get_submodule(name) for layer in theirs.layers for name in _NORMS[stack]]
+    for ours, norm in zip(weights.norms(stack), [*norms, theirs.layer_norm], strict=True):
+        _deal(ours, [norm])
+
+
+def _deal(ours: Affine, modules: list[Any]) -> None:
+    for name, tensor in ours._asdict().items():
+        for module, rows in zip(modules, tensor.chunk(len(modules)), strict=True):
+            getattr(module, name).copy_(rows)
+
+
+def _stock_tokenizer(vocabulary: Vocabulary, max_length: int) -> Any:
+    """Our normalisation and SentencePiece's BPE, in the terms of the `tokenizers` library."""
+    pieces = vocabulary.pieces(list(range(len(vocabulary))))
+    ids = {piece: index for index, piece in enumerate(pieces)}
+    # SentencePiece merges whichever neighbours make the piece with the lowest id. `tokenizers` wants those listed.
+    splits = ((piece[:cut], piece[cut:]) for piece in pieces[len(SPECIAL_IDS) :] for cut in range(1, len(piece)))
+    merges = [(left, right) for left, right in splits if left in ids and right in ids]
+    tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=pieces[UNKNOWN_ID], fuse_unk=True))
+    tokenizer.normalizer = normalizers.Sequence(
+        [
+            normalizers.Replace(Regex(f"[{INVISIBLE}]"), ""),
+            normalizers.NFC(),
+            normalizers.Replace(Regex(f"[{re.escape(WHITE_SPACE)}]+"), " "),
+            normalizers.Strip(),
+        ]
+    )
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    end = pieces[EOS_ID]
+    tokenizer.post_processor = processors.TemplateProcessing(single=f"$A {end}", special_tokens=[(end, EOS_ID)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, pad_token=pieces[PAD_ID], bos_token=pieces[BOS_ID], eos_token=end,
+        unk_token=pieces[UNKNOWN_ID], model_max_length=max_length, model_input_names=["input_ids", "attention_mask"],
+        split_special_tokens=True,  # a "</s>" in the text stays text
+    )  # fmt: skip
+
+
+class Exported:
+    """The export, opened as a user would."""
+
+    def __init__(self, folder: Path) -> None:
+        self._model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
+        self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+
+    @torch.no_grad()
+    def log_probabilities(self, sentence: str, labels: list[int]) -> list[float]:
+        inputs = self._tokenizer(sentence, return_tensors="pt")
+        logits = self._model(**inputs, labels=inputs.input_ids.new_tensor([labels])).logits[0]
+        return logits.log_softmax(1)[range(len(labels)), labels].tolist()
