@@ -41,8 +41,8 @@ def train(
     precision: Annotated[Literal["auto", "bf16", "fp32"], _hardware("auto is bf16 where that is fast.")] = "auto",
 ) -> None:
     """Train a translator on two text files. Under torchrun, all ranks share each batch."""
-    from fusedformer.training.run import run_training
-    from fusedformer.training.text import ParallelText
+    from fusedformer.training.text.files import ParallelText
+    from fusedformer.training.trainer.start import run_training
 
     if (valid_source is None) != (valid_target is None):
         raise ValueError("give both --valid-source and --valid-target, or neither")

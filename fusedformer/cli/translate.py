@@ -21,8 +21,8 @@ def translate(
     device: Annotated[str | None, Option(help="cpu, cuda or cuda:N.", show_default="a GPU, if there is one")] = None,
 ) -> None:
     """Translate text, one output line for each input line."""
-    from fusedformer.training.bleu import bleu
-    from fusedformer.training.text import check_aligned, decode_lines, read_lines
+    from fusedformer.training.report import bleu
+    from fusedformer.training.text.files import check_aligned, decode_lines, read_lines
     from fusedformer.training.translator import Translator
 
     translator = Translator.from_pretrained(folder, device)

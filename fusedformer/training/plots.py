@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from fusedformer.files import replacing
-from fusedformer.training.folder import Record
+from fusedformer.training.trainer.checkpoint import Record
 from fusedformer.training.translator import Alignment
 
 SMOOTHED_STEPS = 50  # one batch's loss says more about its sentences than about the model

@@ -13,11 +13,10 @@ from torch import Tensor
 
 from fusedformer.files import replacing
 from fusedformer.ops.checks import check_integer
+from fusedformer.training.devices import choose_device, is_fast_at_bf16
 from fusedformer.training.export import export_translator
-from fusedformer.training.folder import RunFolder
-from fusedformer.training.hardware import choose_device, is_fast_at_bf16
-from fusedformer.training.text import normalize
-from fusedformer.training.vocabulary import BOS_ID, EOS_ID, WORD_START, Vocabulary
+from fusedformer.training.text.files import normalize
+from fusedformer.training.text.vocabulary import BOS_ID, EOS_ID, WORD_START, Vocabulary
 from fusedformer.transformer.model import Transformer
 from fusedformer.transformer.packing import Packed
 
@@ -44,8 +43,8 @@ class Translator:
     @classmethod
     def from_pretrained(cls, folder: str | os.PathLike[str], device: str | torch.device | None = None) -> Self:
         """Of one model's folder, or of a run's: its best model or, without validation, its average."""
-        run = RunFolder(Path(folder))
-        path = next((path for path in (run.path, run.best, run.average) if (path / _DESCRIPTION).is_file()), None)
+        run = Path(folder)
+        path = next((path for path in (run, run / "best", run / "average") if (path / _DESCRIPTION).is_file()), None)
         if path is None:
             raise FileNotFoundError(f"{folder} holds no translator: `fusedformer train` has saved no model there")
         model = Transformer.from_pretrained(path).to(choose_device(device))

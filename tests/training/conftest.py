@@ -22,7 +22,7 @@ def out(tmp_path):
 @pytest.fixture
 def no_plot(monkeypatch):
     """Drawing would be most of a short run's time."""
-    monkeypatch.setattr("fusedformer.training.loop.plot_metrics", lambda records, path: None)
+    monkeypatch.setattr("fusedformer.training.trainer.loop.plot_metrics", lambda records, path: None)
 
 
 @pytest.fixture(scope="session")

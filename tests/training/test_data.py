@@ -6,11 +6,10 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from fusedformer.training import vocabulary as vocabulary_module
-from fusedformer.training.batches import Batches, Position
-from fusedformer.training.corpus import Corpus
-from fusedformer.training.text import ParallelText
-from fusedformer.training.vocabulary import BOS_ID, EOS_ID, Vocabulary
+from fusedformer.training.text import vocabulary as vocabulary_module
+from fusedformer.training.text.files import ParallelText
+from fusedformer.training.text.vocabulary import BOS_ID, EOS_ID, Vocabulary
+from fusedformer.training.trainer.data import Batches, Corpus, Position
 from tests.training import toy
 
 
@@ -44,7 +43,7 @@ def test_a_large_corpus_is_sampled_from_end_to_end(tmp_path, monkeypatch):
 
 
 def test_skipped_pairs_are_counted_and_the_rest_stay_aligned(tmp_path, monkeypatch, no_plot):
-    monkeypatch.setattr("fusedformer.training.corpus._PAIRS_AT_ONCE", 2)
+    monkeypatch.setattr("fusedformer.training.trainer.data._PAIRS_AT_ONCE", 2)
     source = ["red", "", "dog", "old " * 4, "big tree door", " \t", "red", "bird runs"]
     target = ["rot", "alt", "", "alt", "groß Baum Tür", "", "rot " * 4, "Vögel läuft"]
     text = text_of(tmp_path, source, target)
@@ -94,7 +93,7 @@ def test_the_order_follows_from_seed_and_position(corpus):
 
 
 def test_memory_grows_by_a_few_bytes_a_token(tmp_path, monkeypatch):
-    monkeypatch.setattr("fusedformer.training.corpus._PAIRS_AT_ONCE", 100)
+    monkeypatch.setattr("fusedformer.training.trainer.data._PAIRS_AT_ONCE", 100)
     lines = [f"{line} {line} {line}" for line in toy.sentences(1000)]
     vocabulary = Vocabulary.learn(text_of(tmp_path, lines), 100)
     text = text_of(tmp_path, lines * 10)

@@ -7,8 +7,8 @@ import transformers
 
 import fusedformer as ff
 from fusedformer.training.export import weights
-from fusedformer.training.text import ParallelText, normalize
-from fusedformer.training.vocabulary import EOS_ID, Vocabulary
+from fusedformer.training.text.files import ParallelText, normalize
+from fusedformer.training.text.vocabulary import EOS_ID, Vocabulary
 from tests.training import toy
 
 LINES = toy.sentences(20, seed=4)

@@ -15,9 +15,8 @@ import safetensors.torch
 import torch
 
 import fusedformer as ff
-from fusedformer.training.folder import RunFolder
-from fusedformer.training.state import State
-from fusedformer.training.update import Update
+from fusedformer.training.trainer.checkpoint import RunFolder, State
+from fusedformer.training.trainer.update import Update
 from tests.training import toy
 
 pytestmark = pytest.mark.usefixtures("no_plot")
@@ -61,8 +60,8 @@ def test_resuming_after_every_step_changes_nothing(accumulate, files, out, tmp_p
 
 def test_a_time_limit_validates_saves_and_resumes(files, valid, out, unbroken, at_call, monkeypatch):
     clock = types.SimpleNamespace(monotonic=itertools.count(0.0, 0.001).__next__)
-    for module in ("run", "loop"):
-        monkeypatch.setattr(f"fusedformer.training.{module}.time", clock)
+    for module in ("start", "loop"):
+        monkeypatch.setattr(f"fusedformer.training.trainer.{module}.time", clock)
     at_call(Update, "__call__", 3, lambda _: setattr(clock, "monotonic", itertools.count(120.0).__next__))
     assert "Stopped and saved at step 3" in toy.train(files, out, valid=valid, max_minutes=2)
     toy.train(files, out, "--resume", valid=valid)

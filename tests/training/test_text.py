@@ -4,7 +4,7 @@ import unicodedata
 
 import pytest
 
-from fusedformer.training.text import read_lines
+from fusedformer.training.text.files import read_lines
 from tests.training import toy
 
 pytestmark = pytest.mark.usefixtures("no_plot")

@@ -1,4 +1,3 @@
-import importlib
 import io
 import subprocess
 import sys
@@ -11,10 +10,10 @@ import torch
 from rich.console import Console
 
 import fusedformer as ff
-from fusedformer.training.folder import RunFolder
-from fusedformer.training.hardware import is_fast_at_bf16
-from fusedformer.training.recipe import PRESETS
-from fusedformer.training.update import Update
+from fusedformer.training.devices import is_fast_at_bf16
+from fusedformer.training.trainer.checkpoint import RunFolder
+from fusedformer.training.trainer.recipe import PRESETS
+from fusedformer.training.trainer.update import Update
 from tests.training import toy
 from tests.transformer.graph_stand_in import graphs_in_use
 
@@ -46,7 +45,7 @@ def test_the_average_weighs_every_step(files, out, no_plot):
 
 def test_the_best_model_outlives_worse_scores_and_a_resume(files, valid, out, monkeypatch, no_plot):
     scores = iter([10.0, 30.0, 20.0])
-    monkeypatch.setattr("fusedformer.training.loop.bleu", lambda *_: types.SimpleNamespace(score=next(scores)))
+    monkeypatch.setattr("fusedformer.training.trainer.loop.bleu", lambda *_: types.SimpleNamespace(score=next(scores)))
     toy.train(files, out, valid=valid, max_steps=2, save_every=1)
     second = weights(out / "average")
     toy.train(files, out, "--resume", valid=valid, max_steps=3)
@@ -101,7 +100,7 @@ def test_one_pair_is_enough(tmp_path, out, no_plot):
 
 def test_a_terminal_gets_a_bar_with_loss_and_speed(files, out, monkeypatch, no_plot):
     screen = Console(file=io.StringIO(), force_terminal=True, force_interactive=True, width=120)
-    monkeypatch.setattr("fusedformer.training.display.Console", lambda **_: screen)
+    monkeypatch.setattr("fusedformer.training.report.Console", lambda **_: screen)
     toy.train(files, out)
     bar = screen.file.getvalue().rpartition("100%")
     assert bar[1]
@@ -137,12 +136,6 @@ def test_the_presets_have_their_documented_sizes(preset, millions):
 def test_only_cpus_with_bf16_instructions_use_it(feature, fast, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {feature: True})
     assert is_fast_at_bf16(torch.device("cpu")) is fast
-
-
-def test_a_missing_extra_says_what_to_install(monkeypatch):
-    monkeypatch.setitem(sys.modules, "sacrebleu", None)
-    with pytest.raises(ImportError, match=r"need sacrebleu: .* pip install '\.\[train\]'"):
-        importlib.reload(sys.modules["fusedformer.training"])
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ import sacrebleu
 import torch
 
 import fusedformer as ff
-from fusedformer.training.vocabulary import EOS_ID
+from fusedformer.training.text.vocabulary import EOS_ID
 from tests.training import toy
 
 

@@ -9,8 +9,8 @@ import torch
 from typer.testing import CliRunner
 
 from fusedformer.cli import app
-from fusedformer.training.folder import RunFolder
-from fusedformer.training.recipe import PRESETS
+from fusedformer.training.trainer.checkpoint import RunFolder
+from fusedformer.training.trainer.recipe import PRESETS
 
 WORDS = {
     "red": "rot", "green": "grün", "dog": "Hund", "bird": "Vögel", "runs": "läuft", "big": "groß", "café": "Café",

@@ -12,12 +12,11 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 import fusedformer as ff
-from fusedformer.training.batches import Batches
-from fusedformer.training.corpus import Corpus
-from fusedformer.training.ranks import Ranks, joined_ranks
-from fusedformer.training.text import ParallelText
-from fusedformer.training.update import Update
-from fusedformer.training.vocabulary import Vocabulary
+from fusedformer.training.devices import Ranks, joined_ranks
+from fusedformer.training.text.files import ParallelText
+from fusedformer.training.text.vocabulary import Vocabulary
+from fusedformer.training.trainer.data import Batches, Corpus
+from fusedformer.training.trainer.update import Update
 
 # The last leaves rank 1 with no sentence at all.
 BATCHES = [np.arange(9), np.arange(9, 21), np.array([30])]

@@ -8,7 +8,7 @@ import ctranslate2
 from ctranslate2.specs import Activation, TransformerSpec
 
 from fusedformer.training.export.weights import Affine, Weights, refuse_options
-from fusedformer.training.vocabulary import Vocabulary
+from fusedformer.training.text.vocabulary import Vocabulary
 from fusedformer.transformer.config import TransformerConfig
 from fusedformer.transformer.model import Transformer
 

@@ -10,9 +10,10 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 from torch import Tensor
 
 from fusedformer.training.export.weights import Affine, Weights, refuse_options
-from fusedformer.training.text import INVISIBLE, WHITE_SPACE
-from fusedformer.training.vocabulary import BOS_ID, EOS_ID, PAD_ID, SPECIAL_IDS, UNKNOWN_ID, Vocabulary
+from fusedformer.training.text.files import INVISIBLE, WHITE_SPACE
+from fusedformer.training.text.vocabulary import BOS_ID, EOS_ID, PAD_ID, SPECIAL_IDS, UNKNOWN_ID, Vocabulary
 from fusedformer.transformer.config import TransformerConfig
+from fusedformer.transformer.model import Transformer
 
 if TYPE_CHECKING:
     from fusedformer.training.translator import Translator
@@ -51,13 +52,22 @@ def check_expressible(config: TransformerConfig) -> None:
 
 
 def write(translator: "Translator", folder: Path) -> None:
-    config, weights = translator.model.config, Weights(translator.model)
     longest_output = 2 * translator.longest_source + 12
-    tables = {stack: weights.position_table(stack, translator.longest_source) for stack in _LINEARS}
-    positions = len(tables["encoder"])
-    token_ids = {"pad_token_id": PAD_ID, "eos_token_id": EOS_ID, "decoder_start_token_id": BOS_ID}
+    stock = stock_model(translator.model, longest_output + 1)
+    positions = stock.config.max_position_embeddings
+    stock.generation_config.max_new_tokens = min(longest_output, positions - 1)
+    stock.save_pretrained(folder)
+    _stock_tokenizer(translator.vocabulary, positions).save_pretrained(folder)
+
+
+def stock_model(model: Transformer, max_length: int = 0) -> Any:
+    """The same weights in a `PegasusForConditionalGeneration`, with room for `max_length` positions or more."""
+    config, weights = model.config, Weights(model)
+    check_expressible(config)
+    tables = {stack: weights.position_table(stack, max_length) for stack in _LINEARS}
+    token_ids = {"pad_token_id": config.pad_id, "eos_token_id": config.eos_id, "decoder_start_token_id": config.bos_id}
     stock_config = transformers.PegasusConfig(
-        vocab_size=config.vocab_size, d_model=config.d_model, max_position_embeddings=positions,
+        vocab_size=config.vocab_size, d_model=config.d_model, max_position_embeddings=len(tables["encoder"]),
         encoder_layers=config.num_encoder_layers, decoder_layers=config.num_decoder_layers,
         encoder_attention_heads=config.num_heads, decoder_attention_heads=config.num_heads,
         encoder_ffn_dim=config.d_ff, decoder_ffn_dim=config.d_ff, activation_function=_ACTIVATIONS[config.activation],
@@ -65,15 +75,12 @@ def write(translator: "Translator", folder: Path) -> None:
         activation_dropout=config.activation_dropout, scale_embedding=True, forced_eos_token_id=None, **token_ids,
     )  # fmt: skip
     with torch.device("cpu"), torch.no_grad():
-        model = transformers.PegasusForConditionalGeneration(stock_config).float()
-        model.model.shared.weight.copy_(weights.embedding)
+        stock = transformers.PegasusForConditionalGeneration(stock_config).float().eval()
+        stock.model.shared.weight.copy_(weights.embedding)
         for stack, table in tables.items():
-            _fill_stack(getattr(model.model, stack), stack, weights, table)
-    model.generation_config = transformers.GenerationConfig(
-        max_new_tokens=min(longest_output, positions - 1), suppress_tokens=[PAD_ID], **token_ids
-    )
-    model.save_pretrained(folder)
-    _stock_tokenizer(translator.vocabulary, positions).save_pretrained(folder)
+            _fill_stack(getattr(stock.model, stack), stack, weights, table)
+    stock.generation_config = transformers.GenerationConfig(suppress_tokens=[config.pad_id], **token_ids)
+    return stock
 
 
 def _fill_stack(theirs: Any, stack: str, weights: Weights, position_table: Tensor) -> None:

@@ -1,7 +1,11 @@
-"""What a run shows, on standard error."""
+"""What a run or a translation reports: progress on standard error, and scores."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from sacrebleu.metrics import BLEU
 
 
 class Display(Progress):
@@ -20,3 +24,14 @@ class Display(Progress):
 
     def show(self, fraction_done: float, status: str) -> None:
         self.update(self._bar, completed=fraction_done, description=status)
+
+
+class Bleu(NamedTuple):
+    score: float
+    report: str  # with the signature, which says how it was computed
+
+
+def bleu(translations: Sequence[str], references: Sequence[str]) -> Bleu:
+    metric = BLEU()
+    result = metric.corpus_score(translations, [references])
+    return Bleu(result.score, result.format(signature=str(metric.get_signature())))

@@ -9,19 +9,15 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fusedformer.training.batches import Batches
-from fusedformer.training.corpus import Corpus
-from fusedformer.training.display import Display
-from fusedformer.training.folder import RunFolder
-from fusedformer.training.hardware import choose_device, is_fast_at_bf16
-from fusedformer.training.loop import Loop
-from fusedformer.training.ranks import Ranks, joined_ranks
-from fusedformer.training.recipe import Recipe
-from fusedformer.training.signals import deferred_signals
-from fusedformer.training.state import State
-from fusedformer.training.text import ParallelText
-from fusedformer.training.update import Update
-from fusedformer.training.vocabulary import Vocabulary
+from fusedformer.training.devices import Ranks, choose_device, is_fast_at_bf16, joined_ranks
+from fusedformer.training.report import Display
+from fusedformer.training.text.files import ParallelText
+from fusedformer.training.text.vocabulary import Vocabulary
+from fusedformer.training.trainer.checkpoint import RunFolder, State
+from fusedformer.training.trainer.data import Batches, Corpus
+from fusedformer.training.trainer.loop import Loop, deferred_signals
+from fusedformer.training.trainer.recipe import Recipe
+from fusedformer.training.trainer.update import Update
 
 
 def run_training(

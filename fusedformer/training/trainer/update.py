@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fusedformer.training.corpus import Corpus
-from fusedformer.training.ranks import Ranks
+from fusedformer.training.devices import Ranks
+from fusedformer.training.trainer.data import Corpus
 from fusedformer.transformer.packing import Capacity
 from fusedformer.transformer.step import GraphedStep
 

@@ -1,27 +1,26 @@
 """The training loop: update, report, and now and then validate and save."""
 
 import collections
+import contextlib
 import math
+import signal
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fusedformer.training.batches import Batches
-from fusedformer.training.bleu import bleu
-from fusedformer.training.corpus import Corpus
-from fusedformer.training.display import Display
-from fusedformer.training.folder import Record, RunFolder
+from fusedformer.training.devices import Ranks
 from fusedformer.training.plots import SMOOTHED_STEPS, plot_metrics
-from fusedformer.training.ranks import Ranks
-from fusedformer.training.state import State
-from fusedformer.training.text import ParallelText, read_lines
+from fusedformer.training.report import Display, bleu
+from fusedformer.training.text.files import ParallelText, read_lines
+from fusedformer.training.trainer.checkpoint import Record, RunFolder, State
+from fusedformer.training.trainer.data import Batches, Corpus
+from fusedformer.training.trainer.update import Update
 from fusedformer.training.translator import Translator
-from fusedformer.training.update import Update
 
 _GPU_STEPS_PER_REPORT = 20  # reading a loss waits for the GPU
 
@@ -137,3 +136,21 @@ class Loop:
 
     def _what_is_left(self) -> str:
         return f"The checkpoint of step {self._saved_step} is whole; go on from it"
+
+
+@contextlib.contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Yields the list of signals received. A second Ctrl-C interrupts at once; schedulers may repeat SIGTERM."""
+    received: list[int] = []
+
+    def note(number: int, frame: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    previous = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from fusedformer.training.vocabulary import BOS_ID, EOS_ID, PAD_ID
+from fusedformer.training.text.vocabulary import BOS_ID, EOS_ID, PAD_ID
 from fusedformer.transformer.config import TransformerConfig
 
 # These decide the weights' shapes, the token ids or the order of the data.

@@ -1,0 +1,1 @@
+"""From files to sentences to token ids. Nothing here imports torch."""
