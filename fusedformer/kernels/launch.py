@@ -8,9 +8,7 @@ from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
 from fusedformer.kernels import runtime
-from fusedformer.kernels.runtime import Gpu, Tile
-
-_stages_that_fit: dict[tuple[str, Tile, Gpu], int] = {}
+from fusedformer.kernels.runtime import Tile
 
 
 def launch(kernel: triton.JITFunction, programs: int, tile: Tile, on: Tensor, *args: Any, **options: Any) -> None:
@@ -24,22 +22,22 @@ def launch(kernel: triton.JITFunction, programs: int, tile: Tile, on: Tensor, *a
     if tile.registers and gpu.arch.startswith("sm_"):
         options["maxnreg"] = tile.registers
     with torch.cuda.device(on.get_device()):  # -1, for an interpreted CPU tensor, switches nothing
-        for stages in range(_stages_that_fit.get((kernel.__name__, tile, gpu), tile.stages), 0, -1):
+        for stages in range(tile.stages, 0, -1):
             try:
                 run_kernel(kernel, programs, args, {"num_warps": tile.warps, "num_stages": stages, **options})
                 return
             except OutOfResources:  # a shallower pipeline needs less shared memory
                 if stages == 1:
                     raise
-                _stages_that_fit[kernel.__name__, tile, gpu] = stages - 1
 
 
 def run_kernel(kernel: triton.JITFunction, programs: int, args: tuple[Any, ...], options: dict[str, Any]) -> None:
     """The step that `fusedformer.testing` replaces."""
-    kernel.run(*args, grid=(programs,), warmup=False, **options)
+    compiled = kernel.run(*args, grid=(programs,), warmup=False, **options)
+    if runtime.current.trace is not None:
+        runtime.current.trace.launches.append((compiled, programs, args))
 
 
 def dot_precision(dtype: torch.dtype) -> str:
     """How `tl.dot` multiplies: fp32 follows torch's TF32 setting, which Triton's default would ignore."""
-    allows_tf32 = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return "tf32" if allows_tf32 and not torch.version.hip else "ieee"
+    return "tf32" if runtime.allows_tf32(dtype) else "ieee"

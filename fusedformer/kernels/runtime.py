@@ -1,7 +1,10 @@
 """What launchers need to know about the device, and how they allocate. Imports no Triton."""
 
+import contextlib
+import dataclasses
 import functools
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +31,8 @@ class Tile(NamedTuple):
 
 # Set by `fusedformer.testing` while CPU tensors stand in for a GPU's.
 simulated_gpu: Gpu | None = None
+# Rises whenever the choice of tiles changes, which outdates every recorded launch.
+tile_generation = 0
 
 
 def gpu_of(tensor: Tensor) -> Gpu:
@@ -52,14 +57,52 @@ def _query_gpu(index: int) -> Gpu:
     return Gpu(arch, card.multi_processor_count, shared_memory, card.name)
 
 
+def allows_tf32(dtype: torch.dtype) -> bool:
+    return dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32" and not torch.version.hip
+
+
+@dataclasses.dataclass
+class Trace:
+    """What a launcher did, for `replay` to record."""
+
+    buffers: list[Tensor] = dataclasses.field(default_factory=list)
+    launches: list[tuple[Any, int, tuple[Any, ...]]] = dataclasses.field(default_factory=list)
+    is_complete: bool = True  # false once it has done anything else
+
+
+class _Tracing(threading.local):
+    trace: Trace | None = None
+
+
+current = _Tracing()
+
+
+@contextlib.contextmanager
+def tracing() -> Iterator[Trace]:
+    outer, current.trace = current.trace, Trace()
+    try:
+        yield current.trace
+    finally:
+        current.trace = outer
+
+
 def empty(shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """A contiguous buffer for a kernel to fill, on the device of `like`."""
     return fresh(like.new_empty(shape, dtype=dtype))
 
 
 def fresh(buffer: Tensor) -> Tensor:
-    """Every uninitialised buffer passes through here, so that tests can fill it with NaN."""
+    """Every uninitialised buffer passes through here, so that a trace sees it and tests can fill it with NaN."""
+    if current.trace is not None:
+        current.trace.buffers.append(buffer)
     return buffer
+
+
+def fill(buffer: Tensor, value: float) -> None:
+    """`buffer.fill_(value)` inside a launcher, which a replay would otherwise leave out."""
+    if current.trace is not None:
+        current.trace.is_complete = False
+    buffer.fill_(value)
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -8,7 +8,7 @@ import functools
 import itertools
 from collections.abc import Iterator
 
-from fusedformer.kernels import tuned
+from fusedformer.kernels import runtime, tuned
 from fusedformer.kernels.runtime import Gpu, Tile, next_power_of_2
 
 _overrides: dict[str, Tile] = {}
@@ -20,11 +20,13 @@ def override(**tiles: Tile) -> Iterator[None]:
     """Force tiles by kernel name, as in `override(ffn_forward=Tile(64, 64, 4, 2, 32))`."""
     previous = dict(_overrides)
     _overrides.update(tiles)
+    runtime.tile_generation += 1
     try:
         yield
     finally:
         _overrides.clear()
         _overrides.update(previous)
+        runtime.tile_generation += 1
 
 
 @contextlib.contextmanager
@@ -32,6 +34,7 @@ def recording() -> Iterator[dict[tuple[str, str], Tile]]:
     """Yields the tiles that launches choose, by (kernel, slot)."""
     global _recorded
     _recorded = {}
+    runtime.tile_generation += 1  # a replayed launch chooses nothing
     try:
         yield _recorded
     finally:

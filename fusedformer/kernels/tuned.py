@@ -9,6 +9,7 @@ import os
 import re
 from pathlib import Path
 
+from fusedformer.kernels import runtime
 from fusedformer.kernels.runtime import Gpu, Tile
 
 
@@ -40,6 +41,7 @@ def save(gpu: Gpu, tiles: dict[str, Tile]) -> None:
     draft.write_text(json.dumps({"kernels": _source_digest(), "tiles": fields}, indent=1) + "\n")
     draft.replace(path)
     load.cache_clear()
+    runtime.tile_generation += 1
 
 
 def _parse(text: str) -> dict[str, Tile]:

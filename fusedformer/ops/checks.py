@@ -5,6 +5,8 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
+from fusedformer import _torch_compat
+
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INDEX_DTYPES = (torch.int64, torch.int32)
 
@@ -69,7 +71,7 @@ def check_values(op: str, holds: Tensor, problem: str) -> None:
         if not holds.all():
             raise ValueError(f"{op}: {problem}")
     else:
-        torch._assert_async(holds.all(), f"{op}: {problem}")
+        _torch_compat.assert_on_device(holds.all(), f"{op}: {problem}")
 
 
 def check_integer(op: str, name: str, value: object, least: int, most: int | None = None) -> None:

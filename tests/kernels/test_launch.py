@@ -47,11 +47,11 @@ def test_a_launch_enters_its_tensor_s_device_and_leaves_it(current_device):
     assert current_device == [0]
 
 
-def test_a_depth_that_did_not_fit_is_not_tried_again(current_device):
+def test_a_call_that_needs_fewer_stages_does_not_lower_the_next(current_device):
     kernel = stand_in("large", [TOO_LARGE, None, None])
     for _ in range(2):
         launch(kernel, 1, Tile(1, 1, warps=4, stages=3), on_gpu(1))
-    assert [call.kwargs["num_stages"] for call in kernel.run.call_args_list] == [3, 2, 2]
+    assert [call.kwargs["num_stages"] for call in kernel.run.call_args_list] == [3, 2, 3]
 
 
 def test_a_kernel_that_fits_at_no_depth_raises(current_device):

@@ -1,0 +1,69 @@
+"""Every private name of torch that we use. Each is looked up when called, so a rename cannot break import."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as all_modules
+
+# The dispatcher and autograd
+
+
+def dispatcher_has_listeners() -> bool:
+    """Whether a dispatch mode, a functorch transform or the JIT tracer expects to see each op."""
+    return bool(torch._C._len_torch_dispatch_stack() or in_functorch_transform() or torch._C._is_tracing())
+
+
+def in_functorch_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def in_forward_mode() -> bool:
+    """Whether tensors may carry tangents."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def mark_as_constant(function: Callable[..., Any]) -> None:
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def assert_on_device(holds: Tensor, message: str) -> None:
+    torch._assert_async(holds, message)
+
+
+# CUDA, as Inductor's generated code reaches it: without the Python objects of `torch.cuda`
+
+
+def current_device() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def current_stream(device: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def empty_on_current_gpu(shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch._C._dynamo.guards._empty_strided_cuda(shape, strides, dtype)  # type: ignore[attr-defined]
+
+
+# Modules
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Its own hooks, or those registered for every module."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or all_modules._global_forward_hooks
+        or all_modules._global_forward_pre_hooks
+        or all_modules._global_backward_hooks
+        or all_modules._global_backward_pre_hooks
+    )
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """A module's parameters by name, without `Module.__getattr__`, which costs a microsecond each time."""
+    return module._parameters
