@@ -9,12 +9,12 @@ import typer
 from rich.console import Console
 
 from bench import page, results, tables
-from bench.case import Setting
+from bench.case import Case, Setting
 from bench.cases import all_cases
 from bench.ceilings import measure_ceilings
 from bench.counts import count_everything
-from bench.measure import measure
 from bench.plots import plot_ratios
+from bench.runner import Runner
 from fusedformer.cli.machine import default_device, describe_machine
 
 app = typer.Typer(add_completion=False, help="With no command, `run`.")
@@ -28,16 +28,20 @@ def run(
     list_only: Annotated[bool, typer.Option("--list", help="Name the cases and stop.")] = False,
     minutes: Annotated[float | None, typer.Option(min=0, help="Start no case that may end after this long.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Skip the cases that the JSON file has.")] = False,
+    jobs: Annotated[int, typer.Option(min=1, help="Compile this many cases at once, each in a process.")] = 1,
+    patience: Annotated[float, typer.Option(min=1, help="The seconds that a contender may take to compile.")] = 300,
+    lock: Annotated[Path | None, typer.Option(help="Hold a lock on this file while a case is timed.")] = None,
+    translator: Annotated[Path | None, typer.Option(exists=True, help="A run of `fusedformer train`.")] = None,
+    lines: Annotated[Path | None, typer.Option(exists=True, help="Text for that translator.")] = None,
     out: Annotated[Path, typer.Option(help="The JSON file, saved after each case.")] = Path("bench.json"),
 ) -> None:
     """Time fusedformer beside its peers, on the GPU if there is one. Other commands: counts, docs."""
     started = time.monotonic()
-    setting = Setting(default_device(), quick)
+    if (translator is None) != (lines is None):
+        raise typer.BadParameter("give both --translator and --lines, or neither")
+    setting = Setting(default_device(), quick, translator, lines)
     every_case = list(all_cases(setting))
-    for name in names or ():
-        if not any(name in case.name for case in every_case):
-            raise typer.BadParameter(f"no case's name holds {name!r}; --list shows them")
-    cases = [case for case in every_case if not names or any(name in case.name for name in names)]
+    cases = _named(every_case, names)
     if list_only:
         print(*(case.name for case in cases), sep="\n")
         return
@@ -50,29 +54,39 @@ def run(
     console.print(tables.describe_run(record))
     finished = {result["name"] for result in record["cases"]} if resume else set()
     waiting, longest = [case for case in cases if case.name not in finished], 0.0
+    runner = Runner(all_cases, setting, patience, lock)
     while waiting:
-        case, case_started = waiting.pop(0), time.monotonic()
-        result = results.summarise(case, measure(case, setting), setting, record["ceilings"])
-        results.add(record, result, [known.name for known in every_case])
-        results.save(out, record)
-        console.print(tables.of_contenders(result).for_terminal())
-        longest = max(longest, time.monotonic() - case_started)
+        group, waiting, group_started = waiting[:jobs], waiting[jobs:], time.monotonic()
+        for case, measurements in runner.run_apart(group) if jobs > 1 else runner.run_here(group):
+            result = results.summarise(case, measurements, setting, record["ceilings"])
+            results.add(record, result, [known.name for known in every_case])
+            results.save(out, record)
+            console.print(tables.of_contenders(result).for_terminal(), f"At {time.monotonic() - started:.0f} s.\n")
+        longest = max(longest, time.monotonic() - group_started)
         if waiting and minutes is not None and time.monotonic() - started + longest > 60 * minutes:
             console.print(f"Out of time, with {len(waiting)} cases left: run this again with --resume.")
             break
 
-    chosen = [result for result in record["cases"] if result["name"] in {case.name for case in cases}]
-    console.print(tables.of_ratios(chosen).for_terminal())
+    chosen = {case.name for case in cases}
+    comparisons = results.comparisons(result for result in record["cases"] if result["name"] in chosen)
+    console.print(tables.of_ratios(comparisons).for_terminal())
     plot_ratios(record, out.with_suffix(".svg"))
     console.print(f"Saved {out} and {out.with_suffix('.svg')}.")
-    if failed := [result["name"] for result in chosen if results.has_failed(result)]:
+    if failed := [row.name for row in comparisons if row.result["contenders"][row.ours]["unable"]]:
         console.print(f"fusedformer failed in: {'; '.join(failed)}")
         raise typer.Exit(1)
 
 
+def _named(cases: list[Case], names: list[str] | None) -> list[Case]:
+    for name in names or ():
+        if not any(name in case.name for case in cases):
+            raise typer.BadParameter(f"no case's name holds {name!r}; --list shows them")
+    return [case for case in cases if not names or any(name in case.name for name in names)]
+
+
 @app.command()
 def counts(out: Annotated[Path, typer.Option(help="The JSON file.")] = Path("counts.json")) -> None:
-    """Count bytes, FLOPs, registers, launches and host time. Needs Triton, but no GPU."""
+    """Count launches and host time on the mock GPU, and each kernel's bytes, FLOPs and registers."""
     record = {"kind": "counts", "machine": describe_machine(), **count_everything()}
     results.save(out, record)
     console.print(tables.describe_counts(record))
@@ -82,8 +96,9 @@ def counts(out: Annotated[Path, typer.Option(help="The JSON file.")] = Path("cou
 
 @app.command()
 def docs() -> None:
-    """Rewrite the tables of docs/benchmarks.md from bench/results/."""
-    page.PAGE.write_text(page.filled(page.PAGE.read_text(), page.RESULTS))
+    """Rewrite the figures in README.md and docs/benchmarks.md from bench/results/."""
+    for path in page.PAGES:
+        path.write_text(page.filled(path.read_text(encoding="utf-8"), page.RESULTS), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -1,25 +1,27 @@
 """What a benchmark case is, and the pieces that cases are built from."""
 
-import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-OURS = "fusedformer"
-_LARGEST_L2_CACHE = 128 * 2**20
+from bench import agreement
 
-Step = Callable[[], Tensor]
-"""One timed unit of work. It returns a tensor by which its result is checked against the peers'."""
+OURS = "fusedformer"
+Step = Callable[[], Any]
 
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
     device: torch.device
-    quick: bool  # small sizes, and no peer that must compile
+    quick: bool = False  # small sizes, and no peer that must compile
+    translator: Path | None = None  # a run of `fusedformer train`,
+    lines: Path | None = None  # and text for it to translate
 
     @property
     def on_gpu(self) -> bool:
@@ -38,59 +40,102 @@ class Setting:
 
     def eager_and_compiled(self, name: str, function: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
         peers = {name: function}
-        return peers if self.quick else peers | {f"{name}, compiled": torch.compile(function)}
+        return peers if self.quick else peers | {f"{name}, compiled": torch.compile(function, dynamic=False)}
+
+
+class Trial(NamedTuple):
+    """A contender that is ready to run."""
+
+    step: Step  # what is timed
+    results: Callable[[], Sequence[Tensor]]  # outputs and gradients, which must agree with the first peer's
+    graphed: Callable[[], Step] | None = None  # its own way to make `step` a CUDA graph, if it has one
+    in_torch: bool = True  # or its memory is not torch's, and cannot be measured
+
+
+Contender = Callable[[], Trial]
+"""It is called under a fixed seed. One that raises, then or later, is listed as unable to do the case."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """The same work, done by each contender. Those whose names start with `OURS` are ours.
-
-    A contender is a function that prepares and returns its step, under a fixed seed. If either raises, the
-    contender is listed as unable to do the case.
-    """
+    """The same work, done by each contender. The name's first part, up to a slash, is the topic."""
 
     name: str
-    contenders: Mapping[str, Callable[[], Step]]
-    target: float | None = None  # the goal for the fastest peer's time over ours, on this device
+    ours: Mapping[str, Contender]  # each gets a ratio of its own
+    peers: Mapping[str, Contender]  # as their makers ship them
+    equipped: Mapping[str, Contender] = dataclasses.field(default_factory=dict)  # peers with an advantage of ours
+    aside: Mapping[str, Contender] = dataclasses.field(default_factory=dict)  # other work: timed, and in no ratio
+    overhead: bool = False  # on this device ours runs a peer's own code, so the ratio shows only what we add
     flops: int = 0  # the least that the work needs
     bytes: int = 0
-    tolerance: float | None = 0.05  # on the relative error of a step's result; None compares nothing
-    random: bool = False  # contenders draw different dropout masks, so only magnitudes are compared
-    graphable: bool = False  # also time the step as a replayed CUDA graph
-    dtype: torch.dtype | None = None  # of the products, if not the setting's: it picks the ceiling
+    dtype: torch.dtype | None = None  # of the matmuls, if not the setting's: it picks the ceiling
+    error: agreement.Error = agreement.relative_error
+    tolerance: float = 0.05
+    graphable: bool = False  # on a GPU, also time each step as a replayed CUDA graph
+    threads: int | None = None  # of torch on the CPU
+
+    def contenders(self) -> Iterator[tuple[str, str, Contender]]:
+        """Each one's role, name and function."""
+        roles = {"ours": self.ours, "peer": self.peers, "equipped": self.equipped, "aside": self.aside}
+        for role, group in roles.items():
+            yield from ((role, name, contender) for name, contender in group.items())
+
+
+MakeInputs = Callable[[], Sequence[Any]]
 
 
 def forward_backward(
-    functions: Mapping[str, Any],
-    make_inputs: Callable[[], Sequence[Any]],
-    scope: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
-) -> dict[str, Callable[[], Step]]:
-    """Contenders that call a function and take the gradient of every trainable input, if there is one.
+    functions: Mapping[str, Callable[..., Any]], make_inputs: MakeInputs, make_upstream: MakeInputs | None = None
+) -> dict[str, Contender]:
+    """Contenders that call a function, and take the gradient of every trainable input if there is one."""
 
-    On a GPU they rotate through enough copies of the inputs to defeat the L2 cache.
-    """
+    def contender(function: Callable[..., Any]) -> Trial:
+        inputs = _rotating(make_inputs)
+        upstream = list(make_upstream()) if make_upstream else []
 
-    def contender(function: Callable[..., Tensor]) -> Callable[[], Step]:
-        def prepare() -> Step:
-            first = make_inputs()
-            tensors = [value for value in first if isinstance(value, Tensor)]
-            copies = min(2 * _LARGEST_L2_CACHE // sum(tensor.nbytes for tensor in tensors), 15)
-            inputs = itertools.cycle([first, *(make_inputs() for _ in range(copies * tensors[0].is_cuda))])
-            upstream: list[Tensor] = []
+        def step() -> list[Tensor]:
+            arguments = next(inputs)
+            result = function(*arguments)
+            outputs = [result] if isinstance(result, Tensor) else list(result)
+            trainable = [value for value in arguments if getattr(value, "requires_grad", False)]
+            if not trainable:
+                return outputs
+            if not upstream:
+                torch.manual_seed(1)
+                upstream.extend(map(_noise_like, outputs))
+            return [*map(Tensor.detach, outputs), *torch.autograd.grad(outputs, trainable, upstream)]
 
-            def step() -> Tensor:
-                arguments = next(inputs)
-                with scope():
-                    out = function(*arguments)
-                if out.requires_grad:
-                    if not upstream:
-                        upstream.append(torch.randn_like(out))
-                    trainable = [value for value in arguments if getattr(value, "requires_grad", False)]
-                    torch.autograd.grad(out, trainable, upstream)
-                return out.detach()
+        return Trial(step, step)
 
-            return step
+    return {name: partial(contender, function) for name, function in functions.items()}
 
-        return prepare
 
-    return {name: contender(function) for name, function in functions.items()}
+def _rotating(make_inputs: MakeInputs) -> Iterator[Sequence[Any]]:
+    """On a GPU, enough copies of the inputs that each call finds the L2 cache cold."""
+    first = make_inputs()
+    tensors = [value for value in first if isinstance(value, Tensor)]
+    cache_bytes = torch.cuda.get_device_properties().L2_cache_size if tensors[0].is_cuda else 0
+    copies = min(2 * cache_bytes // sum(tensor.nbytes for tensor in tensors), 15)
+    return itertools.cycle([first, *(make_inputs() for _ in range(copies))])
+
+
+def _noise_like(output: Tensor) -> Tensor:
+    """Laid out as `output` is, with values that do not depend on that layout."""
+    return torch.empty_like(output).copy_(torch.randn(output.shape, device=output.device))
+
+
+def within(scope: Callable[[], Any], contender: Contender) -> Contender:
+    """The contender, with each of its calls inside `with scope():`."""
+
+    def scoped(function: Callable[[], Any]) -> Callable[[], Any]:
+        def call() -> Any:
+            with scope():
+                return function()
+
+        return call
+
+    def prepare() -> Trial:
+        trial = scoped(contender)()
+        return trial._replace(step=scoped(trial.step), results=scoped(trial.results))
+
+    return prepare

@@ -19,8 +19,8 @@ def measure_ceilings(setting: Setting) -> dict[str, Any]:
         samples = time_interleaved({str(index): method for index, method in enumerate(methods)}, setting)
         return 1000 * work / min(map(min, samples.values()))
 
-    source = torch.rand(setting.pick(gpu=2**28, cpu=2**26, quick=2**24), device=setting.device)
-    size = setting.pick(gpu=8192, cpu=1024, quick=4096 if setting.on_gpu else 512)
+    source = torch.rand(setting.pick(gpu=2**28, cpu=2**26, quick=2**20), device=setting.device)
+    size = setting.pick(gpu=8192, cpu=1024, quick=256)
     flops = {}
     for dtype in torch.float32, torch.bfloat16:
         left, right = torch.randn(2, size, size, dtype=dtype, device=setting.device)

@@ -1,36 +1,182 @@
 """Timing a case fairly: results checked first, contenders interleaved, medians with their spread."""
 
+import contextlib
 import dataclasses
 import gc
 import itertools
+import math
 import os
+import signal
 import statistics
+import sys
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
-from bench.case import OURS, Case, Setting, Step
+from bench import agreement
+from bench.case import Case, Contender, Setting, Step, Trial
 from bench.timing import time_interleaved
+from fusedformer import graphs
 
-_SMALL_MS = 5  # above this, the host's share of a step is too small to be worth a CUDA graph
-_STEPS_PER_GRAPH = 16  # so that inputs still rotate
+_SHORT_MS = 5
+_SHORT_STEPS_PER_GRAPH = 16  # so that inputs still rotate, and one replay's launch does not count
 
 
 @dataclasses.dataclass
 class Measurement:
     """One contender on one case."""
 
-    unable: str | None = None  # why there is no time
-    first_call_s: float = 0.0
-    median_ms: float = 0.0
-    spread: float = 0.0  # the interquartile range over the median
+    role: str  # see `Case.contenders`
+    unable: str | None = None  # why it is in no ratio
+    error: float | None = None  # against the first peer
+    first_call_s: float | None = None  # with compilation
+    median_ms: float | None = None
+    spread: float | None = None  # the interquartile range over the median
     graphed_ms: float | None = None
-    peak_bytes: int = 0
+    peak_bytes: int | None = None
+
+
+class Contest:
+    """One case. `prepare` compiles, and may run beside other work; `time` needs the machine to itself."""
+
+    def __init__(self, case: Case, setting: Setting, patience: float) -> None:
+        self._case, self._setting, self._patience = case, setting, patience
+        self._measurements = {name: Measurement(role) for role, name, _ in case.contenders()}
+        self._trials: dict[str, Trial] = {}
+        self._results: dict[str, list[Tensor]] = {}
+
+    def prepare(self) -> None:
+        torch.compiler.reset()
+        gc.collect()  # the last case's models
+        with self._threads():
+            for _, name, contender in self._case.contenders():
+                self._prepare(name, contender)
+
+    def time(self) -> dict[str, Measurement]:
+        with self._threads():
+            for _, name, contender in self._case.contenders():
+                if self._measurements[name].unable == "out of memory":  # other cases may have held it
+                    self._prepare(name, contender)
+            self._compare()
+            self._time_eagerly()
+            if self._case.graphable and self._setting.on_gpu:
+                self._time_in_graphs()
+        return self._measurements
+
+    def _prepare(self, name: str, contender: Contender) -> None:
+        self._measurements[name].unable = None
+        with self._excusing(name), _limited_to(self._patience):
+            torch.manual_seed(0)
+            trial, start = contender(), time.perf_counter()
+            self._results[name] = [agreement.sample(result) for result in trial.results()]
+            self._measurements[name].first_call_s = time.perf_counter() - start
+            self._trials[name] = trial
+        if self._setting.on_gpu:
+            torch.cuda.empty_cache()
+
+    def _compare(self) -> None:
+        """A contender that disagrees is still timed, for whoever looks into it."""
+        entries = {name: self._measurements[name] for name in self._trials if self._measurements[name].role != "aside"}
+        expected = next((self._results[name] for name, entry in entries.items() if entry.role == "peer"), None)
+        if expected is None:
+            return
+        for name, entry in entries.items():
+            if [result.shape for result in self._results[name]] != [result.shape for result in expected]:
+                entry.unable = "its results have other shapes"
+                continue
+            error = self._case.error(self._results[name], expected)
+            entry.error = None if math.isnan(error) else error  # JSON has no NaN
+            if not error <= self._case.tolerance:
+                entry.unable = f"its results are off by {error:.0%}"
+
+    def _time_eagerly(self) -> None:
+        steps = {}
+        for name, trial in self._trials.items():
+            with self._excusing(name):
+                peak_bytes = peak_memory(trial.step, self._setting.device)
+                self._measurements[name].peak_bytes = peak_bytes if trial.in_torch else None
+                steps[name] = trial.step
+        for name, samples in time_interleaved(steps, self._setting).items():
+            low, median, high = statistics.quantiles(samples, method="inclusive")
+            self._measurements[name].median_ms, self._measurements[name].spread = median, (high - low) / median
+
+    def _time_in_graphs(self) -> None:
+        eager = {name: entry.median_ms for name, entry in self._measurements.items() if entry.median_ms}
+        has_own_graph = any(trial.graphed for trial in self._trials.values())
+        is_short = min(eager.values(), default=0) < _SHORT_MS and not (has_own_graph or self._setting.quick)
+        repeats, replays = _SHORT_STEPS_PER_GRAPH if is_short else 1, {}
+        for name in eager:
+            if self._measurements[name].role != "aside":
+                with self._excusing(name):
+                    trial = self._trials[name]
+                    replay = trial.graphed() if trial.graphed else _replayed(trial.step, repeats, self._setting.device)
+                    replay()  # warms up
+                    replay()  # captures
+                    replays[name] = replay
+        for name, samples in time_interleaved(replays, self._setting).items():
+            self._measurements[name].graphed_ms = statistics.median(samples) / repeats
+
+    @contextlib.contextmanager
+    def _excusing(self, name: str) -> Iterator[None]:
+        """An error ends only this contender's part in the case."""
+        try:
+            yield
+        except Exception as error:
+            entry = self._measurements[name]
+            entry.unable = _reason(error)
+            if entry.role == "ours":
+                traceback.print_exc()
+            elif not isinstance(error, ModuleNotFoundError | NotImplementedError):
+                print(f"{self._case.name}: {name}: {error!r:.500}", file=sys.stderr)
+
+    @contextlib.contextmanager
+    def _threads(self) -> Iterator[None]:
+        usual = torch.get_num_threads()
+        torch.set_num_threads(self._case.threads or usual)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(usual)
+
+
+def _reason(error: BaseException) -> str:
+    """A few words for the tables. The error itself goes to the log."""
+    if isinstance(error, ModuleNotFoundError):
+        return "not installed"
+    if isinstance(error, torch.OutOfMemoryError):
+        return "out of memory"
+    if isinstance(error, TimeoutError):
+        return "too slow to compile"
+    return _reason(error.__context__) if error.__context__ else "does not run this case"
+
+
+@contextlib.contextmanager
+def _limited_to(seconds: float) -> Iterator[None]:
+    def give_up(*_: Any) -> None:
+        raise TimeoutError(f"not ready after {seconds} s")
+
+    previous = signal.signal(signal.SIGALRM, give_up)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+
+
+def _replayed(step: Step, repeats: int, device: torch.device) -> Step:
+    """A step that cannot be captured goes on eagerly."""
+
+    def steps() -> None:
+        for _ in range(repeats):
+            step()
+
+    return graphs.Replayed(steps, device)
 
 
 def peak_memory(step: Callable[[], Any], device: torch.device) -> int:
@@ -47,72 +193,3 @@ def peak_memory(step: Callable[[], Any], device: torch.device) -> int:
     events = [event for event in results.kineto_results.events() if event.name() == "[memory]"]
     changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
     return max(itertools.accumulate(changes, initial=0))
-
-
-def _graphed(step: Step) -> Callable[[], Any] | None:
-    graph = torch.cuda.CUDAGraph()
-    stream = torch.cuda.current_stream()
-    try:
-        with torch.cuda.graph(graph):
-            for _ in range(_STEPS_PER_GRAPH):
-                step()
-    except RuntimeError:  # the contender reads a device value
-        torch.cuda.set_stream(stream)  # a failed capture does not restore it
-        return None
-    return graph.replay
-
-
-def _disagreement(case: Case, result: Tensor, expected: Tensor) -> str | None:
-    if case.tolerance is None:
-        return None
-    if result.shape != expected.shape:
-        return f"wrong result: shape {list(result.shape)}"
-    result, expected = result.double(), expected.double()
-    error = (result.norm() - expected.norm()).abs() if case.random else (result - expected).norm()
-    relative = float(error / expected.norm())
-    return None if relative <= case.tolerance else f"wrong result: off by {relative:.1%}"
-
-
-def _reason(error: Exception) -> str:
-    if isinstance(error, ModuleNotFoundError):
-        return f"{(error.name or '').split('.')[0]} is not installed"
-    return f"{type(error).__name__}: {str(error).strip()[:90]}".splitlines()[0]
-
-
-def _prepare(case: Case, measurements: Mapping[str, Measurement]) -> dict[str, Step]:
-    """The steps of the contenders that can do the case, and agree with the first peer that can."""
-    steps, expected = {}, None
-    for name in sorted(case.contenders, key=lambda name: name.startswith(OURS)):
-        torch.manual_seed(0)
-        try:
-            step = case.contenders[name]()
-            start = time.perf_counter()
-            result = step().to("cpu", copy=True)
-        except Exception as error:
-            if name.startswith(OURS):
-                traceback.print_exc()
-            measurements[name].unable = _reason(error)
-            continue
-        measurements[name].first_call_s = time.perf_counter() - start
-        expected = result if expected is None else expected
-        measurements[name].unable = _disagreement(case, result, expected)
-        if measurements[name].unable is None:
-            steps[name] = step
-    return steps
-
-
-def measure(case: Case, setting: Setting) -> dict[str, Measurement]:
-    torch.compiler.reset()
-    if not setting.quick:
-        gc.collect()  # the last case's models
-    measurements = {name: Measurement() for name in case.contenders}
-    steps = _prepare(case, measurements)
-    for name, samples in time_interleaved(steps, setting).items():
-        low, median, high = statistics.quantiles(samples, method="inclusive")
-        measurements[name].median_ms, measurements[name].spread = median, (high - low) / median
-        measurements[name].peak_bytes = peak_memory(steps[name], setting.device)
-    if case.graphable and setting.on_gpu and any(measurements[name].median_ms < _SMALL_MS for name in steps):
-        replays = {name: replay for name, step in steps.items() if (replay := _graphed(step))}
-        for name, samples in time_interleaved(replays, setting).items():
-            measurements[name].graphed_ms = statistics.median(samples) / _STEPS_PER_GRAPH
-    return measurements

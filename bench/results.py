@@ -1,14 +1,16 @@
-"""A run's JSON record."""
+"""A run's JSON record, and the ratios that follow from it."""
 
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from bench.case import OURS, Case, Setting
 from bench.ceilings import least_milliseconds
 from bench.measure import Measurement
+from fusedformer.files import replacing
 
 Record = dict[str, Any]
 Result = dict[str, Any]
@@ -34,45 +36,76 @@ def load_or_start(path: Path, machine: Mapping[str, str], quick: bool) -> Record
 def save(path: Path, record: Record) -> None:
     """An interrupted save leaves the last one whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps(record, indent=1) + "\n")
-    partial.replace(path)
+    with replacing(path) as partial:
+        partial.write_text(json.dumps(record, indent=1) + "\n")
 
 
 def add(record: Record, result: Result, case_names: Sequence[str]) -> None:
-    """Replace any earlier result of that case, and drop those of cases that no longer exist."""
+    """Replace any earlier result of that case. Results follow the order of `case_names`, and others come last."""
     by_name = {entry["name"]: entry for entry in (*record["cases"], result)}
-    record["cases"] = [by_name[name] for name in case_names if name in by_name]
+    record["cases"] = [by_name[name] for name in dict.fromkeys([*case_names, *by_name]) if name in by_name]
 
 
 def summarise(
     case: Case, measurements: Mapping[str, Measurement], setting: Setting, ceilings: Mapping[str, Any]
 ) -> Result:
-    """A ratio is the fastest peer's time over ours."""
-    able = {name: entry for name, entry in measurements.items() if entry.unable is None}
-    ours, peer, ratio = _compare({name: entry.median_ms for name, entry in able.items()})
-    # A contender that cannot be captured still competes, with its eager time.
-    best = {name: min(entry.median_ms, entry.graphed_ms or entry.median_ms) for name, entry in able.items()}
-    least = least_milliseconds(case, setting, ceilings)
     return {
         "name": case.name,
-        "target": None if setting.quick else case.target,  # targets hold for realistic sizes
-        "flops": case.flops,
-        "bytes": case.bytes,
-        "ours": ours,
-        "fastest_peer": peer,
-        "ratio": ratio,
-        "graphed_ratio": _compare(best)[2] if any(entry.graphed_ms for entry in able.values()) else None,
-        "share_of_ceiling": least / best[ours] if ours and least else None,
+        "overhead": case.overhead,
+        "least_ms": least_milliseconds(case, setting, ceilings),
         "contenders": {name: dataclasses.asdict(entry) for name, entry in measurements.items()},
     }
 
 
-def _compare(times: Mapping[str, float]) -> tuple[str | None, str | None, float | None]:
-    ours = min((name for name in times if name.startswith(OURS)), key=times.__getitem__, default=None)
-    peer = min((name for name in times if not name.startswith(OURS)), key=times.__getitem__, default=None)
-    return ours, peer, times[peer] / times[ours] if ours and peer else None
+class Comparison(NamedTuple):
+    """One contender of ours against a case's peers. A ratio is the fastest peer's time over ours."""
+
+    result: Result
+    ours: str
+    peer: str | None = None  # the fastest, eagerly
+    ratio: float | None = None
+    stock_ratio: float | None = None  # leaves out the peers that were given an advantage of ours, if there are any
+    graphed_ratio: float | None = None
+    share_of_ceiling: float | None = None
+
+    @property
+    def topic(self) -> str:
+        return self.result["name"].partition("/")[0]
+
+    @property
+    def variant(self) -> str:
+        return self.ours.removeprefix(OURS).removeprefix(", ")
+
+    @property
+    def name(self) -> str:
+        return self.result["name"] + f" ({self.variant})" * bool(self.variant)
 
 
-def has_failed(result: Result) -> bool:
-    return any(entry["unable"] for name, entry in result["contenders"].items() if name.startswith(OURS))
+def comparisons(results: Iterable[Result]) -> list[Comparison]:
+    return [_compare(result, ours) for result in results for ours in _in_role(result, "ours")]
+
+
+def _in_role(result: Result, *roles: str) -> dict[str, dict[str, Any]]:
+    return {name: entry for name, entry in result["contenders"].items() if entry["role"] in roles}
+
+
+def _compare(result: Result, name: str) -> Comparison:
+    ours = result["contenders"][name]
+    peers = {name: entry for name, entry in _in_role(result, "peer", "equipped").items() if not entry["unable"]}
+    stock = [entry["median_ms"] for entry in peers.values() if entry["role"] == "peer"]
+    if ours["unable"] or not stock:
+        return Comparison(result, name)
+    fastest = min(peers, key=lambda peer: peers[peer]["median_ms"])
+    return Comparison(
+        result,
+        name,
+        fastest,
+        ratio=peers[fastest]["median_ms"] / ours["median_ms"],
+        stock_ratio=min(stock) / ours["median_ms"] if len(stock) < len(peers) else None,
+        graphed_ratio=min(map(_best_ms, peers.values())) / ours["graphed_ms"] if ours["graphed_ms"] else None,
+        share_of_ceiling=result["least_ms"] / _best_ms(ours) or None,
+    )
+
+
+def _best_ms(entry: Mapping[str, Any]) -> float:
+    return min(entry["median_ms"], entry["graphed_ms"] or math.inf)

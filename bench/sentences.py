@@ -22,12 +22,17 @@ MULTI30K_LENGTHS = 15.5, 0.33
 
 def sentence_pairs(count: int, lengths: tuple[float, float], vocab_size: int) -> list[Pair]:
     """Log-normal lengths; a translation is within about 15% of its source's."""
-    generator, (mean, sigma) = torch.Generator().manual_seed(0), lengths
-    source = mean * (sigma * torch.randn(count, generator=generator) - sigma**2 / 2).exp()
+    generator = torch.Generator().manual_seed(0)
+    source = log_normal_lengths(count, lengths, generator)
     target = source * (math.log(1.15) * torch.randn(count, generator=generator)).exp()
     sides = [side.round().clamp(1, 250).long().tolist() for side in (source, target)]
     ids = [torch.randint(3, vocab_size, (sum(side),), generator=generator).split(side) for side in sides]
     return list(zip(*ids, strict=True))
+
+
+def log_normal_lengths(count: int, lengths: tuple[float, float], generator: torch.Generator) -> Tensor:
+    mean, sigma = lengths
+    return (mean * (sigma * torch.randn(count, generator=generator) - sigma**2 / 2).exp()).round().clamp(min=1).long()
 
 
 def padded_batch(pairs: Sequence[Pair], device: torch.device) -> tuple[Tensor, ...]:

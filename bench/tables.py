@@ -1,12 +1,12 @@
 """Records as tables, for the terminal and for Markdown."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import rich.box
 import rich.table
 
-from bench.results import Record, Result
+from bench.results import Comparison, Record, Result
 
 
 @dataclasses.dataclass
@@ -47,7 +47,7 @@ def _figure(value: float | None) -> str:
 
 
 def _mebibytes(entry: Result) -> str:
-    return f"{entry['peak_bytes'] / 2**20:,.1f}"
+    return _text(entry["peak_bytes"] and entry["peak_bytes"] / 2**20, "{:,.1f}")
 
 
 def _machine(record: Record) -> str:
@@ -56,72 +56,63 @@ def _machine(record: Record) -> str:
 
 def describe_run(record: Record) -> str:
     ceilings = record["ceilings"]
-    products = [
-        f"{_figure(rate / 1e12)} in {dtype.removeprefix('torch.')}" for dtype, rate in ceilings["flops"].items()
-    ]
+    matmuls = [f"{_figure(rate / 1e12)} in {dtype.removeprefix('torch.')}" for dtype, rate in ceilings["flops"].items()]
     no_gpu = " No GPU: these are times of the torch path on the CPU, and say nothing of the kernels."
     return (
         f"{_machine(record)}. Ceilings: {_figure(ceilings['bytes'] / 1e9)} GB/s copying; TFLOP/s of "
-        f"{' and '.join(products)}.{no_gpu * (record['machine']['GPU'] == 'none')}"
+        f"{' and '.join(matmuls)}.{no_gpu * (record['machine']['GPU'] == 'none')}"
     )
 
 
 def _unable(results: Sequence[Result]) -> list[str]:
-    cases: dict[str, list[str]] = {}
-    for result in results:
-        for name, entry in result["contenders"].items():
-            if entry["unable"]:
-                cases.setdefault(f"{name} ({entry['unable']})", []).append(result["name"])
-    return [
-        f"Not timed in {names[0] if len(names) == 1 else f'{len(names)} cases'}: {who}." for who, names in cases.items()
-    ]
+    entries = [item for result in results for item in result["contenders"].items()]
+    reasons = dict.fromkeys(f"{name} ({entry['unable']})" for name, entry in entries if entry["unable"])
+    return [f"Left out of at least one case: {'; '.join(reasons)}."] if reasons else []
 
 
 def of_contenders(result: Result) -> Table:
     rows = [
-        [name, _figure(entry["median_ms"]), f"{entry['spread']:.0%}", _figure(entry["graphed_ms"]),
-         _mebibytes(entry), f"{entry['first_call_s']:.2f}"]
+        [name, _figure(entry["median_ms"]), _text(entry["spread"], "{:.0%}"), _figure(entry["graphed_ms"]),
+         _mebibytes(entry), _text(entry["error"], "{:.1%}"), _text(entry["first_call_s"], "{:.1f}")]
         for name, entry in result["contenders"].items()
-        if not entry["unable"]
+        if entry["median_ms"]
     ]  # fmt: skip
-    headings = "Contender", "ms", "Spread", "Graphed ms", "Peak MiB", "First call s"
+    headings = "Contender", "ms", "Spread", "Graphed ms", "Peak MiB", "Off by", "First call s"
     return Table(result["name"], headings, rows, _unable([result]))
 
 
-def _verdict(result: Result) -> str:
-    if result["target"] is None or result["ratio"] is None:
-        return ""
-    return f"{result['target']}x {'met' if result['ratio'] >= result['target'] else 'missed'}"
-
-
-def of_ratios(results: Sequence[Result]) -> Table:
+def of_ratios(comparisons: Sequence[Comparison]) -> Table:
     rows = [
-        [result["name"], _text(result["ratio"], "{:.2f}x"), _text(result["graphed_ratio"], "{:.2f}x"),
-         _verdict(result), _text(result["share_of_ceiling"], "{:.0%}")]
-        for result in results
+        [row.name, _text(row.ratio, "{:.2f}x") or "failed", _text(row.stock_ratio, "{:.2f}x"),
+         _text(row.graphed_ratio, "{:.2f}x"), _text(row.share_of_ceiling, "{:.0%}")]
+        for row in comparisons
     ]  # fmt: skip
-    headings = "Case", "Ratio", "Graphed", "Target", "Of ceiling"
-    return Table("The fastest peer's time over ours", headings, rows)
+    return Table("The fastest peer's time over ours", ("Case", "Ratio", "To stock", "Graphed", "Of ceiling"), rows)
 
 
-def in_full(results: Sequence[Result]) -> Table:
+def in_full(comparisons: Sequence[Comparison]) -> Table:
     """`of_ratios`, with the times and memory behind each ratio."""
 
-    def details(result: Result) -> list[str]:
-        able = {name: entry for name, entry in result["contenders"].items() if not entry["unable"]}
-        times = {name: f"{_figure(entry['median_ms'])} ({entry['spread']:.0%})" for name, entry in able.items()}
-        ours, peer = result["ours"], result["fastest_peer"]
+    def times(entry: Result) -> str:
+        return _figure(entry["median_ms"]) + _text(entry["graphed_ms"], f" [{_figure(entry['graphed_ms'])}]")
+
+    def details(row: Comparison) -> list[str]:
+        if row.peer is None:
+            return [""] * 4
+        entries = row.result["contenders"]
+        ours, peer = entries[row.ours], entries[row.peer]
+        others = {name: x for name, x in entries.items() if x["role"] != "ours" and x is not peer and not x["unable"]}
         return [
-            times.get(ours, "failed") + (f" {ours.partition(', ')[2]}" if ours and ", " in ours else ""),
-            f"{times[peer]} {peer}" if peer else "",
-            " / ".join(_mebibytes(able[name]) for name in (ours, peer) if name),
-            "; ".join(f"{_figure(able[name]['median_ms'])} {name}" for name in able if name not in (ours, peer)),
+            f"{times(ours)} ±{ours['spread'] / 2:.0%}",
+            f"{times(peer)} ±{peer['spread'] / 2:.0%} {row.peer}",
+            " / ".join(filter(None, map(_mebibytes, (ours, peer)))),
+            "; ".join(f"{times(entry)} {name}" for name, entry in others.items()),
         ]
 
-    ratios = of_ratios(results)
+    ratios = of_ratios(comparisons)
     headings = *ratios.headings, "Ours, ms", "Fastest peer, ms", "Peak MiB, ours / peer", "Others, ms"
-    rows = [[*row, *details(result)] for row, result in zip(ratios.rows, results, strict=True)]
-    return Table(ratios.title, headings, rows, _unable(results))
+    rows = [[*cells, *details(row)] for cells, row in zip(ratios.rows, comparisons, strict=True)]
+    return Table(ratios.title, headings, rows, _unable([row.result for row in comparisons]))
 
 
 def describe_counts(record: Record) -> str:
@@ -137,27 +128,22 @@ def of_kernels(record: Record) -> Table:
          str(row["registers"]), str(row["spilled_bytes"]), f"{row['shared_memory'] / 1024:.1f}"]
         for row in record["kernels"]
     ]  # fmt: skip
-    headings = "Work", "Kernel", "Bytes / least", "FLOPs / least", "Registers", "Spilled bytes", "Shared KiB"
+    headings = "Work", "Kernel", "Bytes / bound", "FLOPs / bound", "Registers", "Spilled bytes", "Shared KiB"
     return Table("Counts: kernels", headings, rows)
 
 
-def of_host_times(record: Record) -> Table:
-    rows = [[f"`{row['op']}`", _figure(row["inference_us"]), _figure(row["training_us"])] for row in record["ops"]]
-    note = f"`import fusedformer` adds {record['import_ms']:.0f} ms to `import torch`."
-    return Table("Host time of a forward call", ("Op", "No gradient, us", "With gradient, us"), rows, [note])
-
-
-def of_steps(record: Record) -> Table:
-    def listed(launches: dict[str, int]) -> str:
-        return ", ".join(f"{count} {name}" for name, count in launches.items())
+def of_host_work(record: Record) -> Table:
+    def both(row: Result, what: str, form: str, unit: float = 1) -> str:
+        return " / ".join(form.format(row[side][what] / unit) for side in ("ours", "stock") if what in row[side])
 
     rows = [
-        [step["name"], str(sum(sum(group.values()) for group in step["launches"].values())), str(step["syncs"]),
-         _figure(step["host_ms"]), *map(listed, step["launches"].values())]
-        for step in record["steps"]
+        [row["work"], row["peer"], both(row, "launches", "{:,.0f}"), both(row, "syncs", "{:.2g}"),
+         both(row, "host_us", "{:,.0f}"), both(row, "peak_bytes", "{:,.0f}", 2**20)]
+        for row in record["host"]
     ]  # fmt: skip
-    headings = "Step", "Launches", "Host syncs", "Host ms", *record["steps"][0]["launches"]
-    return Table("Counts: launches", headings, rows)
+    headings = "Work", "Stock", "Launches", "Host syncs", "Host time, us", "Peak MiB"
+    note = f"Each pair is ours / stock. `import fusedformer` adds {record['import_ms']:.0f} ms to `import torch`."
+    return Table("Counts: the host's work", headings, rows, [note])
 
 
-OF_COUNTS: dict[str, Callable[[Record], Table]] = {"kernels": of_kernels, "host": of_host_times, "steps": of_steps}
+OF_COUNTS = {"host": of_host_work, "kernels": of_kernels}

@@ -8,14 +8,14 @@ import torch
 
 from bench.case import Setting
 
-_SECONDS_PER_CASE = 5  # slow cases get fewer rounds, but never under 3
+_SECONDS_PER_CASE = 2  # slow cases get fewer rounds, but never under 3
 
 
 def time_interleaved(steps: Mapping[str, Callable[[], Any]], setting: Setting) -> dict[str, list[float]]:
     """Each step's milliseconds per call, in each of several rounds."""
     if not steps:
         return {}
-    most_rounds, seconds_per_turn = (3, 0.01) if setting.quick else (15, 0.03)
+    most_rounds, seconds_per_turn = (2, 0.01) if setting.quick else (15, 0.03)
     estimates = {name: _seconds_per_call(step, 1, setting) for name, step in steps.items()}
     calls = {name: 1 + int(seconds_per_turn / seconds) for name, seconds in estimates.items()}
     rounds = min(max(int(_SECONDS_PER_CASE / sum(estimates.values())), 3), most_rounds)

@@ -1,12 +1,24 @@
 """One module per topic. Each has `cases(setting)`, which yields its cases and allocates nothing large."""
 
-import importlib
-import pkgutil
 from collections.abc import Iterator
 
 from bench.case import Case, Setting
+from bench.cases import (
+    attention,
+    ffn,
+    fine_tuning,
+    generation,
+    inference,
+    loss,
+    norm,
+    optimizer,
+    ragged,
+    step,
+    translation,
+)
 
 
 def all_cases(setting: Setting) -> Iterator[Case]:
-    for topic in pkgutil.iter_modules(__path__):
-        yield from importlib.import_module(f"{__name__}.{topic.name}").cases(setting)
+    """Whole models first, then the ops."""
+    for topic in fine_tuning, step, generation, translation, inference, ragged, attention, norm, ffn, loss, optimizer:
+        yield from topic.cases(setting)

@@ -1,4 +1,4 @@
-"""The feed-forward block, forward and backward."""
+"""`ff.feed_forward`, forward and backward."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -7,7 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fusedformer as ff
+from bench import agreement
 from bench.case import OURS, Case, Setting, forward_backward
+from bench.peers import on_mkl, on_onednn
 
 
 def _ours(x: Tensor, *parameters: Tensor, activation: str, rate: float) -> Tensor:
@@ -23,7 +25,13 @@ def _eager(x: Tensor, *parameters: Tensor, activation: str, rate: float) -> Tens
     return F.linear(F.dropout(hidden, rate), w_out, b_out)
 
 
-def _case(setting: Setting, size: tuple[int, int, int], activation: str, rate: float, gated: bool = False) -> Case:
+def _liger_swiglu(x: Tensor, w_in: Tensor, b_in: Tensor, w_out: Tensor, b_out: Tensor, w_gate: Tensor) -> Tensor:
+    from liger_kernel.transformers.functional import liger_swiglu
+
+    return F.linear(liger_swiglu(F.linear(x, w_gate), F.linear(x, w_in, b_in)), w_out, b_out)
+
+
+def case(setting: Setting, size: tuple[int, int, int], activation: str, rate: float, gated: bool = False) -> Case:
     rows, width, hidden = size
 
     def layer(out: int, into: int) -> list[Tensor]:
@@ -33,16 +41,17 @@ def _case(setting: Setting, size: tuple[int, int, int], activation: str, rate: f
         gate = layer(hidden, width)[:1] if gated else []
         return [setting.randn(rows, width), *layer(hidden, width), *layer(width, hidden), *gate]
 
-    functions = {
-        OURS: partial(_ours, activation=activation, rate=rate),
-        **setting.eager_and_compiled("torch", partial(_eager, activation=activation, rate=rate)),
-    }
+    ours = forward_backward({OURS: partial(_ours, activation=activation, rate=rate)}, inputs)
+    functions = setting.eager_and_compiled("torch", partial(_eager, activation=activation, rate=rate))
+    peers = forward_backward(functions | ({"Liger": _liger_swiglu} if gated and setting.on_gpu else {}), inputs)
     return Case(
-        f"ffn/{rows}x{width}x{hidden}/{'gated ' * gated}{activation}/dropout {rate}",
-        forward_backward(functions, inputs),
-        target=1.25 if setting.on_gpu else 0.95,
+        f"feed-forward/{rows}x{width}x{hidden}/{'gated ' * gated}{activation}/dropout {rate}",
+        ours,
+        peers,
+        equipped=on_onednn(setting, peers),
+        aside=on_mkl(setting, ours),
         flops=6 * (2 + gated) * rows * width * hidden,
-        random=rate > 0,
+        error=agreement.with_dropout(rate),
         graphable=True,
     )
 
@@ -51,10 +60,10 @@ def cases(setting: Setting) -> Iterator[Case]:
     usual, *others = setting.pick(
         gpu=[(25_000, 512, 2048), (1024, 512, 2048), (9_999, 1000, 3000), (8192, 2048, 5632)],
         cpu=[(2048, 128, 256), (1001, 520, 2040)],
-        quick=[(256, 64, 128)],
+        quick=[(64, 64, 128)],
     )
-    yield _case(setting, usual, "relu", 0.1)
-    yield _case(setting, usual, "relu", 0.0)
+    yield case(setting, usual, "relu", 0.1)
+    yield case(setting, usual, "relu", 0.0)
     for size in others:
-        yield _case(setting, size, "gelu", 0.1)
-    yield _case(setting, [usual, *others][-1], "silu", 0.0, gated=True)
+        yield case(setting, size, "gelu", 0.1)
+    yield case(setting, [usual, *others][-1], "silu", 0.0, gated=True)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import fusedformer as ff
-from bench.case import OURS, Case, Setting, Step
+from bench.case import OURS, Case, Setting, Trial
 
 
 def _shapes(layers: int, width: int, hidden: int, vocabulary: int) -> list[tuple[int, ...]]:
@@ -16,7 +16,7 @@ def _shapes(layers: int, width: int, hidden: int, vocabulary: int) -> list[tuple
     return [(vocabulary, width), *layers * (3 * attention + 2 * feed_forward)]
 
 
-def _prepare(shapes: list[tuple[int, ...]], setting: Setting, peer: str | None) -> Step:
+def _prepare(shapes: list[tuple[int, ...]], setting: Setting, peer: str | None) -> Trial:
     params = [torch.zeros(shape, device=setting.device, requires_grad=True) for shape in shapes]
     for param in params:
         param.grad = torch.randn_like(param)
@@ -27,23 +27,22 @@ def _prepare(shapes: list[tuple[int, ...]], setting: Setting, peer: str | None) 
             params, fused=peer == "fused", foreach=peer == "foreach", capturable=setting.on_gpu
         )
 
-    def step() -> Tensor:
+    def step() -> list[Tensor]:
         if peer is not None:
             torch.nn.utils.clip_grad_norm_(params, 1.0)
         optimizer.step()
-        return params[1].detach()
+        return params
 
-    return step
+    return Trial(step, step)
 
 
 def cases(setting: Setting) -> Iterator[Case]:
     shapes = _shapes(*setting.pick(gpu=(6, 512, 2048, 37_000), cpu=(4, 128, 256, 8000), quick=(1, 32, 64, 1000)))
     elements = sum(torch.Size(shape).numel() for shape in shapes)
-    peers = {OURS: None, "torch, fused": "fused", "torch, foreach": "foreach"}
     yield Case(
         f"optimizer/AdamW with clipping/{len(shapes)} tensors, {elements / 1e6:.1f}M elements",
-        {name: partial(_prepare, shapes, setting, peer) for name, peer in peers.items()},
-        target=1.4 if setting.on_gpu else 0.95,
+        {OURS: partial(_prepare, shapes, setting, None)},
+        {f"torch, {kind}": partial(_prepare, shapes, setting, kind) for kind in ("fused", "foreach")},
         bytes=8 * 4 * elements,
         graphable=True,
     )

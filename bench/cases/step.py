@@ -4,20 +4,22 @@ A timed unit is a few steps, on batches of short, middling and long sentences.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fusedformer as ff
-from bench import sentences
-from bench.case import OURS, Case, Setting, Step
+from bench import agreement, sentences
+from bench.case import OURS, Case, Contender, Setting, Step, Trial, within
+from bench.peers import compile_layers, on_mkl, on_onednn, without_dropout
 from bench.sentences import Pair
 
-_STEPS = 4
 _POOL = 25  # sorting sees this many times the sentences that are timed, as it would see a corpus
 _RATE, _SMOOTHING = 1e-6, 0.1
 
@@ -29,16 +31,25 @@ class Work(NamedTuple):
     batches: list[list[Pair]]
 
     def model(self) -> ff.Transformer:
-        return ff.Transformer(self.config).to(self.device)
+        with self.device:
+            return ff.Transformer(self.config)
+
+    def stock_model(self) -> ff.reference.TorchTransformer:
+        with self.device:
+            return ff.reference.TorchTransformer(self.config)
+
+    def padded(self) -> list[tuple[Tensor, ...]]:
+        return [sentences.padded_batch(batch, torch.device("cpu")) for batch in self.batches]
 
     def shuffled(self) -> "Work":
         pairs = [pair for batch in self.batches for pair in batch]
-        return self._replace(batches=[pairs[start::_STEPS] for start in range(_STEPS)])
+        return self._replace(batches=[pairs[start :: len(self.batches)] for start in range(len(self.batches))])
 
 
-def _bucketed(tokens: int, lengths: tuple[float, float], vocab_size: int) -> list[list[Pair]]:
+@functools.cache
+def _bucketed(steps: int, tokens: int, lengths: tuple[float, float], vocab_size: int) -> list[list[Pair]]:
     """Batches of at most `tokens` a side, cut from a pool sorted by length, at evenly spread ranks."""
-    pool = sentences.sentence_pairs(int(_POOL * _STEPS * tokens / lengths[0]), lengths, vocab_size)
+    pool = sentences.sentence_pairs(int(_POOL * steps * tokens / lengths[0]), lengths, vocab_size)
     batches: list[list[Pair]] = [[]]
     room = [tokens, tokens]
     for pair in sorted(pool, key=lambda pair: (len(pair[1]), len(pair[0]))):
@@ -47,90 +58,130 @@ def _bucketed(tokens: int, lengths: tuple[float, float], vocab_size: int) -> lis
             room = [tokens, tokens]
         batches[-1].append(pair)
         room = [left - len(side) for side, left in zip(pair, room, strict=True)]
-    return [batches[(2 * index + 1) * len(batches) // (2 * _STEPS)] for index in range(_STEPS)]
+    return [batches[(2 * index + 1) * len(batches) // (2 * steps)] for index in range(steps)]
 
 
-def _over(batches: Sequence[Sequence[Any]], step: Callable[..., Tensor]) -> Step:
-    return lambda: torch.stack([step(*batch) for batch in batches]).mean()
-
-
-def _eager_steps(work: Work, model: Any, optimizer: torch.optim.Optimizer, clip: bool) -> Step:
-    def step(*batch: Tensor) -> Tensor:
+def _trial(
+    work: Work,
+    model: torch.nn.Module,
+    batches: Sequence[Sequence[Any]],
+    loss_of: Callable[..., Tensor],
+    update: Step,
+    gradients: Callable[[], Mapping[str, Any]],
+) -> Trial:
+    def backward(batch: Sequence[Any]) -> Tensor:
         with torch.autocast(work.device.type, torch.bfloat16, work.autocast is not None):
-            loss = model(*batch, label_smoothing=_SMOOTHING)
+            loss = loss_of(*batch)
         loss.backward()
-        if clip:
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
         return loss.detach()
 
-    return _over([sentences.padded_batch(batch, work.device) for batch in work.batches], step)
+    def steps() -> list[Tensor]:
+        losses = []
+        for batch in batches:
+            losses.append(backward(batch))
+            update()
+            model.zero_grad()
+        return losses
+
+    def results() -> list[Tensor]:
+        with without_dropout(model):
+            backward(batches[0])
+        sample = torch.cat([agreement.sample(gradient, 1024) for _, gradient in sorted(gradients().items())])
+        model.zero_grad()
+        return [sample, torch.stack(steps()).mean()]
+
+    return Trial(steps, results)
 
 
-def _ours_padded(work: Work) -> Step:
-    model = work.model()
-    return _eager_steps(work, model, ff.optim.AdamW(model.parameters(), _RATE, max_grad_norm=1.0), clip=False)
-
-
-def _ours_graphed(work: Work) -> Step:
-    model = work.model()
-    batches = [[ff.Packed.from_padded(ids, 0) for ids in sentences.padded_batch(b, work.device)] for b in work.batches]
-    sizes = [(len(packed.values), packed.batch_size, packed.max_length) for batch in batches for packed in batch]
-    capacity = ff.Capacity(*map(max, zip(*sizes, strict=True)))
+def _ours(work: Work) -> Trial:
+    model, rename = work.model(), work._replace(device=torch.device("meta")).stock_model().renamed
     optimizer = ff.optim.AdamW(model.parameters(), _RATE, max_grad_norm=1.0)
-    return _over(
-        batches, ff.GraphedStep(model, optimizer, capacity, autocast=work.autocast, label_smoothing=_SMOOTHING)
-    )
+    batches = [[ff.Packed.from_padded(ids, 0).to(work.device) for ids in batch] for batch in work.padded()]
+
+    def graphed() -> Step:
+        sizes = [(len(packed.values), packed.batch_size, packed.max_length) for batch in batches for packed in batch]
+        capacity = ff.Capacity(*map(max, zip(*sizes, strict=True)))
+        step = ff.GraphedStep(model, optimizer, capacity, autocast=work.autocast, label_smoothing=_SMOOTHING)
+        return lambda: [step(*batch) for batch in batches]
+
+    def gradients() -> dict[str, Any]:
+        return rename({name: parameter.grad for name, parameter in model.named_parameters()})  # type: ignore[misc]
+
+    trial = _trial(work, model, batches, partial(model, label_smoothing=_SMOOTHING), optimizer.step, gradients)
+    return trial._replace(graphed=graphed)
 
 
-def _torch(work: Work, compiled: bool = False) -> Step:
+def _stock_loss(hidden: Tensor, weight: Tensor, labels: Tensor, **options: Any) -> Tensor:
+    return F.cross_entropy(F.linear(hidden, weight), labels, **options)
+
+
+def _stock(work: Work, compiled: bool = False, our_loss: bool = False) -> Trial:
     weights = work.model().state_dict()
-    model = ff.reference.TorchTransformer(work.config).to(work.device)
+    model = work.stock_model()
     model.load_state_dict(model.renamed(weights))
-    optimizer = torch.optim.AdamW(model.parameters(), _RATE, fused=True)
-    return _eager_steps(work, torch.compile(model, dynamic=True) if compiled else model, optimizer, clip=True)
+    parameters = dict(model.named_parameters())
+    optimizer = torch.optim.AdamW(parameters.values(), _RATE, fused=True, capturable=work.device.type == "cuda")
+    head: Callable[..., Tensor] = ff.linear_cross_entropy if our_loss else _stock_loss
+    if compiled:
+        compile_layers(model)
+        head = head if our_loss else torch.compile(head, dynamic=True)
+
+    def loss_of(source: Tensor, decoder_input: Tensor, labels: Tensor) -> Tensor:
+        hidden = model.hidden_states(source, decoder_input).flatten(0, 1)
+        return head(hidden, model.embedding.weight, labels.flatten(), ignore_index=0, label_smoothing=_SMOOTHING)
+
+    def update() -> None:
+        torch.nn.utils.clip_grad_norm_(parameters.values(), 1.0)
+        optimizer.step()
+
+    batches = [[ids.to(work.device) for ids in batch] for batch in work.padded()]
+    return _trial(work, model, batches, loss_of, update, lambda: {name: x.grad for name, x in parameters.items()})
 
 
-def _torch_with_math_attention(work: Work, compiled: bool = False) -> Step:
-    return sdpa_kernel(SDPBackend.MATH)(_torch(work, compiled))
-
-
-def _case(setting: Setting, tokens: int, dtype: torch.dtype, inner_dropout: float) -> Case:
+def case(setting: Setting, steps: int, tokens: int, dtype: torch.dtype, inner_dropout: float) -> Case:
     config = setting.pick(gpu=sentences.BASE, cpu=sentences.SMALL, quick=sentences.TINY)
     config = dataclasses.replace(config, attention_dropout=inner_dropout, activation_dropout=inner_dropout)
     lengths = sentences.NEWS_LENGTHS if setting.on_gpu else sentences.MULTI30K_LENGTHS
 
-    def prepare(contender: Callable[[Work], Step]) -> Step:
+    def work() -> Work:
         autocast = None if dtype == torch.float32 else dtype
-        return contender(Work(config, setting.device, autocast, _bucketed(tokens, lengths, config.vocab_size)))
+        return Work(config, setting.device, autocast, _bucketed(steps, tokens, lengths, config.vocab_size))
 
-    contenders: dict[str, Callable[..., Step]] = {
-        OURS: _ours_padded,
-        "nn.Transformer, bucketed": _torch,
-        "nn.Transformer, shuffled": lambda work: _torch(work.shuffled()),
-    }
-    if setting.on_gpu:
-        contenders[f"{OURS}, graphed"] = _ours_graphed
-    eager = "nn.Transformer, bucketed"
-    if not (setting.on_gpu or inner_dropout):  # with no dropout torch picks a CPU kernel that is slow on short lengths
-        eager += ", SDPA math"
-        contenders[eager] = _torch_with_math_attention
-    if not setting.quick:  # only one: a second would reuse the first one's graph, whatever backend is pinned
-        contenders[f"{eager}, compiled"] = partial(contenders[eager], compiled=True)
+    # On short sentences these two may beat the kernels that torch would pick.
+    pinned = SDPBackend.EFFICIENT_ATTENTION if setting.on_gpu else SDPBackend.MATH
+    pinned_name = f"nn.Transformer, SDPA {'efficient' if setting.on_gpu else 'math'}"
+
+    def stock(**options: bool) -> Contender:
+        return within(partial(sdpa_kernel, pinned), lambda: _stock(work(), **options))
+
+    ours: dict[str, Contender] = {OURS: lambda: _ours(work())}
+    peers: dict[str, Contender] = {"nn.Transformer": lambda: _stock(work()), pinned_name: stock()}
+    compiled = {} if setting.quick else {f"{pinned_name}, compiled": stock(compiled=True)}
+    equipped: dict[str, Contender] = {"nn.Transformer + our loss": lambda: _stock(work(), our_loss=True)}
+    equipped |= {f"{name} + our loss": stock(compiled=True, our_loss=True) for name in compiled}
+    aside: dict[str, Contender] = {}
+    if dtype == torch.float32:
+        equipped |= on_onednn(setting, {f"{pinned_name} + our loss": stock(our_loss=True)})
+        aside |= on_mkl(setting, ours)
+    if tokens <= 4096 and not setting.quick:
+        aside["nn.Transformer, on shuffled batches"] = lambda: _stock(work().shuffled())
     dropouts = "all dropouts" if inner_dropout else "residual dropout"
     return Case(
-        f"step/{_STEPS}x{tokens} tokens/{str(dtype).removeprefix('torch.')}/{dropouts}",
-        {name: partial(prepare, contender) for name, contender in contenders.items()},
-        target=2.0 if setting.on_gpu and tokens < 25_000 else 1.5,
-        random=True,
+        f"training step/{steps}x{tokens} tokens/{str(dtype).removeprefix('torch.')}/{dropouts}",
+        ours,
+        peers | compiled,
+        equipped,
+        aside,
         dtype=dtype,
+        graphable=True,
     )
 
 
 def cases(setting: Setting) -> Iterator[Case]:
     fp32, bf16 = torch.float32, torch.bfloat16
-    sizes = setting.pick(gpu=[(4096, bf16), (25_000, bf16)], cpu=[(2000, fp32), (2000, bf16)], quick=[(200, fp32)])
-    for tokens, dtype in sizes:
-        for inner_dropout in (0.0, 0.1):
-            yield _case(setting, tokens, dtype, inner_dropout)
+    for size in setting.pick(
+        gpu=[(4, 4096, bf16, 0.0), (4, 4096, bf16, 0.1), (4, 25_000, bf16, 0.0)],
+        cpu=[(4, 2000, fp32, 0.0), (4, 2000, bf16, 0.0), (4, 2000, bf16, 0.1)],
+        quick=[(1, 40, fp32, 0.0)],
+    ):
+        yield case(setting, *size)

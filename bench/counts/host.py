@@ -1,60 +1,125 @@
-"""Host time: of each public op's forward call up to the launch, and of the import."""
+"""Launches, host syncs, host time and peak memory, ours beside stock PyTorch's. Run it on the mock GPU.
 
-import statistics
-import subprocess
+There the host's side of a call is real, down to Triton's launcher and the allocator, and the device does nothing.
+"""
+
+import dataclasses
+import json
 import sys
 import time
-import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 import fusedformer as ff
-from bench.counts.pretence import pretending
+from bench import hf_models, sentences
+from bench.case import OURS, Case, Setting, Step
+from bench.cases import attention, ffn, loss, norm, step
+from bench.measure import peak_memory
+from tests.mock_gpu import arithmetic, driver
 
-_IMPORT = "import time, torch; start = time.process_time(); import fusedformer; print(time.process_time() - start)"
-
-
-def _calls(trainable: bool) -> list[partial[Any]]:
-    """On tensors so small that the CPU's work on them takes no time."""
-    randn = partial(torch.randn, requires_grad=trainable)
-    x, vector, matrix, heads, packed = randn(4, 16), randn(16), randn(16, 16), randn(1, 2, 4, 16), randn(4, 2, 16)
-    offsets, labels = torch.tensor([0, 4], dtype=torch.int32), torch.arange(4)
-    calls = [
-        partial(ff.attention, heads, heads, heads, causal=True),
-        partial(ff.varlen_attention, packed, packed, packed, offsets, offsets, 4, 4, causal=True),
-        partial(ff.scaled_dot_product_attention, heads, heads, heads, is_causal=True),
-        partial(ff.add_layer_norm, x, x, vector, vector),
-        partial(ff.add_rms_norm, x, x, vector),
-        partial(ff.feed_forward, x, matrix, vector, matrix, vector),
-        partial(ff.cross_entropy, x, labels),
-        partial(ff.linear_cross_entropy, x, matrix, labels),
-    ]
-    inference_only: list[partial[Any]] = [
-        partial(ff.decode_attention, heads, heads, heads, offsets[1:]),
-        partial(ff.beam_step, packed, randn(4, 2), 4),
-    ]
-    return calls if trainable else calls + inference_only
+SETTING = Setting(torch.device("cuda"))
+_ROUNDS, _SECONDS_PER_TURN = 15, 0.01
 
 
-def least_cpu_seconds(call: Callable[[], Any], calls: int, rounds: int) -> float:
-    return min(timeit.repeat(call, timer=time.thread_time, number=calls, repeat=rounds)) / calls
+class Work(NamedTuple):
+    name: str
+    peer: str
+    ours: Callable[[], Step]
+    stock: Callable[[], Step]
 
 
-def time_ops(arch: str, calls: int = 100, rounds: int = 15) -> list[dict[str, Any]]:
-    inference, training = _calls(False), _calls(True)
-    with pretending(arch):
-        inference_us, training_us = (
-            {call.func.__name__: 1e6 * least_cpu_seconds(call, calls, rounds) for call in group}
-            for group in (inference, training)
-        )
-    return [{"op": op, "inference_us": us, "training_us": training_us.get(op)} for op, us in inference_us.items()]
+def _of_case(name: str, case: Case, peer: str) -> Work:
+    return Work(name, peer, lambda: case.ours[OURS]().step, lambda: {**case.peers, **case.equipped}[peer]().step)
 
 
-def time_import(rounds: int = 3) -> float:
-    """Milliseconds beyond `import torch`."""
-    return 1000 * statistics.median(
-        float(subprocess.check_output([sys.executable, "-c", _IMPORT])) for _ in range(rounds)
-    )
+def _hf_step(family: str, swapped: bool) -> Step:
+    """Forward and backward. With no mask, since the mock holds no values for transformers to read from one."""
+    model = hf_models.build(family, SETTING).train()
+    if swapped:
+        ff.swap(model)
+    if model.main_input_name == "pixel_values":
+        model.vit.embeddings.patch_embeddings.projection.forward = _patches  # a convolution would need cuDNN
+        inputs = {"pixel_values": torch.empty(16, 3, 224, 224, device="cuda")}
+    else:
+        inputs = {"input_ids": torch.full((16, 128), 3).cuda()}
+
+    def run() -> None:
+        with torch.autocast("cuda", torch.bfloat16):
+            logits = model(**inputs).logits
+        logits.sum().backward()
+        model.zero_grad()
+
+    return run
+
+
+def _patches(pixels: torch.Tensor) -> torch.Tensor:
+    return pixels.view(-1, 768, 14, 14)
+
+
+def works() -> Iterator[Work]:
+    yield _of_case("`add_layer_norm` with dropout", norm.layer_norm_case(SETTING, 1024, 512, 0.1), "torch")
+    yield _of_case("`attention`, length 48", attention.dense_case(SETTING, 32, 48, 64, causal=True), "SDPA flash")
+    yield _of_case("`feed_forward` with dropout", ffn.case(SETTING, (1024, 512, 2048), "relu", 0.1), "torch")
+    yield _of_case("`linear_cross_entropy`", loss.linear_case(SETTING, (4096, 512, 37_000), 0.1), "torch")
+    for tokens in 4096, 25_000:
+        case = step.case(SETTING, 1, tokens, torch.bfloat16, 0.0)
+        for peer in "nn.Transformer", "nn.Transformer + our loss":
+            yield _of_case(f"Transformer-base step with AdamW, {tokens:,} tokens", case, peer)
+    for family in "BERT-base", "ViT-base", "Llama, width 2048":
+        swapped, stock = (partial(_hf_step, family, swapped) for swapped in (True, False))
+        yield Work(f"Swapped {family}, batch 16", "transformers", swapped, stock)
+
+
+def _counted(run: Step) -> driver.Counts:
+    before = driver.counts()
+    run()
+    return driver.counts() - before
+
+
+def _cpu_seconds(run: Step, calls: int) -> float:
+    """Of the whole process, since backward runs in autograd's thread."""
+    start = time.process_time()
+    for _ in range(calls):
+        run()
+    return (time.process_time() - start) / calls
+
+
+def count(work: Work, rounds: int = _ROUNDS) -> dict[str, Any]:
+    """Forward and backward. A host time is the best of several rounds, taken in turn."""
+    steps, sides = {"ours": work.ours(), "stock": work.stock()}, {}
+    for side, run in steps.items():
+        run()  # compiles
+        peak_bytes = peak_memory(run, SETTING.device)
+        counts = _counted(run)
+        sides[side] = {"launches": counts.launches, "syncs": counts.syncs, "peak_bytes": peak_bytes}
+    calls = 1 + int(_SECONDS_PER_TURN / _cpu_seconds(steps["stock"], 1))
+    turns = [{side: _cpu_seconds(run, calls) for side, run in steps.items()} for _ in range(rounds)]
+    times = {side: {"host_us": round(1e6 * min(turn[side] for turn in turns))} for side in steps}
+    return {"work": work.name, "peer": work.peer} | {side: sides[side] | times[side] for side in steps}
+
+
+def count_decoding(num_beams: int) -> dict[str, Any]:
+    """A search reads values, so this computes them, on Transformer-base's layers made narrow, and takes no time."""
+    from fusedformer.training.export.to_transformers import stock_model
+
+    sizes = {"vocab_size": 64, "d_model": 64, "num_heads": 1, "d_ff": 64, "num_encoder_layers": 1}
+    model = ff.Transformer(dataclasses.replace(sentences.BASE, norm_first=True, **sizes)).eval()  # type: ignore[arg-type]
+    model.register_forward_hook(lambda *_: None)  # which keeps generation out of a CUDA graph
+
+    def per_token(model: Any) -> dict[str, float]:
+        source = torch.full((2, 4), 3, device="cuda")
+        generate = partial(model.to("cuda", torch.bfloat16).generate, source, num_beams=num_beams)
+        _, short, long = (_counted(partial(generate, min_new_tokens=n, max_new_tokens=n)) for n in (2, 2, 4))
+        return {"launches": (long - short).launches / 2}
+
+    with arithmetic.computing():
+        stock, ours = per_token(stock_model(model)), per_token(model)
+    search = "greedy search" if num_beams == 1 else f"beam {num_beams}"
+    return {"work": f"A token of {search}, 6 layers", "peer": "transformers", "ours": ours, "stock": stock}
+
+
+if __name__ == "__main__":
+    json.dump([*map(count, works()), count_decoding(1), count_decoding(4)], sys.stdout)

@@ -1,6 +1,7 @@
 """`fusedformer check`"""
 
 from collections.abc import Sequence
+from typing import Annotated, Literal
 
 import torch
 import typer
@@ -11,13 +12,15 @@ from fusedformer.cli.machine import default_device, describe_machine
 from fusedformer.kernels.cuda import extension
 from fusedformer.ops.backends import KERNEL_DTYPES
 
+Dtype = Literal["float16", "bfloat16", "float32"]
 
-def check() -> None:
+
+def check(dtype: Annotated[Dtype | None, typer.Option(help="Check only this one.")] = None) -> None:
     """Show versions and devices, and measure each kernel's error against the reference on this machine."""
     console = Console(highlight=False, markup=False)
     for name, value in (describe_machine() | {"Extension": extension.status()}).items():
         console.print(f"{name:12} {value}")
-    if not check_kernels(console, KERNEL_DTYPES):
+    if not check_kernels(console, [getattr(torch, dtype)] if dtype else KERNEL_DTYPES):
         raise typer.Exit(1)
 
 

@@ -40,19 +40,21 @@ class TorchTransformer(nn.Module):
     def forward(
         self, source: Tensor, decoder_input: Tensor, labels: Tensor | None = None, label_smoothing: float = 0.0
     ) -> Tensor:
-        """Padding is on the right, where the causal mask alone hides it from the decoder."""
-        padding, length = source == self.config.pad_id, decoder_input.shape[1]
-        future = torch.ones(length, length, dtype=torch.bool, device=source.device).triu(1)
-        hidden = self.transformer(
-            self._embed(source), self._embed(decoder_input), tgt_mask=future, tgt_is_causal=True,
-            src_key_padding_mask=padding, memory_key_padding_mask=padding,
-        )  # fmt: skip
-        logits = F.linear(hidden, self.embedding.weight)
+        logits = F.linear(self.hidden_states(source, decoder_input), self.embedding.weight)
         if labels is None:
             return logits
         return F.cross_entropy(
             logits.flatten(0, 1), labels.flatten(), ignore_index=self.config.pad_id, label_smoothing=label_smoothing
         )
+
+    def hidden_states(self, source: Tensor, decoder_input: Tensor) -> Tensor:
+        """Padding is on the right, where the causal mask alone hides it from the decoder."""
+        padding, length = source == self.config.pad_id, decoder_input.shape[1]
+        future = torch.ones(length, length, dtype=torch.bool, device=source.device).triu(1)
+        return self.transformer(
+            self._embed(source), self._embed(decoder_input), tgt_mask=future, tgt_is_causal=True,
+            src_key_padding_mask=padding, memory_key_padding_mask=padding,
+        )  # fmt: skip
 
     def _embed(self, ids: Tensor) -> Tensor:
         x = self.embedding(ids) * self.config.d_model**0.5 + self.positions[: ids.shape[1]]

@@ -1,18 +1,24 @@
 import json
+import os
 import subprocess
 import sys
+import tarfile
+from pathlib import Path
 
 import pytest
 import torch
 from typer.testing import CliRunner
 
 from bench import __main__ as command
-from bench import page
-from bench.case import OURS, Case, Setting
+from bench import page, results
+from bench.case import OURS, Case, Setting, Trial
 from bench.cases import all_cases
 from bench.measure import Measurement
+from bench.runner import Runner
 from tests.helpers import DEVICE
+from tests.training import toy
 
+ROOT = Path(__file__).parents[2]
 NAMES = ["norm/small", "norm/large", "loss/small"]
 
 
@@ -21,12 +27,15 @@ def bench(monkeypatch, tmp_path):
     """Runs the command on three made-up cases, and returns its output and the cases that it measured."""
     measured = []
 
-    def measure(case, setting):
+    def measure(runner, group):
+        (case,) = group
         measured.append(case.name)
         if case.name in run.interrupt_at:
             raise KeyboardInterrupt
-        peers = {"torch": Measurement(median_ms=3), "Liger": Measurement(unable="absent")}
-        return {OURS: Measurement(median_ms=2, unable=run.fault), **peers}
+        times = {"spread": 0.0, "peak_bytes": 0}
+        ours = Measurement("ours", run.fault, median_ms=4 if "slow" in case.name else 2, **times)
+        peers = {"torch": Measurement("peer", median_ms=3, **times), "Liger": Measurement("peer", "absent")}
+        yield case, {OURS: ours, **peers}
 
     def run(*arguments, code=0):
         measured.clear()
@@ -35,10 +44,11 @@ def bench(monkeypatch, tmp_path):
         return " ".join(result.output.replace("│", "").split()), list(measured)
 
     run.out, run.interrupt_at, run.fault = tmp_path / "cpu.json", (), None
+    run.cases = [Case(name, {}, {}, bytes=10**6) for name in NAMES]
     run.saved = lambda: [result["name"] for result in json.loads(run.out.read_text())["cases"]]
     ceilings = {"bytes": 1e9, "flops": {"torch.float32": 1e12, "torch.bfloat16": 2e12}}
-    monkeypatch.setattr(command, "all_cases", lambda _: [Case(name, {}, target=2, bytes=10**6) for name in NAMES])
-    monkeypatch.setattr(command, "measure", measure)
+    monkeypatch.setattr(command, "all_cases", lambda _: run.cases)
+    monkeypatch.setattr(Runner, "run_here", measure)
     monkeypatch.setattr(command, "measure_ceilings", lambda _: ceilings)
     monkeypatch.setattr(command, "plot_ratios", lambda *_: None)
     return run
@@ -49,7 +59,7 @@ def test_cases_are_picked_by_name_and_added_to_the_file(bench):
     assert bench("loss")[1] == ["loss/small"]
     output, measured = bench("large")
     assert (measured, bench.saved()) == (["norm/large"], NAMES[1:])
-    assert "norm/large 1.50x 2x missed 50%" in output
+    assert "norm/large 1.50x 50%" in output
     assert "Liger (absent)" in output
     assert "no case's name holds 'typo'" in bench("loss", "typo", code=2)[0]
 
@@ -86,35 +96,77 @@ def test_a_fault_of_ours_fails_the_command_after_the_other_cases(bench):
 
 def test_the_page_keeps_its_prose_and_gets_new_tables(bench):
     bench()
-    text = "Before\n<!-- bench: timings -->\ntyped\n<!-- end -->\nBetween\n<!-- bench: steps -->\n<!-- end -->\n"
+    text = "Before\n<!-- bench: timings -->\ntyped\n<!-- end -->\nBetween\n<!-- bench: host -->\n<!-- end -->\n"
     filled = page.filled(text, bench.out.parent)
     assert "typed" not in filled
-    assert "| loss/small | 1.50x | 2x missed | 50% | 2.00 (0%) | 3.00 (0%) torch |" in filled
-    assert "Not timed in 2 cases: Liger (absent)." in filled
+    assert "| loss/small | 1.50x | 50% | 2.00 ±0% | 3.00 ±0% torch |" in filled
+    assert "Left out of at least one case: Liger (absent)." in filled
     assert filled.startswith("Before\n")
-    assert filled.endswith("Between\n<!-- bench: steps -->\n\nNot measured yet.\n\n<!-- end -->\n")
+    assert filled.endswith("Between\n<!-- bench: host -->\n\nNot measured yet.\n\n<!-- end -->\n")
     assert page.filled(filled, bench.out.parent) == filled
 
 
-def test_the_published_tables_are_those_of_the_results():
-    text = page.PAGE.read_text()
-    assert "<!-- bench: timings -->" in text
+def test_the_readme_spans_all_of_a_topics_rows_but_those_that_time_a_peer_against_itself(bench):
+    bench.cases = [Case(name, {}, {}) for name in ("training step/fast", "training step/slow", "attention/fast")]
+    bench.cases.append(Case("attention/slow", {}, {}, overhead=True))
+    bench()
+    readme = page.filled("<!-- bench: headline -->\n<!-- end -->", bench.out.parent)
+    assert "Transformer` | 0.8x to 1.5x |" in readme
+    assert "attention | 1.5x |" in readme
+    assert "attention/slow" in page.filled(page.PAGES[1].read_text(), bench.out.parent).partition("#### Overhead")[2]
+
+
+@pytest.mark.parametrize("path", page.PAGES, ids=lambda path: path.name)
+def test_the_published_figures_are_those_of_the_results(path):
+    text = path.read_text(encoding="utf-8")
+    assert "<!-- bench: " in text
     assert page.filled(text, page.RESULTS) == text, "run `python -m bench docs`"
+
+
+def crashing_and_sound(setting):
+    def sound():
+        return Trial(list, lambda: [torch.ones(1)])
+
+    yield Case("crashes", {OURS: lambda: os._exit(1)}, {"peer": sound})
+    yield Case("sound", {OURS: sound}, {"peer": sound})
+
+
+@pytest.mark.slow
+def test_a_case_that_crashes_its_process_loses_no_other():
+    runner = Runner(crashing_and_sound, Setting(torch.device("cpu"), quick=True), patience=60)
+    (_, crashed), (_, sound) = runner.run_apart(list(crashing_and_sound(None)))
+    assert crashed[OURS].unable == "the case crashed"
+    assert sound[OURS].median_ms > 0
 
 
 @pytest.mark.slow
 def test_every_case_has_a_name_of_its_own_and_a_peer():
-    cases = list(all_cases(Setting(torch.device(DEVICE), quick=False)))
+    cases = list(all_cases(Setting(torch.device(DEVICE))))
     assert len({case.name for case in cases}) == len(cases) > 10
     for case in cases:
-        assert {name.startswith(OURS) for name in case.contenders} == {False, True}, case.name
+        assert case.peers, case.name
+        assert all(name.startswith(OURS) for name in case.ours), case.name
 
 
 @pytest.mark.slow
 def test_a_quick_run_of_every_case(tmp_path):
-    out = tmp_path / "quick.json"
-    subprocess.run([sys.executable, "-m", "bench", "--quick", "--out", out], cwd=page.PAGE.parents[1], check=True)
-    cases = json.loads(out.read_text())["cases"]
-    assert [case["name"] for case in cases if not case["ratio"]] == []
-    plot = out.with_suffix(".svg").read_text()
-    assert all(case["name"] in plot for case in cases)
+    out, lines = tmp_path / "quick.json", tmp_path / "lines.txt"
+    lines.write_text("\n".join(toy.sentences(10)))
+    translator = ["--translator", ROOT / "tests/training/fixtures/format_1", "--lines", lines]
+    subprocess.run([sys.executable, "-m", "bench", "--quick", *translator, "--out", out], cwd=ROOT, check=True)
+    rows = results.comparisons(json.loads(out.read_text())["cases"])
+    assert [row.name for row in rows if not row.ratio] == []
+    assert rows[0].name in out.with_suffix(".svg").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.mock_gpu
+def test_the_script_for_a_gpu_runs_its_headline_and_leaves_an_archive(tmp_path):
+    environment = {"GPU_RESULTS": str(tmp_path / "gpu"), "GPU_JOBS": "1"}
+    environment["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    subprocess.run([ROOT / ".ci/gpu", "--quick", "--no-build"], env=os.environ | environment, check=True)
+    with tarfile.open(tmp_path / "gpu.tar.gz") as archive:
+        rows = results.comparisons(json.load(archive.extractfile("gpu/bench.json"))["cases"])
+        assert b"checks passed" in archive.extractfile("gpu/check-bfloat16.log").read()
+    assert {row.topic for row in rows if row.ratio} == {"training step", "ragged attention", "fine-tuning", "generation"}
+    assert {row.topic for row in rows if row.graphed_ratio} == {"training step", "ragged attention"}

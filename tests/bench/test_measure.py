@@ -1,17 +1,20 @@
 """The rules of fairness, on contenders whose times a fake clock dictates."""
 
-import contextlib
+import time
 import types
 from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 
+from bench import agreement, results, timing
 from bench import measure as measuring
-from bench import results, timing
-from bench.case import OURS, Case, Setting, forward_backward
+from bench.case import OURS, Case, Setting, Trial, forward_backward
 from bench.ceilings import measure_ceilings
-from bench.measure import Measurement, measure, peak_memory
+from bench.measure import Contest, Measurement, peak_memory
+from bench.peers import on_onednn
+from tests.helpers import graphs_captured
 
 SETTING = Setting(torch.device("cpu"), quick=True)
 CEILINGS = {"bytes": 1e9, "flops": {"torch.float32": 1e9, "torch.bfloat16": 4e9}}
@@ -27,51 +30,88 @@ def clock(monkeypatch):
         def step():
             clock.now += seconds
             clock.turns.append(seconds)
-            return torch.full((4,), value)
+            return [torch.full((4,), value)]
 
-        return lambda: step
+        return lambda: Trial(step, step)
 
     clock.taking = taking
     return clock
 
 
-def summary_of(case):
-    return results.summarise(case, measure(case, SETTING), SETTING, CEILINGS)
+def measure(case, setting=SETTING, patience=60):
+    contest = Contest(case, setting, patience)
+    contest.prepare()
+    return contest.time()
+
+
+def compared(case, measurements=None):
+    return results.comparisons([results.summarise(case, measurements or measure(case), SETTING, CEILINGS)])
+
+
+def reasons(measurements):
+    return {name: entry.unable for name, entry in measurements.items() if entry.unable}
 
 
 def test_the_ratio_is_to_the_fastest_peer_that_is_right(clock):
     def missing():
         import no_such_peer  # noqa: F401
 
-    def refusing():
-        raise NotImplementedError("no dropout\nat all")
-
-    peers = {"missing": missing, "slow": clock.taking(8), "fast": clock.taking(3), "refusing": refusing}
-    peers |= {"wrong": clock.taking(1, 1.5), "NaN": clock.taking(1, torch.nan)}
-    result = summary_of(Case("a", {OURS: clock.taking(2), **peers}))
-    assert (result["ratio"], result["fastest_peer"]) == (1.5, "fast")
-    assert {name: entry["unable"] for name, entry in result["contenders"].items() if entry["unable"]} == {
-        "missing": "no_such_peer is not installed",
-        "refusing": "NotImplementedError: no dropout",
-        "wrong": "wrong result: off by 50.0%",
-        "NaN": "wrong result: off by nan%",
+    peers = {"missing": missing, "slow": clock.taking(8), "fast": clock.taking(3), "raises": lambda: 1 / 0}
+    peers |= {"wrong": clock.taking(1, 1.5), "NaN": clock.taking(1, torch.nan), "hangs": lambda: time.sleep(60)}
+    case = Case("a", {OURS: clock.taking(2)}, peers, aside={"other work": clock.taking(1, 5.0)})
+    measurements = measure(case, patience=0.3)
+    (row,) = compared(case, measurements)
+    assert (row.ratio, row.peer, row.stock_ratio) == (1.5, "fast", None)
+    assert reasons(measurements) == {
+        "missing": "not installed",
+        "raises": "does not run this case",
+        "wrong": "its results are off by 50%",
+        "NaN": "its results are off by nan%",
+        "hangs": "too slow to compile",
     }
-    assert result["contenders"]["slow"]["first_call_s"] == 8
-    assert not results.has_failed(result)
+    assert (measurements["slow"].first_call_s, measurements["other work"].median_ms) == (8, 1000)
 
 
-@pytest.mark.parametrize("fault", ["wrong", "raises"])
-def test_a_fault_of_ours_gets_no_ratio(clock, fault):
-    ours = clock.taking(1, 2.0) if fault == "wrong" else lambda: 1 / 0
-    result = summary_of(Case("a", {OURS: ours, "peer": clock.taking(2)}))
-    assert result["ratio"] is None
-    assert results.has_failed(result)
+def test_each_variant_of_ours_is_compared_with_stock_and_with_equipped_peers(clock):
+    ours = {OURS: clock.taking(4), f"{OURS}, unpad": clock.taking(1)}
+    rows = compared(Case("a", ours, {"peer": clock.taking(6)}, {"peer + oneDNN": clock.taking(2)}))
+    assert [(row.name, row.ratio, row.stock_ratio) for row in rows] == [("a", 0.5, 1.5), ("a (unpad)", 2, 6)]
+
+
+def test_a_right_output_with_a_wrong_gradient_gets_no_ratio():
+    def inputs():
+        return [SETTING.randn(5), torch.ones(5), SETTING.randn(5)]
+
+    ours = forward_backward({OURS: lambda a, b, c: a * b * (2 * c - c.detach())}, inputs)
+    case = Case("a", ours, forward_backward({"peer": lambda a, b, c: a * b * c}, inputs))
+    measurements = measure(case)
+    assert reasons(measurements) == {OURS: "its results are off by 100%"}
+    assert compared(case, measurements)[0].ratio is None
+
+
+def test_a_contender_that_found_the_memory_taken_tries_again_in_its_turn(clock):
+    ours = mock.Mock(side_effect=[torch.OutOfMemoryError(), clock.taking(1)()])
+    assert compared(Case("a", {OURS: ours}, {"peer": clock.taking(2)}))[0].ratio == 2
+
+
+def test_other_masks_agree_and_a_missing_scale_does_not():
+    x = torch.randn(10_000)
+    assert agreement.magnitude_error([F.dropout(x, 0.1)], [F.dropout(x, 0.1)]) < 0.02
+    assert agreement.magnitude_error([F.dropout(x, 0.1) * 0.9], [F.dropout(x, 0.1)]) > 0.05
+
+
+def test_a_peer_on_onednn_gets_our_matmul_inside_torchs_own_modules():
+    layer, x = torch.nn.MultiheadAttention(256, 2), torch.randn(64, 2, 256)
+    (peer,) = on_onednn(SETTING, {"torch": lambda: Trial(lambda: layer(x, x, x), list)}).values()
+    with mock.patch("bench.peers.linear", wraps=F.linear) as ours:
+        peer().step()
+    assert ours.call_count == 2
 
 
 def test_contenders_take_turns_in_changing_order(clock):
-    samples = timing.time_interleaved({"a": clock.taking(1)(), "b": clock.taking(2)()}, SETTING)
-    assert samples == {"a": [1000] * 3, "b": [2000] * 3}
-    assert clock.turns[2:] == [1, 2, 2, 1, 1, 2]
+    samples = timing.time_interleaved({"a": clock.taking(1)().step, "b": clock.taking(2)().step}, SETTING)
+    assert samples == {"a": [1000] * 2, "b": [2000] * 2}
+    assert clock.turns[2:] == [1, 2, 2, 1]
 
 
 @pytest.mark.parametrize(
@@ -84,45 +124,38 @@ def test_contenders_take_turns_in_changing_order(clock):
     ],
 )
 def test_the_share_is_of_the_ceiling_that_binds(clock, work, share):
-    assert summary_of(Case("a", {OURS: clock.taking(4)}, **work))["share_of_ceiling"] == share
+    (row,) = compared(Case("a", {OURS: clock.taking(4)}, {"peer": clock.taking(1)}, **work))
+    assert row.share_of_ceiling == share
 
 
 def test_ceilings_count_both_directions_and_both_operations():
     with mock.patch("bench.ceilings.time_interleaved", return_value={"one": [4.0, 2.0], "other": [1.0, 3.0]}):
         ceilings = measure_ceilings(SETTING)
-    assert ceilings["bytes"] == 2 * 4 * 2**24 * 1000
-    assert set(ceilings["flops"].values()) == {2 * 512**3 * 1000}
+    assert ceilings["bytes"] == 2 * 4 * 2**20 * 1000
+    assert set(ceilings["flops"].values()) == {2 * 256**3 * 1000}
 
 
-def test_a_peer_that_cannot_be_graphed_competes_eagerly():
-    times = {OURS: Measurement(median_ms=4, graphed_ms=1), "a": Measurement(median_ms=6, graphed_ms=3)}
-    result = results.summarise(Case("a", {}), times | {"b": Measurement(median_ms=2)}, SETTING, CEILINGS)
-    assert (result["ratio"], result["graphed_ratio"]) == (0.5, 2)
+def test_a_peer_that_is_slower_in_a_graph_competes_eagerly():
+    times = {OURS: ("ours", 4, 1), "a": ("peer", 6, 3), "b": ("peer", 2, 5)}
+    measurements = {name: Measurement(role, median_ms=x, graphed_ms=y) for name, (role, x, y) in times.items()}
+    (row,) = compared(Case("a", {}, {}), measurements)
+    assert (row.ratio, row.graphed_ratio) == (0.5, 2)
 
 
-def test_a_replay_is_timed_per_step(clock):
-    """With stand-ins for the lines that need a GPU."""
+@pytest.mark.gpu
+def test_peers_get_a_graph_and_one_that_cannot_be_captured_spoils_nothing():
+    setting = Setting(torch.device("cuda"), quick=True)
 
-    class Graph:
-        def replay(self):
-            clock.now += self.seconds / 4
+    def contenders(**functions):
+        return forward_backward(functions, lambda: [setting.randn(8)])
 
-    @contextlib.contextmanager
-    def capturing(graph):
-        start = clock.now
-        yield
-        graph.seconds = clock.now - start
-        if clock.turns[-1] == 0.002:
-            raise RuntimeError("operation not permitted when stream is capturing")
-
-    case = Case("a", {OURS: clock.taking(0.001), "syncs": clock.taking(0.002)}, graphable=True)
-    streams = dict.fromkeys(["synchronize", "current_stream", "set_stream"], mock.Mock())
-    with (
-        mock.patch.multiple(torch.cuda, CUDAGraph=Graph, graph=capturing, **streams),
-        mock.patch.object(measuring, "peak_memory", return_value=0),
-    ):
-        measured = measure(case, Setting(torch.device("cuda"), quick=True))
-    assert (measured[OURS].graphed_ms, measured["syncs"].graphed_ms) == (pytest.approx(0.25), None)
+    peers = contenders(syncs=lambda x: x.sin(), peer=torch.sin)
+    with graphs_captured() as captures:
+        measured = measure(Case("a", contenders(ours=torch.sin), peers, graphable=True), setting)
+    assert reasons(measured) == {}
+    assert len(captures) >= 2
+    assert all(entry.graphed_ms for entry in measured.values())
+    assert torch.rand(4, device="cuda").sum() > 0
 
 
 def test_peak_memory_is_the_most_alive_at_once():
@@ -131,13 +164,3 @@ def test_peak_memory_is_the_most_alive_at_once():
         return torch.empty(4000, dtype=torch.uint8), torch.empty(1000, dtype=torch.uint8)
 
     assert peak_memory(step, SETTING.device) == 5000
-
-
-def test_forward_backward_reaches_every_trainable_input():
-    reached = []
-    inputs = [SETTING.randn(3), SETTING.randn(3), torch.ones(3)]
-    for index in 0, 1:
-        inputs[index].register_hook(lambda grad, index=index: reached.append(index))
-    step = forward_backward({"peer": lambda a, b, c: a * b * c}, lambda: inputs)["peer"]()
-    assert torch.equal(step(), inputs[0] * inputs[1])
-    assert sorted(reached) == [0, 1]
