@@ -168,5 +168,10 @@ def test_the_script_for_a_gpu_runs_its_headline_and_leaves_an_archive(tmp_path):
     with tarfile.open(tmp_path / "gpu.tar.gz") as archive:
         rows = results.comparisons(json.load(archive.extractfile("gpu/bench.json"))["cases"])
         assert b"checks passed" in archive.extractfile("gpu/check-bfloat16.log").read()
-    assert {row.topic for row in rows if row.ratio} == {"training step", "ragged attention", "fine-tuning", "generation"}
+    assert {row.topic for row in rows if row.ratio} == {
+        "training step",
+        "ragged attention",
+        "fine-tuning",
+        "generation",
+    }
     assert {row.topic for row in rows if row.graphed_ratio} == {"training step", "ragged attention"}

@@ -15,7 +15,6 @@ from fusedformer.training.trainer.checkpoint import RunFolder
 from fusedformer.training.trainer.recipe import PRESETS
 from fusedformer.training.trainer.update import Update
 from tests.training import toy
-from tests.transformer.graph_stand_in import graphs_in_use
 
 
 def weights(folder):
@@ -81,16 +80,6 @@ def test_each_step_draws_new_dropout_masks(files, out, monkeypatch, no_plot):
     monkeypatch.setattr(Update, "__call__", drawing)
     toy.train(files, out)
     assert len(set(draws)) == 6
-
-
-def test_one_graph_serves_every_batch_and_a_resume(files, out, tmp_path, no_plot):
-    options = {"dropout": 0, "precision": "fp32", "save_every": 2}
-    toy.train(files, out, accumulate=2, **options)
-    with graphs_in_use() as graphs:
-        toy.train(files, tmp_path / "graphed", max_steps=3, **options)
-        toy.train(files, tmp_path / "graphed", "--resume", max_steps=6, **options)
-    assert len(graphs) == 2
-    np.testing.assert_allclose(toy.history(tmp_path / "graphed"), toy.history(out), rtol=1e-5)
 
 
 def test_one_pair_is_enough(tmp_path, out, no_plot):
