@@ -1,6 +1,6 @@
 """Every private name of torch that we use. Each is looked up when called, so a rename cannot break import."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,12 +24,38 @@ def in_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+def next_node_number() -> int:
+    """Autograd numbers each thread's nodes in the order in which it makes them."""
+    return torch.autograd._get_sequence_nr()
+
+
+def running_node_number() -> int | None:
+    """None outside a backward pass."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
 def mark_as_constant(function: Callable[..., Any]) -> None:
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def assert_on_device(holds: Tensor, message: str) -> None:
     torch._assert_async(holds, message)
+
+
+# Kernels with no public name
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+def norm_of_each(tensors: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
+    return torch._foreach_norm(tensors, 2, dtype=dtype)
+
+
+def divide_each(tensors: list[Tensor], divisor: Tensor) -> None:
+    torch._foreach_div_(tensors, divisor)
 
 
 # CUDA, as Inductor's generated code reaches it: without the Python objects of `torch.cuda`

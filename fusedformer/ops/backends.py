@@ -1,77 +1,75 @@
 """The choice between the kernels and the torch path.
 
-The settings are module globals: a ContextVar breaks `torch.compile(fullgraph=True)`, and a thread-local
-would miss autograd's thread.
+The settings are module globals, shared by all threads: a ContextVar breaks `torch.compile(fullgraph=True)`, and a
+thread-local would miss autograd's thread.
 """
 
-import collections
 import contextlib
+import dataclasses
 import functools
 import importlib.util
 import logging
+import threading
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 from torch import Tensor
 
+from fusedformer import _torch_compat
 from fusedformer.kernels import runtime
 from fusedformer.kernels.cuda import extension
+from fusedformer.ops import recomputation
 from fusedformer.ops.library import run_at_trace_time
 
 Backend = Literal["kernels", "torch"]
 KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
-_forced: Backend | None = None
-_set_during_backward = False
 
-
-class _Replaced(NamedTuple):
-    """Settings that held until autograd was about to number a node `until`."""
-
-    until: int
+@dataclasses.dataclass(eq=False)
+class _Block:
     forced: Backend | None
-    simulated: bool
+    gpu: runtime.Gpu | None
+    opened_in_backward: bool  # by a checkpointed function, which chose the same when it first ran
 
 
-_history: collections.deque[_Replaced] = collections.deque(maxlen=4096)
+# Oldest first. Blocks of different threads need not end in the reverse of that order.
+_open_blocks: list[_Block] = []
+_lock = threading.Lock()
+_forced: Backend | None = None
 
 
 def backend(name: Backend) -> contextlib.AbstractContextManager[None]:
-    """Force `"kernels"` or `"torch"` in a `with` block. Forced kernels raise where none applies."""
+    """Force `"kernels"` or `"torch"` in a `with` block, for all threads. Forced kernels raise where none applies."""
     if name not in ("kernels", "torch"):
         raise ValueError(f"backend: name must be 'kernels' or 'torch', not {name!r}")
-    return _scope(name, None)
+    return _block(name, None)
 
 
 def simulating(gpu: runtime.Gpu) -> contextlib.AbstractContextManager[None]:
     """Send CPU tensors to the Triton launchers, as if they lay on `gpu`."""
-    return _scope(None, gpu)
+    return _block(None, gpu)
 
 
 @contextlib.contextmanager
-def _scope(forced: Backend | None, gpu: runtime.Gpu | None) -> Iterator[None]:
-    previous = _forced, runtime.simulated_gpu, _set_during_backward
-    _apply(forced or _forced, gpu or runtime.simulated_gpu, _in_backward())
+def _block(forced: Backend | None, gpu: runtime.Gpu | None) -> Iterator[None]:
+    block = _Block(forced, gpu, opened_in_backward=_torch_compat.running_node_number() is not None)
+    _open_or_close(block)
     try:
         yield
     finally:
-        _apply(*previous)
+        _open_or_close(block)
 
 
-def _apply(forced: Backend | None, gpu: runtime.Gpu | None, during_backward: bool) -> None:
-    global _forced, _set_during_backward
-    if not _in_backward():
-        _history.append(_Replaced(torch.autograd._get_sequence_nr(), _forced, _is_simulated()))
-    _forced, runtime.simulated_gpu, _set_during_backward = forced, gpu, during_backward
-
-
-def _in_backward() -> bool:
-    return torch._C._current_autograd_node() is not None
-
-
-def _is_simulated() -> bool:
-    return runtime.simulated_gpu is not None
+def _open_or_close(block: _Block) -> None:
+    """Each setting is that of the newest open block that names it."""
+    global _forced
+    with _lock:
+        if not block.opened_in_backward:
+            recomputation.note_change((_forced, runtime.simulated_gpu))
+        (_open_blocks.remove if block in _open_blocks else _open_blocks.append)(block)
+        _forced = next((each.forced for each in reversed(_open_blocks) if each.forced), None)
+        runtime.simulated_gpu = next((each.gpu for each in reversed(_open_blocks) if each.gpu), None)
 
 
 def forced_backend() -> Backend | None:
@@ -80,9 +78,12 @@ def forced_backend() -> Backend | None:
 
 def use_kernels(op: str, tensor: Tensor, obstacle: str | None = None) -> bool:
     """Whether `op` runs its kernels on `tensor`. `obstacle` says why this call is beyond them, if it is."""
-    if not torch.compiler.is_compiling() and _history:
-        _check_recomputation(op, tensor)
-    if not _wants_kernels(tensor, _forced, _is_simulated()):
+    wanted = _wants_kernels(tensor, _forced, runtime.simulated_gpu)
+    if not torch.compiler.is_compiling():
+        original = recomputation.original_settings(tensor)
+        if original is not None and _wants_kernels(tensor, *original) != wanted:
+            _refuse_recomputation(op)
+    if not wanted:
         if _forced != "kernels":
             return False
         obstacle = f"the tensors are on {tensor.device}, and ff.testing.interpret() is not active"
@@ -117,18 +118,12 @@ def _extension_obstacle(index: int) -> str | None:
     return extension.obstacle(index)
 
 
-def _wants_kernels(tensor: Tensor, forced: Backend | None, simulated: bool) -> bool:
-    return forced != "torch" and (tensor.is_cuda or (simulated and tensor.is_cpu))
+def _wants_kernels(tensor: Tensor, forced: Backend | None, simulated_gpu: runtime.Gpu | None) -> bool:
+    return forced != "torch" and (tensor.is_cuda or (simulated_gpu is not None and tensor.is_cpu))
 
 
-def _check_recomputation(op: str, tensor: Tensor) -> None:
-    """A forward pass inside a backward pass is a checkpoint's; the running node's number dates the original."""
-    node = torch._C._current_autograd_node()
-    if node is None or _set_during_backward:
-        return
-    number = node._sequence_nr()
-    then = next((entry for entry in _history if number < entry.until), None)
-    if then and _wants_kernels(tensor, then.forced, then.simulated) != _wants_kernels(tensor, _forced, _is_simulated()):
+def _refuse_recomputation(op: str) -> None:
+    if not any(block.opened_in_backward for block in _open_blocks):
         raise RuntimeError(
             f"{op}: a checkpointed forward pass is being recomputed under the other backend, which would draw "
             "other dropout masks; call backward inside the same ff.backend() or interpret() block"

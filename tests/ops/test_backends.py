@@ -1,6 +1,8 @@
+import contextlib
 import logging
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -32,6 +34,16 @@ def test_scopes_nest_and_end_even_on_an_error():
         norm(leaf())
     norm(leaf())
     assert names(launches) == ["norm_forward"]
+
+
+def test_blocks_may_end_in_any_order_as_those_of_two_threads_do():
+    first, second = ff.backend("torch"), ff.backend("kernels")
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    assert backends.forced_backend() == "kernels"
+    second.__exit__(None, None, None)
+    assert backends.forced_backend() is None
 
 
 def test_forced_kernels_raise_where_none_applies():
@@ -93,6 +105,30 @@ def test_a_checkpointed_function_may_choose_its_own_backend(reentrant):
         checkpoint(by_torch, x, use_reentrant=reentrant).sum().backward()
     assert x.grad is not None
     assert not launches
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_block_that_ended_in_one_thread_does_not_trip_a_checkpoint_in_another(device, reentrant):
+    def step():
+        checkpoint(norm, leaf().to(device), use_reentrant=reentrant).sum().backward()
+
+    def step_in_a_block():
+        with ff.backend("torch"):
+            step()
+
+    with ff.testing.interpret() if device == "cpu" else contextlib.nullcontext():
+        for work in step_in_a_block, step:
+            with ThreadPoolExecutor(1) as new_thread:
+                new_thread.submit(work).result()
+
+
+@pytest.mark.gpu
+def test_the_guard_reaches_the_thread_in_which_a_gpus_backward_runs():
+    with ff.backend("torch"):
+        out = checkpoint(norm, leaf().cuda(), use_reentrant=True)
+    with pytest.raises(RuntimeError, match="recomputed under the other backend"):
+        out.sum().backward()
 
 
 def test_the_torch_path_needs_no_triton():

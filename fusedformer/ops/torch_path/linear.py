@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusedformer import _torch_compat
 from fusedformer.ops.library import needs_gradient
 from fusedformer.ops.precision import autocast_dtype
 
@@ -27,7 +28,8 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
         and x.dtype == weight.dtype == torch.float32
         and {type(x), type(weight)} <= {Tensor, torch.nn.Parameter}
         and autocast_dtype(x) is None
-        and not torch._C._are_functorch_transforms_active()
+        # The private op has no forward-mode derivative, and a FLOP counter or a checkpoint policy would not know it.
+        and not (_torch_compat.in_forward_mode() or _torch_compat.dispatcher_has_listeners())
         and torch.backends.mkldnn.is_available()
         and bool(torch.backends.mkldnn.enabled)
     )
@@ -36,9 +38,7 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not (weight.is_contiguous() or weight.T.is_contiguous()):
         weight = weight.contiguous()
-    return torch.ops.mkldnn._linear_pointwise.default(
-        x, weight, None if bias is None else bias.contiguous(), "none", [], ""
-    )
+    return _torch_compat.onednn_linear(x, weight, None if bias is None else bias.contiguous())
 
 
 class _OneDnnLinear(torch.autograd.Function):

@@ -1,0 +1,39 @@
+"""The torch path's matmul, which goes to oneDNN from a size on."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
+
+from fusedformer.ops.torch_path.linear import linear
+from tests.helpers import randn
+
+
+@pytest.fixture
+def layer():
+    x, weight, bias = (randn(*shape, scale=0.1, device="cpu") for shape in [(256, 128), (96, 128), (96,)])
+    if "OneDnn" not in linear(x, weight, bias).grad_fn.name():
+        pytest.skip("this torch has no oneDNN")
+    return x, weight, bias
+
+
+def test_first_and_second_derivatives(layer):
+    def derivatives(function):
+        first = torch.autograd.grad(function(*layer).square().sum(), layer, create_graph=True)
+        return first, torch.autograd.grad(sum(grad.square().mean() for grad in first), layer)
+
+    torch.testing.assert_close(derivatives(linear), derivatives(F.linear), rtol=1e-4, atol=1e-3)
+
+
+def test_forward_mode(layer):
+    x, weight, bias = layer
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(linear(forward_ad.make_dual(x, x), weight, bias)).tangent
+    torch.testing.assert_close(tangent, F.linear(x, weight))
+
+
+def test_a_dispatch_mode_sees_the_flops(layer):
+    with FlopCounterMode(display=False) as counter:
+        linear(*layer).sum().backward()
+    assert counter.get_total_flops() == 3 * 2 * 256 * 128 * 96
