@@ -3,6 +3,8 @@
 // A table in device memory lists the tensors, and cuts them into chunks that the blocks take in turn. The first
 // kernel leaves one sum of squares per block. Each block of the second adds those up for itself, in a fixed order:
 // cheaper than a third launch, and with no atomics. The gradients are scaled in registers and never written.
+#include <type_traits>
+
 #include "common.cuh"
 
 namespace fusedformer {
@@ -10,6 +12,26 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kWidth = 4;
+
+// In fp16 the square of a gradient under 1e-4 or so is zero, and the update would divide by it.
+template <class T>
+using Moment = std::conditional_t<std::is_same_v<T, __half>, float, T>;
+
+template <class T>
+__device__ __forceinline__ T read(const Scheduled<T>& setting) {
+  return setting.on_device ? *setting.on_device : setting.value;
+}
+
+// The weights of a moving average, and its bias correction after `step` steps.
+struct Average {
+  float of_old, of_new, correction;
+
+  __device__ Average(double beta, float step) : of_old(beta), of_new(1 - beta) {
+    correction = -expm1f(step * log1pf(-of_new));  // 1 - beta^step, without the cancellation of the first steps
+  }
+
+  __device__ float operator()(float old, float value) const { return of_old * old + of_new * value; }
+};
 
 template <class T, int N>
 __device__ __forceinline__ Vector<float, N> load(const void* base, int64_t index) {
@@ -49,11 +71,12 @@ __device__ __forceinline__ void for_each_chunk(const AdamWArgs& args, Visit visi
 template <class Visit>
 __device__ __forceinline__ void for_each_vector(const AdamWTensor& tensor, int64_t begin, int64_t end, Visit visit) {
   const auto bits = [](const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
-  const uintptr_t addresses = bits(tensor.param) | bits(tensor.grad) | bits(tensor.exp_avg) |
-                              bits(tensor.exp_avg_sq) | bits(tensor.max_exp_avg_sq);
+  const uintptr_t values = bits(tensor.param) | bits(tensor.grad);
+  const uintptr_t moments = bits(tensor.exp_avg) | bits(tensor.exp_avg_sq) | bits(tensor.max_exp_avg_sq);
   dispatch(tensor.dtype, [&]<class T>(T) {
     const int count = end - begin;
-    const int in_vectors = addresses % sizeof(Vector<T, kWidth>) ? 0 : count / kWidth * kWidth;
+    const bool aligned = values % sizeof(Vector<T, kWidth>) + moments % sizeof(Vector<Moment<T>, kWidth>) == 0;
+    const int in_vectors = aligned ? count / kWidth * kWidth : 0;
     for (int i = threadIdx.x * kWidth; i < in_vectors; i += kThreads * kWidth) visit(Vector<T, kWidth>(), begin + i);
     for (int i = in_vectors + threadIdx.x; i < count; i += kThreads) visit(Vector<T, 1>(), begin + i);
   });
@@ -101,32 +124,33 @@ __global__ void __launch_bounds__(kThreads) adamw_update_kernel(AdamWArgs args) 
 
   for_each_chunk(args, [&](const AdamWTensor& tensor, int64_t begin, int64_t end) {
     const AdamWSettings& settings = tensor.settings;
-    const float lr = settings.device_lr ? *settings.device_lr : settings.lr;
+    const float lr = read(settings.lr);
     const float grad_factor = settings.maximize ? -factor : factor;
     const float decay = lr * settings.weight_decay;
-    // The bias corrections, 1 - beta^step, without the cancellation of the first steps.
-    const float step_size = lr / -expm1f(*tensor.step * settings.log_beta1);
-    const float root_correction = 1 / sqrtf(-expm1f(*tensor.step * settings.log_beta2));
+    const Average first(read(settings.beta1), *tensor.step), second(read(settings.beta2), *tensor.step);
+    const float step_size = lr / first.correction;
+    const float root_correction = 1 / sqrtf(second.correction);
 
     for_each_vector(tensor, begin, end, [&]<class T, int N>(Vector<T, N>, int64_t index) {
+      using M = Moment<T>;
       const auto grads = load<T, N>(tensor.grad, index);
       auto param = load<T, N>(tensor.param, index);
-      auto mean = load<T, N>(tensor.exp_avg, index);
-      auto square = load<T, N>(tensor.exp_avg_sq, index);
-      auto largest = tensor.max_exp_avg_sq ? load<T, N>(tensor.max_exp_avg_sq, index) : Vector<float, N>{};
+      auto mean = load<M, N>(tensor.exp_avg, index);
+      auto square = load<M, N>(tensor.exp_avg_sq, index);
+      auto largest = tensor.max_exp_avg_sq ? load<M, N>(tensor.max_exp_avg_sq, index) : Vector<float, N>{};
 #pragma unroll
       for (int i = 0; i < N; i++) {
         const float grad = grads.at[i] * grad_factor;
-        mean.at[i] = settings.beta1 * mean.at[i] + settings.one_minus_beta1 * grad;
-        square.at[i] = settings.beta2 * square.at[i] + settings.one_minus_beta2 * grad * grad;
+        mean.at[i] = first(mean.at[i], grad);
+        square.at[i] = second(square.at[i], grad * grad);
         largest.at[i] = largest.at[i] > square.at[i] ? largest.at[i] : square.at[i];
         const float denominator = sqrtf(largest.at[i]) * root_correction + settings.eps;
         param.at[i] -= decay * param.at[i] + step_size * mean.at[i] / denominator;
       }
       store<T>(tensor.param, index, param);
-      store<T>(tensor.exp_avg, index, mean);
-      store<T>(tensor.exp_avg_sq, index, square);
-      if (tensor.max_exp_avg_sq) store<T>(tensor.max_exp_avg_sq, index, largest);
+      store<M>(tensor.exp_avg, index, mean);
+      store<M>(tensor.exp_avg_sq, index, square);
+      if (tensor.max_exp_avg_sq) store<M>(tensor.max_exp_avg_sq, index, largest);
     });
   });
 }

@@ -2,7 +2,6 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <cmath>
 #include <tuple>
 #include <vector>
 
@@ -25,7 +24,8 @@ struct At {
   }
 };
 
-using Settings = std::tuple<float, Integer, double, double, float, float, bool>;
+using AddressOrValue = std::pair<Integer, double>;
+using Settings = std::tuple<AddressOrValue, AddressOrValue, AddressOrValue, float, float, bool>;
 using Slot = std::tuple<Integer, Integer, Integer, Integer, Integer, Integer, int64_t, int>;
 
 // Returns the table's bytes, its rows and its chunks.
@@ -33,12 +33,14 @@ py::tuple adamw_table(const std::vector<std::pair<Settings, std::vector<Slot>>>&
   std::vector<AdamWTensor> table;
   int64_t chunks = 0;
   for (const auto& [group, slots] : groups) {
-    const auto [lr, device_lr, beta1, beta2, eps, weight_decay, maximize] = group;
-    const AdamWSettings settings{At{device_lr}, lr, float(beta1), float(beta2), float(1 - beta1), float(1 - beta2),
-                                 float(std::log(beta1)), float(std::log(beta2)), eps, weight_decay, maximize};
+    const auto [lr, beta1, beta2, eps, weight_decay, maximize] = group;
+    const AdamWSettings settings{{At{lr.first}, float(lr.second)}, {At{beta1.first}, beta1.second},
+                                 {At{beta2.first}, beta2.second}, eps, weight_decay, maximize};
     for (const auto& [param, grad, step, exp_avg, exp_avg_sq, max_exp_avg_sq, size, dtype] : slots) {
       const Integer element_bytes = Dtype(dtype) == Dtype::kFloat32 ? 4 : 2;
-      if ((param | grad | exp_avg | exp_avg_sq | max_exp_avg_sq) % element_bytes || (size && !(param && grad))) {
+      const Integer moment_bytes = Dtype(dtype) == Dtype::kBfloat16 ? 2 : 4;
+      const bool aligned = (param | grad) % element_bytes + (exp_avg | exp_avg_sq | max_exp_avg_sq) % moment_bytes == 0;
+      if (!aligned || (size && !(param && grad))) {
         throw py::value_error("AdamW: a tensor has no memory, or is not aligned to the size of its elements");
       }
       table.push_back({At{param}, At{grad}, At{step}, At{exp_avg}, At{exp_avg_sq}, At{max_exp_avg_sq}, size, chunks,
@@ -60,13 +62,14 @@ PYBIND11_MODULE(_cuda, module) {
       "cross_entropy",
       [](Integer logits, Integer grad, int dtype, int64_t rows, int classes, int64_t row_stride, Integer target,
          Integer class_weight, Integer upstream, Integer losses, int64_t ignore_index, float smoothing,
-         int shared_memory, Stream stream) {
+         float logit_scale, float softcap, float z_loss, int shared_memory, Stream stream) {
         cross_entropy({At{logits}, At{grad}, Dtype(dtype), rows, classes, row_stride, At{target}, At{class_weight},
-                       At{upstream}, At{losses}, ignore_index, smoothing},
+                       At{upstream}, At{losses}, ignore_index, smoothing, logit_scale, softcap, z_loss},
                       shared_memory, stream);
       },
       "logits"_a, "grad"_a, "dtype"_a, "rows"_a, "classes"_a, "row_stride"_a, "target"_a, "class_weight"_a,
-      "upstream"_a, "losses"_a, "ignore_index"_a, "smoothing"_a, "shared_memory"_a, "stream"_a);
+      "upstream"_a, "losses"_a, "ignore_index"_a, "smoothing"_a, "logit_scale"_a, "softcap"_a, "z_loss"_a,
+      "shared_memory"_a, "stream"_a);
 
   module.def("adamw_table", &adamw_table);
   module.def(

@@ -69,21 +69,23 @@ __device__ __forceinline__ float block_sum(float value) {
   return block_reduce(value, 0.0f, [](float a, float b) { return a + b; });
 }
 
-__device__ __forceinline__ float fast_exp(float x) { return exp2f(x * 1.4426950408889634f); }
+__device__ __forceinline__ float fast_exp(float x) { return fast_exp2(x * 1.4426950408889634f); }
 
 // A running maximum, and the sum of exp(x - maximum). NaN passes fmaxf by, and lands in the sum.
 struct OnlineSoftmax {
   float max = -kInfinity;
   float sum = 0;
 
+  // Returns what it subtracted from the values.
   template <int N>
-  __device__ __forceinline__ void add(const float (&values)[N]) {
+  __device__ __forceinline__ float add(const float (&values)[N]) {
     float new_max = max;
 #pragma unroll
     for (int i = 0; i < N; i++) new_max = fmaxf(new_max, values[i]);
     const float shift = raise_to(new_max);
 #pragma unroll
     for (int i = 0; i < N; i++) sum += fast_exp(values[i] - shift);
+    return shift;
   }
 
   __device__ __forceinline__ void combine_across_block() {

@@ -22,10 +22,13 @@ struct CrossEntropyArgs {
   int64_t row_stride;
   const int64_t* target;
   const float* class_weight;  // may be null
-  const float* upstream;      // each row's; read only with `grad`
+  const float* upstream;      // each row's gradient; null for ones
   float* losses;
   int64_t ignore_index;
   float smoothing;
+  float logit_scale;
+  float softcap;  // 0 for none
+  float z_loss;
 };
 
 void cross_entropy(const CrossEntropyArgs& args, int shared_memory, Stream stream);
@@ -33,19 +36,22 @@ void cross_entropy(const CrossEntropyArgs& args, int shared_memory, Stream strea
 // The elements that a block of the optimiser takes at a time.
 constexpr int kAdamWChunk = 4096;
 
+// A number that a scheduler may change. On the device, each replay of a CUDA graph reads it anew.
+template <class T>
+struct Scheduled {
+  const T* on_device;  // if null, `value` holds
+  T value;
+};
+
 struct AdamWSettings {
-  const float* device_lr;  // if null, `lr` holds
-  float lr;
-  float beta1, beta2;
-  // Worked out in double precision: 1 - 0.999f is off by one part in 1e5.
-  float one_minus_beta1, one_minus_beta2;
-  float log_beta1, log_beta2;
+  Scheduled<float> lr;
+  Scheduled<double> beta1, beta2;  // 1 - 0.999f is off by one part in 1e5
   float eps;
   float weight_decay;
   bool maximize;
 };
 
-// One row of the table. Its tensors are dense and share one layout.
+// One row of the table. Its tensors are dense and share one layout. An fp16 parameter's moments are fp32.
 struct AdamWTensor {
   void* param;
   const void* grad;

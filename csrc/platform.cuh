@@ -18,6 +18,12 @@ __device__ inline uint4* dynamic_shared_memory() {
   return memory;
 }
 
+// One instruction. `exp2f` takes three more, to give denormal results that no softmax needs.
+__device__ __forceinline__ float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 inline void check(cudaError_t error, const char* kernel) {
   if (error == cudaSuccess) return;
   cudaGetLastError();  // or the next launch would report it again

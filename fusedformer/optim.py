@@ -1,6 +1,6 @@
 """AdamW with the clipping of the gradients' global norm built in."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,20 +8,22 @@ from torch import Tensor
 from torch.optim.adamw import adamw as torch_adamw
 from torch.optim.optimizer import ParamsT
 
+from fusedformer import _torch_compat
 from fusedformer.kernels.cuda import adamw as kernel
-from fusedformer.kernels.cuda.adamw import Group, Slot
+from fusedformer.kernels.cuda.adamw import Group, Slot, moment_dtype
 from fusedformer.ops.backends import KERNEL_DTYPES, use_extension
 
 __all__ = ["AdamW"]
 
-_MOMENTS = Slot._fields[3:]
+_MOMENTS = "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
 
 
 class AdamW(torch.optim.AdamW):
     """`clip_grad_norm_(params, max_grad_norm)` and `torch.optim.AdamW` as one step that never waits for the GPU.
 
     The arguments and the `state_dict` are torch's. The step is always fused and capturable, whatever `foreach`,
-    `fused` and `capturable` say. Give `lr` as a tensor on the device for a CUDA graph to follow a scheduler.
+    `fused` and `capturable` say. A CUDA graph follows an `lr` or `betas` that are tensors on the device.
+    The moments of an fp16 parameter are fp32.
 
     The norm spans all groups, and a step leaves its value before clipping in `grad_norm`. The step uses up `.grad`:
     the torch path scales it in place, as `clip_grad_norm_` does, and the kernel saves that write.
@@ -34,7 +36,7 @@ class AdamW(torch.optim.AdamW):
         self,
         params: ParamsT,
         lr: float | Tensor = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
         amsgrad: bool = False,
@@ -50,28 +52,46 @@ class AdamW(torch.optim.AdamW):
             raise ValueError("AdamW: differentiable=True is not supported; use torch.optim.AdamW")
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise ValueError(f"AdamW: max_grad_norm must be positive, or None for no clipping, not {max_grad_norm}")
-        first, second = map(float, betas)
-        super().__init__(params, lr, (first, second), eps, weight_decay, amsgrad, maximize=maximize, fused=True)
+        if not all(isinstance(beta, Tensor) for beta in betas):
+            betas = float(betas[0]), float(betas[1])
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize, fused=True)
         self.max_grad_norm = max_grad_norm
+
+    @property
+    def runs_kernel(self) -> bool:
+        """Whether steps run in the CUDA extension. The torch path cannot capture `betas` that are on the device."""
+        params = [param for group in self.param_groups for param in group["params"] if param.requires_grad]
+        return bool(params) and _use_kernel(params)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        _check_group(param_group)
+        super().add_param_group(param_group)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"max_grad_norm": self.max_grad_norm}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As torch's, but a learning rate that is a tensor stays that tensor: schedulers and graphs hold it."""
-        rates = [group["lr"] for group in self.param_groups]
-        # Marked as fused, torch's own checkpoints get their step counts moved to the device.
-        groups = [group | {"fused": True, "foreach": None} for group in state_dict["param_groups"]]
-        super().load_state_dict(state_dict | {"param_groups": groups})
-        restored: dict[int, float] = {}
-        for group, rate in zip(self.param_groups, rates, strict=True):
-            value = float(group["lr"])
-            if not isinstance(rate, Tensor):
-                group["lr"] = value
-            elif restored.setdefault(id(rate), value) == value:
-                group["lr"] = rate.fill_(value)
-            else:  # the groups shared one tensor, and now differ
-                group["lr"] = torch.full_like(rate, value)
+        """As torch's, but `lr` and `betas` that are tensors stay those tensors: schedulers and graphs hold them."""
+        held = [(group["lr"], *group["betas"]) for group in self.param_groups]
+        loaded: dict[str, Any] = {}
+
+        def prepare(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+            # Marked as fused, torch's own checkpoints get their step counts moved to the device.
+            groups = [group | {"fused": True, "foreach": None} for group in saved["param_groups"]]
+            loaded.update(saved, param_groups=groups)
+            return loaded
+
+        with self.register_load_state_dict_pre_hook(prepare):  # after the caller's hooks
+            super().load_state_dict(state_dict)
+        filled: dict[int, float] = {}
+        for group, saved, places in zip(self.param_groups, loaded["param_groups"], held, strict=True):
+            values = zip(places, (group["lr"], *group["betas"]), strict=True)
+            lr, *betas = (_put_in_place(place, float(value), filled) for place, value in values)
+            group["lr"], group["betas"] = lr, tuple(betas)
+            for param, key in zip(group["params"], saved["params"], strict=True):
+                if param.dtype == torch.float16:  # torch has rounded its moments to fp16
+                    for name in loaded["state"].get(key, {}).keys() & _MOMENTS:
+                        self.state[param][name] = loaded["state"][key][name].to(param.device, torch.float32)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -82,6 +102,7 @@ class AdamW(torch.optim.AdamW):
         params: list[Tensor] = []
         groups: list[Group] = []
         for group in self.param_groups:
+            _check_group(group)
             if live := [param for param in group["params"] if param.grad is not None]:
                 params += live
                 groups.append((group, [self._slot(param, group["amsgrad"]) for param in live]))
@@ -89,7 +110,7 @@ class AdamW(torch.optim.AdamW):
             self.grad_norm = None
             return loss
 
-        update = kernel.update if use_extension("AdamW", params[0], _obstacle(params)) else _torch_update
+        update = kernel.update if _use_kernel(params) else _torch_update
         scaler = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         self.grad_norm = update(groups, self.max_grad_norm, *(_on_device(value, params[0]) for value in scaler))
         for param, slot in zip(params, (slot for _, slots in groups for slot in slots), strict=True):
@@ -106,30 +127,49 @@ class AdamW(torch.optim.AdamW):
         state = self.state[param]
         if not param.is_contiguous() and torch.empty_like(param, device="meta").stride() != param.stride():
             param = param.contiguous()  # it has gaps
-        layout = _layout(param)
+        layout, wide = _layout(param), moment_dtype(param.dtype)
         moments = []
         for name in _MOMENTS if amsgrad else _MOMENTS[:2]:
             moment = state.get(name)
             if moment is None:
                 _refuse_capture(param)
-                moment = state[name] = torch.zeros_like(param)
-            elif _layout(moment) != layout:
-                moment = state[name] = _like(param, moment, name)
+                moment = state[name] = torch.zeros_like(param, dtype=wide)
+            elif moment.dtype != wide or _layout(moment) != layout:
+                moment = state[name] = _like(param, moment, name, wide)
             moments.append(moment)
         step = state.get("step")
         if step is None or step.dtype != torch.float32 or step.device != param.device:
             step = state["step"] = torch.full((), 0 if step is None else step, dtype=torch.float32, device=param.device)
-        return Slot(param, grad if _layout(grad) == layout else _like(param, grad, "gradient"), step, *moments)
+        if grad.dtype != param.dtype or _layout(grad) != layout:
+            grad = _like(param, grad, "gradient", param.dtype)
+        return Slot(param, grad, step, *moments)
+
+
+def _check_group(group: dict[str, Any]) -> None:
+    """Refuse what a step could not honour."""
+    if "max_grad_norm" in group:
+        raise ValueError("AdamW: max_grad_norm clips the norm of all groups together; give it to AdamW, not to a group")
+    if group.get("differentiable") or not group.get("decoupled_weight_decay", True):
+        raise ValueError("AdamW: a group cannot have differentiable=True or decoupled_weight_decay=False")
+
+
+def _put_in_place(place: Tensor | float, value: float, filled: dict[int, float]) -> Tensor | float:
+    """`value`, held in `place` if that is a tensor. `filled` has what each tensor has been given so far."""
+    if not isinstance(place, Tensor):
+        return value
+    if filled.setdefault(id(place), value) == value:
+        return place.fill_(value)
+    return torch.full_like(place, value)  # the groups shared one tensor, and now differ
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.device, tensor.dtype, tensor.shape, tensor.is_contiguous() or tensor.stride()
+    return tensor.device, tensor.shape, tensor.is_contiguous() or tensor.stride()
 
 
-def _like(param: Tensor, tensor: Tensor, name: str) -> Tensor:
+def _like(param: Tensor, tensor: Tensor, name: str, dtype: torch.dtype) -> Tensor:
     if tensor.shape != param.shape:
         raise ValueError(f"AdamW: a parameter has shape {list(param.shape)}, but its {name} has {list(tensor.shape)}")
-    return torch.empty_like(param).copy_(tensor)
+    return torch.empty_like(param, dtype=dtype).copy_(tensor)
 
 
 def _refuse_capture(param: Tensor) -> None:
@@ -139,6 +179,10 @@ def _refuse_capture(param: Tensor) -> None:
 
 def _on_device(value: Tensor | None, param: Tensor) -> Tensor | None:
     return None if value is None else value.to(param.device, torch.float32).reshape(())
+
+
+def _use_kernel(params: Sequence[Tensor]) -> bool:
+    return use_extension("AdamW", params[0], _obstacle(params))
 
 
 def _obstacle(params: Sequence[Tensor]) -> str | None:
@@ -156,7 +200,7 @@ def _global_norm(grads: list[Tensor]) -> Tensor:
     kinds, devices, dtypes = zip(*{(type(grad), grad.device, grad.dtype) for grad in grads}, strict=True)
     wide = torch.float64 if torch.float64 in dtypes else torch.float32
     if set(kinds) == {Tensor} and len(set(devices)) == 1:
-        return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads, 2, dtype=wide)))
+        return torch.linalg.vector_norm(torch.stack(list(_torch_compat.norm_of_each(grads, wide))))
     # Sharded tensors cannot take the call above with a dtype.
     norm: Any = torch.nn.utils.get_total_norm([grad.to(wide) for grad in grads])
     return norm.full_tensor() if hasattr(norm, "full_tensor") else norm
@@ -172,14 +216,28 @@ def _torch_update(
         scale = 1 if grad_scale is None else grad_scale
         norm = _global_norm(all_grads) / scale
         divisor = ((norm + 1e-6) / max_grad_norm).clamp(min=1) * scale
-        if divisor.dtype == torch.float64:  # the kernel takes only fp32
-            torch._foreach_div_(all_grads, divisor)
-            divisor = None
     for settings, slots in groups:
-        params, grads, steps, exp_avgs, exp_avg_sqs, max_exp_avg_sqs = map(list, zip(*slots, strict=True))
-        torch_adamw(
-            params, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs if settings["amsgrad"] else [], steps,
-            fused=True, grad_scale=divisor, found_inf=found_inf, beta1=settings["betas"][0], beta2=settings["betas"][1],
-            **{name: settings[name] for name in ("amsgrad", "lr", "weight_decay", "eps", "maximize")},
-        )  # fmt: skip
+        _fused_step(settings, [slot for slot in slots if slot.param.dtype != torch.float16], divisor, found_inf)
+        for slot in slots:
+            if slot.param.dtype == torch.float16:  # torch's kernel wants one dtype; one copy at a time saves memory
+                wide = slot._replace(param=slot.param.float(), grad=slot.grad.float())
+                _fused_step(settings, [wide], divisor, found_inf)
+                slot.param.copy_(wide.param)
     return norm
+
+
+def _fused_step(
+    settings: Mapping[str, Any], slots: Sequence[Slot], divisor: Tensor | None, found_inf: Tensor | None
+) -> None:
+    if not slots:
+        return
+    params, grads, steps, exp_avgs, exp_avg_sqs, max_exp_avg_sqs = map(list, zip(*slots, strict=True))
+    if divisor is not None and divisor.dtype == torch.float64:  # the kernel takes only fp32
+        _torch_compat.divide_each(grads, divisor)
+        divisor = None
+    beta1, beta2 = map(float, settings["betas"])
+    torch_adamw(
+        params, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs if settings["amsgrad"] else [], steps,
+        fused=True, grad_scale=divisor, found_inf=found_inf, beta1=beta1, beta2=beta2,
+        **{name: settings[name] for name in ("amsgrad", "lr", "weight_decay", "eps", "maximize")},
+    )  # fmt: skip

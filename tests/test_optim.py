@@ -31,6 +31,10 @@ def give_gradients(params, *others, scale=1.0):
             twin.grad = param.grad.to(twin.dtype, copy=True)
 
 
+def on_device(*values):
+    return tuple(torch.tensor(value, dtype=torch.float64, device=DEVICE) for value in values)
+
+
 def assert_close(params, twins):
     """Each step moves a parameter by about the learning rate, which is never under 1e-3 here."""
     for param, twin in zip(params, twins, strict=True):
@@ -44,6 +48,7 @@ SETTINGS = all_pairs(
     weight_decay=[0.0, 0.3],
     betas=[(0.9, 0.999), (0.0, 0.5)],
     tensor_lr=[False, True],
+    tensor_betas=[False, True],
 )
 
 
@@ -58,7 +63,8 @@ def test_follows_torch_with_groups_a_scheduler_and_missing_gradients(setting):
         return [{"params": tensors[:4]}, {"params": tensors[4:], "lr": 0.03, "eps": 1e-3, "weight_decay": 0.1}]
 
     lr = torch.tensor(0.1, device=DEVICE) if setting["tensor_lr"] else 0.1
-    ours = ff.optim.AdamW(groups(params), lr, **options, max_grad_norm=limit)
+    betas = {"betas": on_device(*setting["betas"])} if setting["tensor_betas"] else {}
+    ours = ff.optim.AdamW(groups(params), lr, **options | betas, max_grad_norm=limit)
     torchs = torch.optim.AdamW(groups(twins), 0.1, **options)
     schedulers = [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5) for optimizer in (ours, torchs)]
     for step, scale in enumerate([3.0, 0.01, 1.0]):
@@ -87,7 +93,8 @@ def test_meets_the_accuracy_rule_beside_fp32_parameters(dtype):
                 if not isinstance(optimizer, ff.optim.AdamW):
                     clip_grad_norm_(params, 50.0)
                 optimizer.step()
-            return *params, *(optimizer.state[params[0]][name] for name in ("exp_avg", "exp_avg_sq"))
+            state = optimizer.state[params[0]]
+            return *params, *(state[name].to(params[0].dtype) for name in ("exp_avg", "exp_avg_sq"))
 
         return run
 
@@ -183,6 +190,42 @@ def test_state_dict_goes_to_torch_and_back(amsgrad):
         optimizer = kind(params)
         optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue()), map_location="cpu"))
     assert_close(params, twins)
+
+
+@on_both
+@pytest.mark.parametrize("amsgrad", [False, True])
+def test_small_fp16_gradients_move_as_far_as_in_fp64_across_a_save(amsgrad):
+    params = [torch.zeros(203, dtype=torch.float16, device=DEVICE, requires_grad=True)]
+    twins = twins_of(params)
+    ours, torchs = ff.optim.AdamW(params, amsgrad=amsgrad), torch.optim.AdamW(twins, amsgrad=amsgrad)
+    for _ in range(4):
+        give_gradients(params, twins, scale=1e-4)
+        ours.step()
+        torchs.step()
+        saved, ours = copy.deepcopy(ours.state_dict()), ff.optim.AdamW(params)
+        ours.load_state_dict(saved)
+    torch.testing.assert_close(params[0].double(), twins[0], rtol=0, atol=1e-5)
+
+
+def test_loading_keeps_tensor_betas():
+    params, betas = parameters([(5,)]), on_device(0.5, 0.6)
+    optimizer = ff.optim.AdamW(params, betas=betas)
+    optimizer.load_state_dict(torch.optim.AdamW(params).state_dict())
+    assert [id(beta) for beta in optimizer.param_groups[0]["betas"]] == [id(beta) for beta in betas]
+    assert [beta.item() for beta in betas] == [0.9, 0.999]
+
+
+@pytest.mark.parametrize(
+    "setting", [{"max_grad_norm": 1.0}, {"differentiable": True}, {"decoupled_weight_decay": False}]
+)
+def test_a_group_setting_that_a_step_would_ignore_is_refused(setting):
+    params, (name,) = parameters([(5,)]), setting
+    with pytest.raises(ValueError, match=name):
+        ff.optim.AdamW([{"params": params, **setting}])
+    optimizer = ff.optim.AdamW(params)
+    optimizer.param_groups[0].update(setting)
+    with pytest.raises(ValueError, match=name):
+        optimizer.step()
 
 
 def test_loading_keeps_a_tensor_learning_rate():

@@ -16,8 +16,12 @@ def cross_entropy(
     reduction: str = "mean",
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
 ) -> Tensor:
     logits = input.movedim(min(input.dim() - 1, 1), -1).to(torch.promote_types(input.dtype, torch.float32))
+    logits = logits * logit_scale if softcap is None else softcap * torch.tanh(logits * logit_scale / softcap)
     weight = logits.new_ones(logits.shape[-1]) if weight is None else weight.to(logits.dtype)
     live = target != ignore_index
     label = torch.where(live, target, 0).long()
@@ -25,6 +29,8 @@ def cross_entropy(
     losses = weight[label] * surprise.gather(-1, label[..., None])[..., 0]
     if label_smoothing:
         losses = (1 - label_smoothing) * losses + label_smoothing * (weight * surprise).mean(-1)
+    if z_loss:
+        losses = losses + z_loss * weight[label] * logits.logsumexp(-1) ** 2
     losses = torch.where(live, losses, 0)
     reduced = {"none": losses, "sum": losses.sum(), "mean": losses.sum() / (weight[label] * live).sum()}
     return reduced[reduction].to(input.dtype)

@@ -8,6 +8,7 @@
 #include <torch/headeronly/util/Half.h>
 
 #include <bit>
+#include <cmath>
 #include <cstdint>
 #include <functional>
 
@@ -60,6 +61,7 @@ UNWATCHED T __shfl_xor_sync(unsigned, T value, int lanes) {
 namespace fusedformer {
 
 inline void* dynamic_shared_memory() { return emulator::shared_memory(); }
+inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 
 template <class... Args>
 void allow_shared_memory(const char*, void (*kernel)(Args...), int bytes) {

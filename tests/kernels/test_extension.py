@@ -14,7 +14,7 @@ import torch
 import fusedformer as ff
 from fusedformer.kernels import runtime
 from fusedformer.kernels.cuda import extension
-from fusedformer.kernels.cuda.loss import cross_entropy_rows
+from fusedformer.kernels.cuda.loss import LossOptions, cross_entropy_rows
 from fusedformer.ops import backends
 from fusedformer.ops.backends import use_extension
 from tests.emulator import extension_running
@@ -61,7 +61,7 @@ def test_the_optimiser_refuses_a_misaligned_tensor():
 def test_a_label_out_of_range_gives_nan_in_the_kernel():
     target = torch.tensor([-1, 50, 2**32, -(2**62), 49], device=DEVICE)
     logits, losses = randn(5, 50, trainable=False), torch.zeros(5, device=DEVICE)
-    cross_entropy_rows(losses, logits, logits, target, torch.ones_like(logits[0]), torch.ones_like(losses), -100, 0.1)
+    cross_entropy_rows(losses, logits, logits, target, torch.ones_like(logits[0]), None, LossOptions(-100, 0.1))
     assert losses.isnan().tolist() == logits.isnan().all(1).tolist() == [True] * 4 + [False]
 
 

@@ -5,12 +5,11 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 
 import fusedformer as ff
 from bench.measure import peak_memory
-from fusedformer.ops.loss import chunks as loss_chunks
-from fusedformer.ops.loss import rows as loss_rows
-from tests.emulator import torch_path_running
+from fusedformer.ops.torch_path import loss as torch_path
 from tests.helpers import (
     DEVICE,
     DTYPES,
@@ -57,8 +56,7 @@ def small_chunks(monkeypatch):
     def chunks(rows, classes, on_cpu):
         return (slice(start, start + 4) for start in range(0, rows, 4))
 
-    monkeypatch.setattr(loss_rows, "chunks", chunks)
-    monkeypatch.setattr(loss_chunks, "chunks", chunks)
+    monkeypatch.setattr(torch_path, "chunks", chunks)
 
 
 SETTINGS = all_pairs(
@@ -70,6 +68,9 @@ SETTINGS = all_pairs(
     ignore_index=[None, -100, 2],
     classes=[48, 301],
     bias=[False, True],
+    logit_scale=[1.0, 0.25, 8.0],
+    softcap=[None, 2.5],
+    z_loss=[0.0, 0.05],
 )
 
 
@@ -84,30 +85,21 @@ def test_options_in_pairs(setting):
         reduction=setting["reduction"],
         label_smoothing=setting["smoothing"],
         ignore_index=ignore_index or -100,
+        **{name: setting[name] for name in ("logit_scale", "softcap", "z_loss")},
     )
 
 
-@pytest.mark.skipif(DEVICE == "cuda", reason="the other tests take these branches")
-@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.gpu
+@pytest.mark.parametrize(("reduction", "skip_ignored"), [("mean", False), ("mean", True), ("none", None)])
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.usefixtures("small_chunks")
-def test_the_branches_that_only_a_gpu_takes(dtype, reduction):
-    """On tensors that claim to be a GPU's, with a stand-in for cuBLAS's product of 16-bit factors into fp32."""
-    products = []
-
-    def wide_product(total, left, right, out_dtype, *, beta=1, alpha=1, out):
-        products.append(beta)
-        return torch.addmm(total, left.to(out_dtype), right.to(out_dtype), beta=beta, alpha=alpha, out=out)
-
-    inputs = inputs_for("linear_cross_entropy", 10, dtype=dtype)
-    with (
-        torch_path_running(),
-        mock.patch.multiple(torch.Tensor, is_cpu=False, is_cuda=True),
-        torch.library._scoped_library("aten", "IMPL") as aten,
-    ):
-        aten.impl("addmm.dtype_out", wide_product, "CPU")
-        assert_matches_reference("linear_cross_entropy", inputs, reduction=reduction, label_smoothing=0.1)
-    assert products == ([] if dtype == torch.float32 else [0, 0, 0, 1, 0, 1])
+@pytest.mark.usefixtures("either_backend", "small_chunks")
+def test_the_branches_that_only_a_gpu_takes(dtype, reduction, skip_ignored):
+    options = {"reduction": reduction, "label_smoothing": 0.1}
+    ff.testing.assert_accurate(
+        functools.partial(ff.linear_cross_entropy, **options, skip_ignored=skip_ignored),
+        functools.partial(ff.reference.linear_cross_entropy, **options),
+        inputs_for("linear_cross_entropy", 10, dtype=dtype),
+    )
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
@@ -146,7 +138,7 @@ def test_a_row_longer_than_any_shared_memory(op, dtype):
 
 def test_many_rows_cross_real_chunks():
     rows = 700 if DEVICE == "cpu" else 40_000
-    assert len(list(loss_rows.chunks(rows, 8200, DEVICE == "cpu"))) == 3
+    assert len(list(torch_path.chunks(rows, 8200, DEVICE == "cpu"))) == 3
     for op in OPS:
         assert_matches_reference(op, inputs_for(op, rows, 8200, ignore_index=None), label_smoothing=0.1)
 
@@ -295,13 +287,65 @@ def test_nothing_is_overwritten_and_backward_repeats(op, reduction):
     torch.testing.assert_close(inputs, before, rtol=0, atol=0)
 
 
+EVERY_OPTION = {"label_smoothing": 0.1, "logit_scale": 0.5, "softcap": 3.0, "z_loss": 0.1}
+
+
 @pytest.mark.parametrize("op", OPS)
-@pytest.mark.parametrize("reduction", ["sum", "none"])
-def test_a_second_derivative_raises(op, reduction):
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.usefixtures("extension_calls")
+def test_a_second_derivative_raises_on_the_kernels(op, reduction):
     inputs = inputs_for(op)
-    grad = gradients(getattr(ff, op)(**inputs, reduction=reduction).square().sum(), inputs, create_graph=True)[0]
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        grad.sum().backward()
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        gradients(getattr(ff, op)(**inputs, reduction=reduction).sum(), inputs, create_graph=True)
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_gradient_penalty_is_right_on_the_torch_path(op, reduction):
+    inputs = inputs_for(op, dtype=torch.float64)
+    options = EVERY_OPTION | {"reduction": reduction, "weight": class_weights(45).double()}
+
+    def penalty_gradients(function):
+        tied = {"input": inputs["input"] * inputs["linear_weight"][:6]} if "linear_weight" in inputs else {}
+        loss = function(**inputs | tied, **options).square().sum()
+        return gradients(sum(grad.square().sum() for grad in gradients(loss, inputs, create_graph=True)), inputs)
+
+    torch.testing.assert_close(penalty_gradients(getattr(ff, op)), penalty_gradients(getattr(ff.reference, op)))
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_forward_mode_and_torch_func_are_right_on_the_torch_path(op):
+    inputs = train_only(inputs_for(op, dtype=torch.float64), ())
+    x, tangent = inputs["input"], torch.ones_like(inputs["input"]).tril()
+
+    def derivatives(function):
+        def loss_of(x):
+            return function(**inputs | {"input": x}, **EVERY_OPTION)
+
+        with forward_ad.dual_level():
+            along_tangent = forward_ad.unpack_dual(loss_of(forward_ad.make_dual(x, tangent))).tangent
+        return along_tangent, torch.func.grad(loss_of)(x)
+
+    torch.testing.assert_close(derivatives(getattr(ff, op)), derivatives(getattr(ff.reference, op)))
+
+
+def test_the_options_mean_what_their_papers_say():
+    """Against the formulas as Gemma 2, Cohere and PaLM write them; this also vouches for the reference."""
+    logits, target = randn(6, 45, dtype=torch.float64, scale=9), labels(6, classes=45)
+    capped = torch.tanh(logits * 0.5 / 3) * 3
+    expected = F.cross_entropy(capped, target, label_smoothing=0.1) + 0.1 * capped.logsumexp(1).square().mean()
+    for function in ff.cross_entropy, ff.reference.cross_entropy:
+        torch.testing.assert_close(function(logits, target, **EVERY_OPTION), expected)
+
+
+@on_both
+@pytest.mark.parametrize(("skip_ignored", "rows"), [(True, 4), (False, 6)])
+def test_ignored_rows_can_be_left_out_of_the_matmuls(skip_ignored, rows):
+    inputs = inputs_for("linear_cross_entropy")
+    ours = functools.partial(ff.linear_cross_entropy, skip_ignored=skip_ignored)
+    with mock.patch("fusedformer.ops.loss.rows.linear", side_effect=F.linear) as linear:
+        ff.testing.assert_accurate(ours, ff.reference.linear_cross_entropy, inputs)
+    assert [len(call.args[0]) for call in linear.call_args_list] == [rows]
 
 
 @on_both
@@ -380,6 +424,10 @@ BAD_INPUT = [
     ("cross_entropy", {"weight": torch.ones(45, requires_grad=True)}, "gets no gradient"),
     ("cross_entropy", {"reduction": "avg"}, "reduction must be one of"),
     ("cross_entropy", {"label_smoothing": 1.5}, "label_smoothing must be between"),
+    ("cross_entropy", {"softcap": 0.0}, "softcap must be positive"),
+    ("cross_entropy", {"logit_scale": math.nan}, "logit_scale must be positive"),
+    ("cross_entropy", {"logit_scale": torch.ones(())}, "logit_scale must be a number"),
+    ("cross_entropy", {"z_loss": -1e-4}, "z_loss must be finite and not negative"),
     ("cross_entropy", {"ignore_index": None}, "ignore_index must be an int"),
     ("cross_entropy", {"out_dtype": torch.int32}, "out_dtype must be one of"),
     ("linear_cross_entropy", {"linear_weight": torch.ones(16, 45)}, r"expected \[classes, 16\]"),
@@ -396,7 +444,7 @@ def test_bad_input(op, change, message):
         getattr(ff, op)(**inputs | change)
 
 
-@pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
+@pytest.mark.gpu
 @on_both
 def test_a_cuda_graph_follows_new_labels():
     inputs = inputs_for("linear_cross_entropy", dtype=torch.bfloat16)

@@ -10,11 +10,14 @@ from fusedformer.kernels import runtime
 from fusedformer.kernels.cuda import extension
 from fusedformer.kernels.cuda.extension import pointer
 
-_BLOCKS_PER_PROCESSOR = 12  # whole waves of both kernels: a processor holds 6 blocks of one and 4 of the other
+_BLOCKS_PER_SM = 12  # whole waves of both kernels: an SM holds 6 blocks of one and 4 of the other
 
 
 class Slot(NamedTuple):
-    """One parameter's tensors. All but `step` are dense, and share one dtype, device and layout."""
+    """One parameter's tensors. All but `step` are dense, and share one device and layout.
+
+    The gradient has the parameter's dtype, and the moments its `moment_dtype`.
+    """
 
     param: Tensor
     grad: Tensor
@@ -27,21 +30,26 @@ class Slot(NamedTuple):
 Group = tuple[Mapping[str, Any], Sequence[Slot]]
 
 
+def moment_dtype(dtype: torch.dtype) -> torch.dtype:
+    """In fp16 the square of a small gradient is zero, and the update would divide by it."""
+    return torch.float32 if dtype == torch.float16 else dtype
+
+
 def update(
     groups: Sequence[Group], max_grad_norm: float | None, grad_scale: Tensor | None, found_inf: Tensor | None
 ) -> Tensor | None:
     """Update every slot in two launches. Returns the gradients' norm, if it clips."""
     first = groups[0][1][0].param
     device = first.device
-    rates = [_rate(settings["lr"], device) for settings, _ in groups]
+    scheduled = [_scheduled(settings, device) for settings, _ in groups]  # holds any casts until the launch
     table, tensors, chunks = extension.module().adamw_table(
         [
-            (_describe_settings(settings, rate, device), [_describe_slot(slot) for slot in slots])
-            for (settings, slots), rate in zip(groups, rates, strict=True)
+            (_describe_settings(settings, values), [_describe_slot(slot) for slot in slots])
+            for (settings, slots), values in zip(groups, scheduled, strict=True)
         ]
     )
     table = _upload(torch.frombuffer(table, dtype=torch.uint8), device)
-    blocks = max(min(chunks, _BLOCKS_PER_PROCESSOR * runtime.gpu_of(first).processors), 1)
+    blocks = max(min(chunks, _BLOCKS_PER_SM * runtime.gpu_of(first).processors), 1)
     clips = max_grad_norm is not None
     partial_sums = runtime.empty((blocks,), first, torch.float32) if clips else None
     norm = runtime.empty((), first, torch.float32) if clips else None
@@ -61,14 +69,18 @@ def update(
     return norm
 
 
-def _rate(lr: Tensor | float, device: torch.device) -> Tensor | float:
-    """A learning rate on the device is read there, so that a CUDA graph follows it."""
-    return lr.float() if isinstance(lr, Tensor) and lr.device == device else float(lr)
+def _scheduled(settings: Mapping[str, Any], device: torch.device) -> list[Tensor | float]:
+    """The learning rate and the betas. One that is on the device is read there, so that a CUDA graph follows it."""
+    beta1, beta2 = settings["betas"]
+    return [
+        value.to(dtype).reshape(()) if isinstance(value, Tensor) and value.device == device else float(value)
+        for value, dtype in ((settings["lr"], torch.float32), (beta1, torch.float64), (beta2, torch.float64))
+    ]
 
 
-def _describe_settings(settings: Mapping[str, Any], rate: Tensor | float, device: torch.device) -> tuple[Any, ...]:
-    lr = (0.0, pointer(rate, torch.float32, device, 1)) if isinstance(rate, Tensor) else (rate, 0)
-    return *lr, *map(float, settings["betas"]), settings["eps"], settings["weight_decay"], bool(settings["maximize"])
+def _describe_settings(settings: Mapping[str, Any], scheduled: Sequence[Tensor | float]) -> tuple[Any, ...]:
+    address_or_value = [(value.data_ptr(), 0.0) if isinstance(value, Tensor) else (0, value) for value in scheduled]
+    return *address_or_value, settings["eps"], settings["weight_decay"], bool(settings["maximize"])
 
 
 def _describe_slot(slot: Slot) -> tuple[Any, ...]:

@@ -1,55 +1,18 @@
-"""Softmax cross-entropy, alone and fused with the linear layer that makes its logits."""
+"""The losses' autograd Functions."""
 
-import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from fusedformer.kernels import runtime
-from fusedformer.ops.backends import use_extension
-from fusedformer.ops.checks import FLOAT_DTYPES, INDEX_DTYPES, check_choice, check_probability, check_rows, check_tensor
-from fusedformer.ops.library import define_op, needs_gradient
-from fusedformer.ops.loss import chunks as loss_chunks
-from fusedformer.ops.loss.rows import LossOptions, check_labels, fill_rows
-from fusedformer.ops.precision import at_least_fp32, autocast_dtype, product_dtype, without_autocast
+from fusedformer.kernels.cuda.loss import LossOptions
+from fusedformer.ops import tied
+from fusedformer.ops.library import first_order_only
+from fusedformer.ops.loss.rows import Plan, Wanted, linear_loss_op, loss_op
+from fusedformer.ops.torch_path.loss import plain_linear_losses, plain_losses
 
-_OPTIONS_SCHEMA = "int ignore_index, float label_smoothing, bool kernels"
-
-
-def _allocate_loss(
-    logits: Tensor, target: Tensor, class_weight: Tensor | None, upstream: Tensor | None, *options: Any
-) -> tuple[Tensor, Tensor | None]:
-    grad = None if upstream is None else runtime.empty(logits.shape, logits)
-    return runtime.empty(target.shape, logits, at_least_fp32(logits.dtype)), grad
-
-
-def _loss(
-    logits: Tensor, target: Tensor, class_weight: Tensor | None, upstream: Tensor | None, *settings: Any
-) -> tuple[Tensor, Tensor | None]:
-    options = LossOptions(*settings)
-    if upstream is None:  # backward's labels were checked by forward
-        check_labels("cross_entropy", target, logits.shape[1], options)
-    losses, grad = _allocate_loss(logits, target, class_weight, upstream)
-    with without_autocast(logits):
-        fill_rows(losses, grad, logits, target, class_weight, upstream, options)
-    return losses, grad
-
-
-_loss_op = define_op(
-    f"cross_entropy(Tensor logits, Tensor target, Tensor? class_weight, Tensor? upstream, {_OPTIONS_SCHEMA})"
-    " -> (Tensor, Tensor)",
-    _loss,
-    _allocate_loss,
-)
-
-_linear_loss_op = define_op(
-    "linear_cross_entropy(Tensor x, Tensor weight, Tensor? bias, Tensor target, Tensor? class_weight, "
-    f"Tensor? upstream, ScalarType dtype, bool[] wanted, {_OPTIONS_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)",
-    lambda *arguments: loss_chunks.linear_loss(*arguments[:8], LossOptions(*arguments[8:])),  # type: ignore[call-arg]
-    lambda x, weight, *arguments: loss_chunks.allocate(x, weight, *arguments[4:6]),
-)
+Gradients = tuple[Tensor | None, ...]
 
 
 class CrossEntropy(torch.autograd.Function):
@@ -59,186 +22,97 @@ class CrossEntropy(torch.autograd.Function):
     def forward(ctx: Any, logits: Tensor, target: Tensor, class_weight: Tensor | None, options: LossOptions) -> Tensor:
         ctx.save_for_backward(logits, target, class_weight)
         ctx.options = options
-        return _loss_op(logits, target, class_weight, None, *options)[0]
+        return loss_op(logits, target, class_weight, None, options)[0]
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return _loss_op(*ctx.saved_tensors, upstream.contiguous(), *ctx.options)[1], None, None, None
+    def backward(ctx: Any, upstream: Tensor) -> Gradients:
+        if _builds_a_graph(ctx.options):
+            logits, *constants = ctx.saved_tensors
+            (grad,) = _gradients_with_graph(plain_losses, [logits], [*constants, ctx.options], upstream)
+        else:
+            grad = cross_entropy_backward(ctx, upstream)
+        return grad, None, None, None
 
 
-class LinearCrossEntropySum(torch.autograd.Function):
-    """The sum of the rows' losses. Forward forms the gradients while it has the logits: three products in all."""
+@first_order_only
+def cross_entropy_backward(ctx: Any, upstream: Tensor) -> Tensor | None:
+    logits, target, class_weight = ctx.saved_tensors
+    return loss_op(logits, target, class_weight, upstream.contiguous(), ctx.options)[1]
+
+
+class LinearCrossEntropy(torch.autograd.Function):
+    """Each row's loss, or if `summed` their sum.
+
+    A sum's gradients are formed in forward, while it has the logits: three matmuls in all. Rows each have an upstream
+    gradient of their own, so backward forms the logits again.
+    """
 
     @staticmethod
     def forward(
         ctx: Any,
-        x: Tensor,
         weight: Tensor,
+        x: Tensor,
         bias: Tensor | None,
         target: Tensor,
         class_weight: Tensor | None,
-        dtype: torch.dtype,
-        wanted: tuple[bool, ...],
+        plan: Plan,
+        wanted: Wanted,
         options: LossOptions,
+        summed: bool,
     ) -> Tensor:
-        losses, *gradients = _linear_loss_op(x, weight, bias, target, class_weight, None, dtype, wanted, *options)
-        ctx.save_for_backward(*gradients)
-        return losses.sum()
+        inputs = weight, x, bias, target, class_weight
+        losses, *gradients = linear_loss_op(*inputs, None, plan, wanted if summed else Wanted(), options)
+        may_run_again = not (summed and options.kernels)  # the torch path does, for a second derivative
+        ctx.save_for_backward(*gradients, *(inputs if may_run_again else ()))
+        ctx.plan, ctx.wanted, ctx.options, ctx.summed = plan, wanted, options, summed
+        ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in (weight, x, bias)]
+        return losses.sum() if summed else losses
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return *[None if grad is None else grad * upstream for grad in ctx.saved_tensors], *[None] * 5
+    def backward(ctx: Any, upstream: Tensor) -> Gradients:
+        if _builds_a_graph(ctx.options):
+            *_, weight, x, bias, target, class_weight = ctx.saved_tensors
+            constants = target, class_weight, ctx.plan.dtype, ctx.options
+            gradients = _gradients_with_graph(plain_linear_losses, [weight, x, bias], constants, upstream)
+        else:
+            gradients = linear_cross_entropy_backward(ctx, upstream)
+        return *gradients, *[None] * 6
 
 
-class LinearCrossEntropyRows(torch.autograd.Function):
-    """Each row's loss. The rows' upstream gradients differ, so backward forms the logits again."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        target: Tensor,
-        class_weight: Tensor | None,
-        dtype: torch.dtype,
-        wanted: tuple[bool, ...],
-        options: LossOptions,
-    ) -> Tensor:
-        ctx.save_for_backward(x, weight, bias, target, class_weight)
-        ctx.settings = dtype, wanted, *options
-        return _linear_loss_op(x, weight, bias, target, class_weight, None, dtype, [False] * 3, *options)[0]
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return *_linear_loss_op(*ctx.saved_tensors, upstream.contiguous(), *ctx.settings)[1:], *[None] * 5
-
-
-def _as_rows(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dim() == 2 else tensor.reshape(-1, tensor.shape[-1])
-
-
-def _check_shared(
-    op: str,
-    input: Tensor,
-    target: Tensor,
-    target_shape: tuple[int, ...],
-    weight: Tensor | None,
-    classes: int,
-    reduction: str,
-    ignore_index: int,
-    label_smoothing: float,
-    out_dtype: torch.dtype | None,
-) -> tuple[Tensor, Tensor | None, LossOptions]:
-    """Check what both losses take. Returns the labels and class weights as the ops want them, and the options."""
-    check_tensor(op, "target", target, dtypes=INDEX_DTYPES, shape=target_shape, device=input.device)
-    if weight is not None:
-        check_tensor(op, "weight", weight, shape=(classes,), device=input.device)
-        if needs_gradient(weight):
-            raise ValueError(f"{op}: weight, which weighs the classes, gets no gradient; detach it")
-        weight = weight.to(at_least_fp32(input.dtype)).contiguous()
-    check_choice(op, "reduction", reduction, ("mean", "sum", "none"))
-    check_probability(op, "label_smoothing", label_smoothing)
-    check_choice(op, "out_dtype", out_dtype, (None, *FLOAT_DTYPES))
-    if not isinstance(ignore_index, int):
-        raise TypeError(f"{op}: ignore_index must be an int, not {type(ignore_index).__name__}")
-    options = LossOptions(ignore_index, float(label_smoothing), use_extension(op, input))
-    return target.flatten().long().contiguous(), weight, options
-
-
-def _mean(total: Tensor, labels: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
-    """With no live label it is NaN, as torch's is, and sends back a gradient of zero."""
-    live = labels != ignore_index
-    count = live.sum() if weight is None else torch.where(live, weight[labels.clamp(0, len(weight) - 1)], 0).sum()
-    empty = count == 0
-    return (total / (count + empty)).masked_fill(empty, math.nan)
-
-
-def _as_result(loss: Tensor, input: Tensor, out_dtype: torch.dtype | None) -> Tensor:
-    dtype = out_dtype or (input.dtype if autocast_dtype(input) is None else loss.dtype)
-    return loss if loss.dtype == dtype else loss.to(dtype)
-
-
-def cross_entropy(
-    input: Tensor,
-    target: Tensor,
-    *,
-    weight: Tensor | None = None,
-    reduction: str = "mean",
-    ignore_index: int = -100,
-    label_smoothing: float = 0.0,
-    out_dtype: torch.dtype | None = None,
-) -> Tensor:
-    """`F.cross_entropy` for class-index targets, with no log-probabilities kept for backward.
-
-    `input` is [classes], [N, classes] or [N, classes, ...], and `target` has its shape less the classes. The
-    result has `out_dtype`: by default that of `input`, or fp32 under autocast.
-    """
-    op = "cross_entropy"
-    check_tensor(op, "input", input)
-    class_axis = min(input.dim() - 1, 1)
-    if input.dim() == 0 or input.shape[class_axis] == 0:
-        raise ValueError(f"{op}: input has shape {list(input.shape)}, expected [N, classes, ...] with classes > 0")
-    logits = input if input.dim() <= 2 else input.movedim(1, -1)
-    classes = logits.shape[-1]
-    labels, weight, options = _check_shared(
-        op, input, target, logits.shape[:-1], weight, classes, reduction, ignore_index, label_smoothing, out_dtype
-    )
-    logits = _as_rows(logits)
-    if needs_gradient(logits):
-        losses = CrossEntropy.apply(logits, labels, weight, options)
+@first_order_only
+def linear_cross_entropy_backward(ctx: Any, upstream: Tensor) -> Gradients:
+    grad_weight, grad_x, grad_bias, *inputs = ctx.saved_tensors
+    if ctx.summed:
+        gradients = zip((grad_weight, grad_x, grad_bias), ctx.dtypes, strict=True)
+        grad_weight, grad_x, grad_bias = (_scaled(grad, upstream, dtype) for grad, dtype in gradients)
     else:
-        losses = _loss_op(logits, labels, weight, None, *options)[0]
-    loss = losses.view(target.shape) if reduction == "none" else losses.sum()
-    if reduction == "mean":
-        loss = _mean(loss, labels, weight, ignore_index)
-    return _as_result(loss, input, out_dtype)
+        weight, x, bias, target, class_weight = inputs
+        _, grad_weight, grad_x, grad_bias = linear_loss_op(
+            weight, x, bias, target, class_weight, upstream.contiguous(), ctx.plan, ctx.wanted, ctx.options
+        )
+    return tied.offer(ctx, grad_weight), grad_x, grad_bias
 
 
-def linear_cross_entropy(
-    input: Tensor,
-    linear_weight: Tensor,
-    target: Tensor,
-    *,
-    linear_bias: Tensor | None = None,
-    weight: Tensor | None = None,
-    reduction: str = "mean",
-    ignore_index: int = -100,
-    label_smoothing: float = 0.0,
-    out_dtype: torch.dtype | None = None,
-) -> Tensor:
-    """`cross_entropy(F.linear(input, linear_weight, linear_bias), target)`, a chunk of rows at a time.
+def _scaled(grad: Tensor | None, upstream: Tensor, dtype: torch.dtype) -> Tensor | None:
+    """Scaled and cast in one pass."""
+    if grad is None:
+        return None
+    if dtype == grad.dtype:
+        return grad * upstream
+    return torch.mul(grad, upstream, out=torch.empty_like(grad, dtype=dtype))
 
-    `input` is [..., width], `linear_weight` [classes, width] and `target` [...]. With gradients, "mean" and "sum"
-    cost three matrix products and "none" four. Pass `out_dtype=torch.float32` for a long sum of fp16 losses.
-    """
-    op = "linear_cross_entropy"
-    check_rows(op, "input", input)
-    width, dtype = input.shape[-1], product_dtype(input)
-    dtypes = (input.dtype,) if dtype == torch.float64 or autocast_dtype(input) is None else FLOAT_DTYPES[:3]
-    check_tensor(op, "linear_weight", linear_weight, dtypes=dtypes, shape=("classes", width), device=input.device)
-    classes = linear_weight.shape[0]
-    if classes == 0:
-        raise ValueError(f"{op}: linear_weight has no rows, so there are no classes")
-    if linear_bias is not None:
-        check_tensor(op, "linear_bias", linear_bias, dtypes=dtypes, shape=(classes,), device=input.device)
-    labels, weight, options = _check_shared(
-        op, input, target, input.shape[:-1], weight, classes, reduction, ignore_index, label_smoothing, out_dtype
-    )
-    # Autocast's casts happen inside the op, so that an fp32 weight's gradient is never rounded to 16 bits.
-    layer = _as_rows(input), linear_weight, linear_bias
-    wanted = tuple([needs_gradient(tensor) for tensor in layer])
-    if any(wanted):
-        function = LinearCrossEntropyRows if reduction == "none" else LinearCrossEntropySum
-        loss = function.apply(*layer, labels, weight, dtype, wanted, options)
-    else:
-        losses = _linear_loss_op(*layer, labels, weight, None, dtype, wanted, *options)[0]
-        loss = losses if reduction == "none" else losses.sum()
-    if reduction == "none":
-        loss = loss.view(target.shape)
-    elif reduction == "mean":
-        loss = _mean(loss, labels, weight, ignore_index)
-    return _as_result(loss, input, out_dtype)
+
+def _builds_a_graph(options: LossOptions) -> bool:
+    """Whether this backward pass, on the torch path, was asked for `create_graph=True`."""
+    return torch.is_grad_enabled() and not options.kernels and not torch.compiler.is_compiling()
+
+
+def _gradients_with_graph(
+    losses_of: Callable[..., Tensor], inputs: Sequence[Tensor | None], constants: Sequence[Any], upstream: Tensor
+) -> Gradients:
+    # Views, since one input may be made from another, and that path is autograd's to add.
+    views = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+    trainable = [view for view in views if view is not None and view.requires_grad]
+    losses = losses_of(*views, *constants)
+    gradients = iter(torch.autograd.grad(losses, trainable, upstream.expand_as(losses), create_graph=True))
+    return tuple(next(gradients) if view is not None and view.requires_grad else None for view in views)

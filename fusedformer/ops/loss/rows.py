@@ -1,21 +1,44 @@
-"""What both losses are made of: cross-entropy and its gradient on rows of logits, on either backend."""
+"""The two losses as opaque ops. The linear one takes a chunk of rows at a time, so its logits never exist together."""
 
-import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.cuda.loss import cross_entropy_rows
-from fusedformer.kernels.runtime import ceil_div
+from fusedformer.kernels import runtime
+from fusedformer.kernels.cuda import loss as kernel
+from fusedformer.kernels.cuda.loss import LossOptions
 from fusedformer.ops.checks import check_values
+from fusedformer.ops.library import define_op
+from fusedformer.ops.precision import at_least_fp32, without_autocast
+from fusedformer.ops.torch_path import loss as torch_path
+from fusedformer.ops.torch_path.linear import linear
+
+_CLASS_MULTIPLE = 8  # cuBLAS's fast kernels need rows of whole 16-byte vectors
+_FP16_HEADROOM = 2.0**14
+_LARGE_LOGSUMEXP = 1024  # far beyond that of any model that has not diverged
 
 
-class LossOptions(NamedTuple):
-    ignore_index: int
-    label_smoothing: float
-    kernels: bool
+class Wanted(NamedTuple):
+    """Which gradients to form."""
+
+    weight: bool = False
+    x: bool = False
+    bias: bool = False
+
+
+class Plan(NamedTuple):
+    dtype: torch.dtype  # of the matmuls
+    skip_ignored: bool  # read the labels on the host, and leave ignored rows out of the matmuls
+
+
+class LinearLoss(NamedTuple):
+    """All are fp32, or fp64."""
+
+    losses: Tensor
+    grad_weight: Tensor | None
+    grad_x: Tensor | None
+    grad_bias: Tensor | None
 
 
 def check_labels(op: str, target: Tensor, classes: int, options: LossOptions) -> None:
@@ -26,73 +49,153 @@ def check_labels(op: str, target: Tensor, classes: int, options: LossOptions) ->
     check_values(op, valid, f"target holds a label that is neither in [0, {classes}) nor ignore_index ({ignore_index})")
 
 
-def chunks(rows: int, classes: int, on_cpu: bool) -> Iterator[slice]:
-    """Runs of rows whose logits stay in a CPU's cache, or are enough to keep a GPU's matrix units busy."""
-    least_rows, elements = (256, 2**21) if on_cpu else (4096, 2**27)
-    count = max(ceil_div(rows, max(least_rows, elements // classes)), 1)
-    size = max(ceil_div(rows, 32 * count), 1) * 32
-    return (slice(start, start + size) for start in range(0, rows, size))
+def _allocate_loss(
+    logits: Tensor, target: Tensor, class_weight: Tensor | None, upstream: Tensor | None, options: LossOptions
+) -> tuple[Tensor, Tensor | None]:
+    grad = None if upstream is None else runtime.empty(logits.shape, logits)
+    return runtime.empty(target.shape, logits, at_least_fp32(logits.dtype)), grad
 
 
-def fill_rows(
-    losses: Tensor,
-    grad: Tensor | None,
-    logits: Tensor,
+def _loss(
+    logits: Tensor, target: Tensor, class_weight: Tensor | None, upstream: Tensor | None, options: LossOptions
+) -> tuple[Tensor, Tensor | None]:
+    """Each row's loss and, given `upstream`, the gradient of `losses @ upstream`."""
+    if upstream is None:  # backward's labels were checked by forward
+        check_labels("cross_entropy", target, logits.shape[1], options)
+    losses, grad = _allocate_loss(logits, target, class_weight, upstream, options)
+    with without_autocast(logits):
+        backend = kernel if options.kernels else torch_path
+        backend.cross_entropy_rows(losses, grad, logits, target, class_weight, upstream, options)
+    return losses, grad
+
+
+def _allocate_linear_loss(weight: Tensor, x: Tensor, plan: Plan, wanted: Wanted) -> LinearLoss:
+    wide = at_least_fp32(plan.dtype)
+    return LinearLoss(
+        losses=runtime.empty(x.shape[:1], x, wide),
+        grad_weight=runtime.empty(weight.shape, x, wide) if wanted.weight else None,
+        grad_x=runtime.empty(x.shape, x, wide) if wanted.x else None,
+        grad_bias=runtime.empty(weight.shape[:1], x, wide) if wanted.bias else None,
+    )
+
+
+def _linear_loss(
+    weight: Tensor,
+    x: Tensor,
+    bias: Tensor | None,
     target: Tensor,
     class_weight: Tensor | None,
     upstream: Tensor | None,
+    plan: Plan,
+    wanted: Wanted,
     options: LossOptions,
-) -> None:
-    """Fill `losses` and, if given, `grad` with the gradient of `losses @ upstream`. `grad` may be `logits`."""
-    if options.kernels:
-        return cross_entropy_rows(losses, grad, logits, target, class_weight, upstream, *options[:2])
-    for rows in chunks(len(logits), logits.shape[1], logits.is_cpu):
-        gradient = None if grad is None or upstream is None else (grad[rows], upstream[rows])
-        losses[rows] = _torch_rows(logits[rows], target[rows], class_weight, gradient, options, losses.dtype)
+) -> LinearLoss:
+    """Each row's loss, and the wanted gradients of `losses @ upstream`, or of their sum."""
+    check_labels("linear_cross_entropy", target, len(weight), options)
+    live, count = target != options.ignore_index, len(x)
+    if not plan.skip_ignored:
+        x = torch.where(live[:, None], x.to(plan.dtype), 0)  # 0 x NaN would reach grad_weight
+        return _by_chunks(weight, x, bias, target, class_weight, upstream, plan, wanted, options)
+    rows = live.nonzero()[:, 0]
+    if len(rows) == count:
+        return _by_chunks(weight, x, bias, target, class_weight, upstream, plan, wanted, options)
+    upstream = None if upstream is None else upstream[rows]
+    result = _by_chunks(weight, x[rows], bias, target[rows], class_weight, upstream, plan, wanted, options)
+    grad_x = None if result.grad_x is None else _spread_rows(result.grad_x, rows, count)
+    return result._replace(losses=_spread_rows(result.losses, rows, count), grad_x=grad_x)
 
 
-def _torch_rows(
-    logits: Tensor,
+def _by_chunks(
+    weight: Tensor,
+    x: Tensor,
+    bias: Tensor | None,
     target: Tensor,
     class_weight: Tensor | None,
-    gradient: tuple[Tensor, Tensor] | None,
+    upstream: Tensor | None,
+    plan: Plan,
+    wanted: Wanted,
     options: LossOptions,
-    dtype: torch.dtype,
-) -> Tensor:
-    """The loss is `-sum(wanted * log_softmax)`, where `wanted` is `spread` at each class plus `peak` at the label."""
-    classes, smoothing = logits.shape[1], options.label_smoothing
-    ignored = (target == options.ignore_index)[:, None]
-    label = target.clamp(0, classes - 1)[:, None]
-    spread: Any  # one number, or one for each class
-    if class_weight is None:
-        peak, spread = logits.new_full((), 1 - smoothing, dtype=dtype), smoothing / classes
-        mass = logits.new_ones((), dtype=dtype)
-    else:
-        peak, spread = class_weight[label] * (1 - smoothing), class_weight * (smoothing / classes)
-        mass = peak + spread.sum()
+) -> LinearLoss:
+    if len(x) == 0:
+        losses, *gradients = _allocate_linear_loss(weight, x, plan, wanted)
+        return LinearLoss(losses, *(None if grad is None else grad.zero_() for grad in gradients))
+    classes, dtype, backend = len(weight), plan.dtype, kernel if options.kernels else torch_path
+    x, weight, bias = x.to(dtype), _padded(weight, dtype), None if bias is None else _padded(bias, dtype)
+    losses, grad_weight, grad_x, grad_bias = _allocate_linear_loss(weight, x, plan, wanted)
+    if grad_weight is not None and x.is_cpu:
+        grad_weight = grad_weight.view(weight.T.shape).T  # oneDNN then reads each chunk's gradient as it lies
+    headroom = None
+    if any(wanted) and upstream is None and dtype == torch.float16:
+        headroom = _fp16_headroom(class_weight, options)
+        upstream = torch.ones_like(losses).mul_(headroom)
 
-    # One buffer serves every step, and it is the gradient's own if that is wide enough.
-    if logits.dtype == dtype:
-        work = torch.sub(logits, logits.amax(1, keepdim=True), out=gradient[0] if gradient else None)
-    else:
-        work = logits.to(dtype, memory_format=torch.contiguous_format)
-        work -= work.amax(1, keepdim=True)
-    wanted_logit = peak * work.gather(1, label)
-    if smoothing:
-        wanted_logit += work.sum(1, keepdim=True) * spread if class_weight is None else (work @ spread)[:, None]
-    # On a CPU, exp2 with its scaling takes a third to two thirds of the time of exp.
-    work = work.mul_(math.log2(math.e)).exp2_() if work.is_cpu else work.exp_()
-    total = work.sum(1, keepdim=True)
+    with without_autocast(x):
+        for chunk in torch_path.chunks(len(x), classes, x.is_cpu):
+            padded = linear(x[chunk], weight, bias)
+            logits = padded[:, :classes]
+            grad, scale = logits if any(wanted) else None, None if upstream is None else upstream[chunk]
+            backend.cross_entropy_rows(losses[chunk], grad, logits, target[chunk], class_weight, scale, options)
+            if grad_x is not None:
+                _multiply_into(grad_x[chunk], padded, weight, add=False)
+            if grad_weight is not None:
+                _multiply_into(grad_weight, padded.T, x[chunk], add=chunk.start > 0)
+            if grad_bias is not None:
+                (grad_bias.add_ if chunk.start else grad_bias.copy_)(padded.sum(0, dtype=grad_bias.dtype))
+            del padded, logits, grad  # or two chunks would be alive at once
 
-    if gradient:
-        grad, upstream = gradient[0], gradient[1][:, None]
-        work *= upstream * mass / total
-        if smoothing and class_weight is None:
-            work -= upstream * spread
-        elif smoothing:
-            work.addcmul_(upstream, spread, value=-1)
-        work.scatter_(1, label, work.gather(1, label) - upstream * peak)
-        if not work.is_cpu or ignored.any():
-            work.masked_fill_(ignored, 0)
-        grad.copy_(work)
-    return (mass * total.log() - wanted_logit).masked_fill_(ignored, 0)[:, 0]
+    grad_weight, grad_bias = (
+        None if grad is None else grad[:classes].contiguous() for grad in (grad_weight, grad_bias)
+    )
+    for grad in grad_weight, grad_x, grad_bias:
+        if grad is not None and headroom is not None:
+            grad.div_(headroom)
+    return LinearLoss(losses, grad_weight, grad_x, grad_bias)
+
+
+def _spread_rows(values: Tensor, rows: Tensor, count: int) -> Tensor:
+    return values.new_zeros(count, *values.shape[1:]).index_copy_(0, rows, values)
+
+
+def _padded(parameter: Tensor, dtype: torch.dtype) -> Tensor:
+    """Cast, and add classes of zeros. Their logits are 0, which then serves as their gradient."""
+    classes = len(parameter)
+    if classes % _CLASS_MULTIPLE == 0:
+        return parameter.to(dtype)
+    shape = runtime.ceil_div(classes, _CLASS_MULTIPLE) * _CLASS_MULTIPLE, *parameter.shape[1:]
+    padded = runtime.empty(shape, parameter, dtype)
+    padded[:classes], padded[classes:] = parameter, 0
+    return padded
+
+
+def _fp16_headroom(class_weight: Tensor | None, options: LossOptions) -> Tensor | float:
+    """The loss scale is unknown until backward, so use our own, from a bound on the logits' gradients."""
+    headroom = _FP16_HEADROOM / (options.logit_scale * (1 + 2 * options.z_loss * _LARGE_LOGSUMEXP))
+    return headroom if class_weight is None else headroom / class_weight.abs().amax().clamp(min=1e-20)
+
+
+def _multiply_into(total: Tensor, left: Tensor, right: Tensor, add: bool) -> None:
+    """`total = left @ right`, or `+=`. `total` may be wider than the factors."""
+    if not left.is_cpu and left.dtype == total.dtype:
+        total.addmm_(left, right, beta=int(add))
+    elif left.is_cuda and not torch.version.hip:
+        torch.addmm(total, left, right, out_dtype=total.dtype, beta=int(add), out=total)
+    else:
+        torch_path.multiply_into(total, left, right, add)
+
+
+def _fake_linear_loss(
+    weight: Tensor,
+    x: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    class_weight: Tensor | None,
+    upstream: Tensor | None,
+    plan: Plan,
+    wanted: Wanted,
+    options: LossOptions,
+) -> LinearLoss:
+    return _allocate_linear_loss(weight, x, plan, wanted)
+
+
+loss_op = define_op("cross_entropy", _loss, _allocate_loss)
+linear_loss_op = define_op("linear_cross_entropy", _linear_loss, _fake_linear_loss)
