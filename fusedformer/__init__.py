@@ -9,9 +9,11 @@ from fusedformer.ops.attn.packed import varlen_attention
 from fusedformer.ops.attn.padded import attention
 from fusedformer.ops.backends import backend
 from fusedformer.ops.beams import beam_step
+from fusedformer.ops.embedding import embed
 from fusedformer.ops.ffn import feed_forward
 from fusedformer.ops.loss import cross_entropy, linear_cross_entropy
 from fusedformer.ops.norm import add_layer_norm, add_rms_norm
+from fusedformer.ops.rotary import rope
 from fusedformer.transformer.config import TransformerConfig
 from fusedformer.transformer.model import DecoderOnlyTransformer, EncoderOnlyTransformer, Transformer
 from fusedformer.transformer.non_autoregressive import NonAutoregressiveTransformer
@@ -40,12 +42,14 @@ __all__ = [
     "beam_step",
     "cross_entropy",
     "decode_attention",
+    "embed",
     "feed_forward",
     "linear_cross_entropy",
     "nn",
     "optim",
     "reference",
     "restore",
+    "rope",
     "scaled_dot_product_attention",
     "swap",
     "testing",

@@ -74,6 +74,27 @@ def _norm_class(kernel: str, element_size: int, width: int) -> tuple[str, Tile]:
 PARTIAL_SUMS = Tile(64, 32, warps=4)
 
 
+# RoPE and the embedding
+
+
+def for_rope(kernel: str, gpu: Gpu, element_size: int, head_size: int, is_normed: bool) -> Tile:
+    """Rows are heads, and columns are pairs of features."""
+    pairs = next_power_of_2(head_size // 2)
+    shape_class = f"{8 * element_size}-bit, head {2 * pairs}" + ", normed" * is_normed
+    return choose(kernel, gpu, shape_class, Tile(max(1024 // pairs, 1), pairs, warps=4))
+
+
+_EMBEDDING = {
+    "embed_forward": Tile(8, 256, warps=4),
+    "embed_sort": Tile(16, 256, warps=4),
+    "embed_backward": Tile(32, 128, warps=4),
+}
+
+
+def for_embedding(kernel: str, gpu: Gpu) -> Tile:
+    return choose(kernel, gpu, "any width", _EMBEDDING[kernel])
+
+
 # Feed-forward
 
 ELEMENTWISE = Tile(32, 128, warps=8)
@@ -120,6 +141,12 @@ def candidates(kernel: str, current: Tile) -> list[Tile]:
             for elements, per_thread in sizes
             if current.cols <= elements <= 512 * per_thread
         ]
+    if kernel.startswith("rope"):
+        shapes = (512, 2), (1024, 2), (1024, 4), (2048, 4), (2048, 8), (4096, 8)
+        return [Tile(max(pairs // current.cols, 1), current.cols, warps) for pairs, warps in shapes]
+    if kernel.startswith("embed"):
+        sizes = itertools.product((current.rows, 2 * current.rows), (current.cols // 2, current.cols), (2, 4))
+        return [Tile(*size) for size in sizes]
     if kernel.startswith("ffn"):
         shapes = (64, 64, 4), (64, 128, 4), (128, 64, 4), (128, 64, 8), (128, 128, 4), (128, 128, 8), (128, 256, 8)
         return [ELEMENTWISE, *(Tile(*shape, stages, depth) for shape in shapes for stages, depth in ((3, 64), (4, 32)))]

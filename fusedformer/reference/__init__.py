@@ -8,6 +8,7 @@ from fusedformer.reference.model import (
     Transformer,
 )
 from fusedformer.reference.ops import add_layer_norm, add_rms_norm, attention, feed_forward, varlen_attention
+from fusedformer.reference.positions import embed, rope
 from fusedformer.reference.torch_nn import TorchTransformer
 
 __all__ = [
@@ -21,7 +22,9 @@ __all__ = [
     "attention",
     "beam_step",
     "cross_entropy",
+    "embed",
     "feed_forward",
     "linear_cross_entropy",
+    "rope",
     "varlen_attention",
 ]

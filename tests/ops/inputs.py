@@ -4,6 +4,7 @@ import itertools
 
 import torch
 
+import fusedformer as ff
 from tests.helpers import DEVICE, randn
 
 
@@ -60,6 +61,34 @@ def decode_inputs(
     if beams:
         inputs["ancestors"] = torch.randint(len(lengths), (len(lengths), capacity), device=device)
     return inputs
+
+
+def rope_inputs(length=5, dtype=torch.float32, size=16, pairs=8, tables="shared", norms="", device=DEVICE):
+    """`tables` serve the whole batch ("shared", or with an axis of "one"), "each" sequence, or "packed" tokens."""
+    q, k = (randn(2, length, heads, size, dtype=dtype, device=device).transpose(1, 2) for heads in (3, 1))
+    if tables == "packed":
+        q, k = q[0].transpose(0, 1), k[0].transpose(0, 1)
+    angles = randn(*{"one": (1,), "each": (2,)}.get(tables, ()), length, pairs, scale=3, trainable=False, device=device)
+    inputs = {"q": q.detach().requires_grad_(), "k": k.detach().requires_grad_()}
+    inputs |= {"cos": angles.cos(), "sin": angles.sin()}
+    return inputs | {f"{name}_weight": randn(size, dtype=dtype, device=device) for name in norms}
+
+
+def with_rms_norms(rope, weight_offset=0.0, **options):
+    """`rope` as a function of `rope_inputs`, whose norms are given by their weights."""
+
+    def norm(weight):
+        return None if weight is None else ff.Norm(weight, rms=True, weight_offset=weight_offset)
+
+    def call(q, k, cos, sin, q_weight=None, k_weight=None):
+        return rope(q, k, cos, sin, q_norm=norm(q_weight), k_norm=norm(k_weight), **options)
+
+    return call
+
+
+def embed_inputs(shape=(2, 9), dtype=torch.float32, width=48, device=DEVICE):
+    weight, position_table = (randn(rows, width, dtype=dtype, device=device) for rows in (13, 40))
+    return {"weight": weight, "ids": torch.randint(13, shape).to(device), "position_table": position_table}
 
 
 def random_mask(*shape, shown=0.7, device=DEVICE):

@@ -1,0 +1,236 @@
+"""Token and position embeddings in one launch, and a table's gradient with no atomics.
+
+A table row's gradient is the sum over the tokens that read it. Sorting the tokens by row puts each such run side by
+side, so that one program can add it up in a fixed order. Only the rows that were read are touched.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusedformer.kernels import runtime, tiles
+from fusedformer.kernels.addressing import Strided, load_tile, store_tile, strided
+from fusedformer.kernels.dropout import Dropout, drop, dropout_for, keep_mask
+from fusedformer.kernels.launch import launch
+
+_NO_ROW = tl.constexpr(2**31 - 1)  # for a token that reads nothing; it sorts last
+_MOST_SORTED = 8192  # tokens at a time, since our sort takes time in the square of their number
+
+
+class Lookup(NamedTuple):
+    """A table, and the indices into it."""
+
+    table: Strided
+    indices: Any  # [B, L], or None for positions that the kernel counts
+    rows_read: Any  # [B * L] int32, kept for backward; may be None
+
+
+@triton.jit
+def _load_indices(indices: Strided, tokens: tl.tensor, length: tl.tensor, live: tl.tensor) -> tl.tensor:
+    return load_tile(indices, tokens // length, tokens % length, live).to(tl.int64)
+
+
+@triton.jit
+def _sequence_starts(offsets: Strided, sequences: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    """The last offset at or before each token, by bisection."""
+    sequence = tl.zeros_like(tokens)
+    span = tl.cast(sequences, tl.int32)
+    while span > 1:
+        middle = sequence + span // 2
+        sequence = tl.where(tl.load(offsets.pointer + middle * offsets.col_stride) <= tokens, middle, sequence)
+        span -= span // 2
+    return tl.load(offsets.pointer + sequence * offsets.col_stride)
+
+
+@triton.jit
+def _look_up(
+    lookup: Lookup,
+    table_rows: tl.tensor,
+    rows: tl.tensor,
+    tokens: tl.tensor,
+    count: tl.tensor,
+    live: tl.tensor,
+    first_col: tl.tensor,
+    COLS: tl.constexpr,
+) -> tl.tensor:
+    """A tile of `table[rows]`: zeros for a token that is not live, and NaN for a row that the table lacks."""
+    cols = first_col + tl.arange(0, COLS)[None, :]
+    found = live & (rows >= 0) & (rows < table_rows)
+    if lookup.rows_read is not None:
+        tl.store(lookup.rows_read + tokens, tl.where(found, rows, _NO_ROW), (tokens < count) & (first_col == 0))
+    tile = load_tile(lookup.table, rows, cols, found & (cols < lookup.table.width)).to(tl.float32)
+    return tl.where(live & ~found, float("nan"), tile)
+
+
+@triton.jit(do_not_specialize=["count", "length", "sequences", "vocabulary", "max_positions"])
+def embed_forward(
+    words: Lookup,
+    places: Lookup,
+    offsets: Strided,
+    out: Strided,
+    count: tl.tensor,
+    length: tl.tensor,
+    sequences: tl.tensor,
+    vocabulary: tl.tensor,
+    max_positions: tl.tensor,
+    scale: tl.tensor,
+    dropout: Dropout,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+) -> None:
+    """One program writes COLS columns of `dropout(scale * word + place)` for ROWS of the `count` tokens."""
+    col_tiles = tl.cdiv(out.width, COLS)
+    first_token = (tl.program_id(0) // col_tiles).to(tl.int64) * ROWS
+    first_col = tl.program_id(0) % col_tiles * COLS
+    tokens = first_token + tl.arange(0, ROWS)[:, None]
+    live = tokens < count
+    if offsets is not None:
+        live &= tokens < tl.load(offsets.pointer + tl.cast(sequences, tl.int64) * offsets.col_stride)
+
+    ids = _load_indices(words.indices, tokens, length, live)
+    tile = _look_up(words, vocabulary, ids, tokens, count, live, first_col, COLS) * scale
+    if places is not None:
+        if places.indices is not None:
+            positions = _load_indices(places.indices, tokens, length, live)
+        elif offsets is not None:
+            positions = tokens - _sequence_starts(offsets, sequences, tokens)
+        else:
+            positions = tokens % length
+        tile += _look_up(places, max_positions, positions, tokens, count, live, first_col, COLS)
+    if dropout is not None:
+        tile = drop(tile, keep_mask(dropout, 0, first_token + tl.arange(0, ROWS), first_col, COLS, False), dropout)
+    cols = first_col + tl.arange(0, COLS)[None, :]
+    store_tile(out, tokens, cols, (tokens < count) & (cols < out.width), tile)
+
+
+@triton.jit
+def _load_keys(rows_read: tl.tensor, tokens: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """A token's row above its own index: no two keys are equal, and within a row they keep the tokens' order."""
+    return (tl.load(rows_read + tokens, tokens < end, other=_NO_ROW).to(tl.int64) << 32) | tokens
+
+
+@triton.jit(do_not_specialize=["start", "end"])
+def embed_sort(
+    rows_read: tl.tensor, keys: tl.tensor, start: tl.tensor, end: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr
+) -> None:
+    """Sorts the keys of tokens `start` to `end`. One program places ROWS of them, by counting the smaller ones."""
+    tokens = start + tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    own = _load_keys(rows_read, tokens, end)
+    smaller = tl.zeros((ROWS, COLS), tl.int32)
+    for first in range(start, end, COLS):
+        smaller += (_load_keys(rows_read, first + tl.arange(0, COLS), end)[None, :] < own[:, None]).to(tl.int32)
+    tl.store(keys + tl.sum(smaller, 1), own, tokens < end)
+
+
+@triton.jit
+def _row_at(keys: tl.tensor, slots: tl.tensor, count: tl.tensor) -> tl.tensor:
+    inside = (slots >= 0) & (slots < count)
+    return tl.where(inside, (tl.load(keys + slots, inside, other=0) >> 32).to(tl.int32), _NO_ROW)
+
+
+@triton.jit(do_not_specialize=["count"])
+def embed_backward(
+    grad_out: Strided,
+    keys: tl.tensor,
+    grad_table: Strided,
+    count: tl.tensor,
+    scale: tl.tensor,
+    dropout: Dropout,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+) -> None:
+    """One program takes the runs that begin among ROWS sorted `keys`, and adds COLS columns of each to its table row.
+
+    A matmul with a matrix of zeros and ones sums the runs. The last may go on for many tiles.
+    """
+    col_tiles = tl.cdiv(grad_out.width, COLS)
+    first_slot = tl.program_id(0) // col_tiles * ROWS
+    first_col = tl.program_id(0) % col_tiles * COLS
+    cols = first_col + tl.arange(0, COLS)[None, :]
+    slots = first_slot + tl.arange(0, ROWS)
+    rows = _row_at(keys, slots, count)
+    begins_run = (rows != _row_at(keys, slots - 1, count)) & (rows != _NO_ROW)
+    last_row = tl.max(tl.where(begins_run, rows, -1))
+
+    sums = tl.zeros((ROWS, COLS), tl.float32)
+    while _row_at(keys, first_slot, count) <= last_row:
+        slots = first_slot + tl.arange(0, ROWS)
+        their_rows = _row_at(keys, slots, count)
+        tokens = tl.load(keys + slots, slots < count, other=0).to(tl.int32)
+        grad = load_tile(grad_out, tokens[:, None], cols, (their_rows <= last_row)[:, None] & (cols < grad_out.width))
+        if dropout is not None:  # its scale waits for the fp32 sums
+            grad = tl.where(keep_mask(dropout, 0, tokens, first_col, COLS, False), grad, 0.0).to(grad.dtype)
+        sums = tl.dot((rows[:, None] == their_rows[None, :]).to(grad.dtype), grad, sums, input_precision="ieee")
+        first_slot += ROWS
+
+    if dropout is not None:
+        sums *= dropout.scale
+    inside = begins_run[:, None] & (cols < grad_out.width)
+    before = load_tile(grad_table, rows[:, None], cols, inside).to(tl.float32)
+    store_tile(grad_table, rows[:, None], cols, inside, before + sums * scale)
+
+
+def _indices(indices: Tensor | None, shape: torch.Size) -> Strided | None:
+    """Broadcast to `shape`, and seen as [B, L]."""
+    if indices is None:
+        return None
+    return strided(indices.expand(shape).reshape(-1, shape[-1]), fixed_width=False, vectorise=False)
+
+
+def forward(
+    outputs: tuple[Tensor, Tensor | None, Tensor | None],
+    weight: Tensor,
+    position_table: Tensor | None,
+    ids: Tensor,
+    positions: Tensor | None,
+    cu_seqlens: Tensor | None,
+    seed: Tensor | None,
+    options: Any,
+    *_allocation_options: object,
+) -> None:
+    out, words_read, places_read = outputs
+    count, width = ids.numel(), weight.shape[1]
+    if count == 0:
+        return
+    tile = tiles.for_embedding("embed_forward", runtime.gpu_of(out))
+    words = Lookup(strided(weight), _indices(ids, ids.shape), words_read)
+    places, max_positions = None, 0
+    if position_table is not None:
+        places = Lookup(strided(position_table), _indices(positions, ids.shape), places_read)
+        max_positions = len(position_table)
+    sequences = 0 if cu_seqlens is None else len(cu_seqlens) - 1
+    launch(
+        embed_forward, runtime.ceil_div(count, tile.rows) * runtime.ceil_div(width, tile.cols), tile, out,
+        words, places, strided(cu_seqlens, fixed_width=False), strided(out.view(count, width)),
+        count, ids.shape[-1], sequences, len(weight), max_positions,
+        options.scale, dropout_for(options.dropout_p, seed), tile.rows, tile.cols,
+    )  # fmt: skip
+
+
+def backward(
+    _outputs: None,
+    grad_table: Tensor,
+    grad_out: Tensor,
+    rows_read: Tensor,
+    seed: Tensor | None,
+    scale: float,
+    dropout_p: float,
+) -> None:
+    gpu, (total, width) = runtime.gpu_of(grad_out), grad_out.shape
+    sorting, summing = (tiles.for_embedding(kernel, gpu) for kernel in ("embed_sort", "embed_backward"))
+    col_tiles = runtime.ceil_div(width, summing.cols)
+    keys = runtime.empty((min(total, _MOST_SORTED),), rows_read, torch.int64)
+    for start in range(0, total, _MOST_SORTED):
+        count = min(total - start, _MOST_SORTED)
+        launch(
+            embed_sort, runtime.ceil_div(count, sorting.rows), sorting, keys,
+            rows_read, keys, start, start + count, sorting.rows, sorting.cols,
+        )  # fmt: skip
+        launch(
+            embed_backward, runtime.ceil_div(count, summing.rows) * col_tiles, summing, keys,
+            strided(grad_out), keys, strided(grad_table), count, scale, dropout_for(dropout_p, seed),
+            summing.rows, summing.cols,
+        )  # fmt: skip

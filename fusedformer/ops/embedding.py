@@ -1,0 +1,253 @@
+"""Token embedding, scale, position embedding, dropout and cast as one op."""
+
+from typing import Any, Literal, NamedTuple, overload
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusedformer.kernels import runtime
+from fusedformer.ops import tied
+from fusedformer.ops.backends import KERNEL_DTYPES, can_read_values, use_kernels
+from fusedformer.ops.checks import (
+    FLOAT_DTYPES,
+    INDEX_DTYPES,
+    check_broadcasts,
+    check_choice,
+    check_probability,
+    check_tensor,
+    check_values,
+)
+from fusedformer.ops.dropout import seed_for, torch_dropout
+from fusedformer.ops.library import distinct, first_order_only, kernel_op, needs_gradient
+from fusedformer.ops.precision import cast
+
+_OP = "embed"
+
+
+class EmbedOptions(NamedTuple):
+    scale: float
+    dropout_p: float
+    out_dtype: torch.dtype
+
+
+@kernel_op("embed_forward", launcher="embedding:forward")
+def _forward_op(
+    weight: Tensor,
+    position_table: Tensor | None,
+    ids: Tensor,
+    positions: Tensor | None,
+    cu_seqlens: Tensor | None,
+    seed: Tensor | None,
+    options: EmbedOptions,
+    trains_weight: bool,
+    trains_positions: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The result and, for each table that trains, the row that each token read."""
+    return (
+        runtime.empty((*ids.shape, weight.shape[1]), weight, options.out_dtype),
+        runtime.empty((ids.numel(),), ids, torch.int32) if trains_weight else None,
+        runtime.empty((ids.numel(),), ids, torch.int32) if trains_positions else None,
+    )
+
+
+@kernel_op("embed_backward", launcher="embedding:backward", mutates=("grad_table",))
+def _add_gradient_op(
+    grad_table: Tensor, grad_out: Tensor, rows_read: Tensor, seed: Tensor | None, scale: float, dropout_p: float
+) -> None:
+    """Adds to `grad_table`."""
+
+
+class Embed(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        weight: Tensor,
+        position_table: Tensor | None,
+        ids: Tensor,
+        positions: Tensor | None,
+        cu_seqlens: Tensor | None,
+        seed: Tensor | None,
+        options: EmbedOptions,
+        trains: tuple[bool, bool],
+        hands_weight_on: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        out, words_read, places_read = _forward_op(
+            weight, position_table, ids, positions, cu_seqlens, seed, options, *trains
+        )
+        ctx.save_for_backward(words_read, places_read, seed)
+        ctx.set_materialize_grads(False)
+        ctx.options, ctx.hands_weight_on = options, hands_weight_on
+        ctx.tables = [None if table is None else (table.shape, table.dtype) for table in (weight, position_table)]
+        return out, weight if hands_weight_on else None
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, grad_out: Tensor | None, grad_later: Tensor | None) -> tuple[Tensor | None, ...]:
+        words_read, places_read, seed = ctx.saved_tensors
+        grad_weight, grad_places = None if grad_later is None else tied.take(grad_later), None
+        if grad_out is not None:
+            grad_out = grad_out.reshape(-1, grad_out.shape[-1])
+            words, places = ctx.tables
+            if words_read is not None:
+                grad_weight = _zeros(grad_out, *words) if grad_weight is None else grad_weight
+                _add_gradient_op(grad_weight, grad_out, words_read, seed, ctx.options.scale, ctx.options.dropout_p)
+            if places_read is not None:
+                grad_places = _zeros(grad_out, *places)
+                _add_gradient_op(grad_places, grad_out, places_read, seed, 1.0, ctx.options.dropout_p)
+        return tied.offer(ctx, grad_weight), grad_places, *[None] * 7
+
+
+def _zeros(like: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    return like.new_zeros(shape, dtype=dtype)
+
+
+class _Tokens(NamedTuple):
+    """What the kernel works out for itself. Tokens past the last offset read row 0, and are not `live`."""
+
+    ids: Tensor
+    positions: Tensor | None
+    live: Tensor | None
+
+
+def _locate(ids: Tensor, positions: Tensor | None, cu_seqlens: Tensor | None, has_positions: bool) -> _Tokens:
+    if cu_seqlens is None:
+        if has_positions and positions is None:
+            positions = torch.arange(ids.shape[-1], device=ids.device)
+        return _Tokens(ids, positions, None)
+    index = torch.arange(ids.shape[0], device=ids.device)
+    live = index < cu_seqlens[-1]
+    if has_positions and positions is None:
+        positions = index - cu_seqlens[torch.bucketize(index, cu_seqlens[1:].contiguous(), right=True)]
+    return _Tokens(ids * live, None if positions is None else positions * live, live)
+
+
+def _check_rows(name: str, indices: Tensor | None, table_name: str, table: Tensor | None) -> None:
+    if indices is not None and table is not None and indices.numel():
+        lowest, highest = map(int, indices.aminmax())
+        if lowest < 0 or highest >= len(table):
+            stray = lowest if lowest < 0 else highest
+            raise ValueError(f"{_OP}: {name} reach {stray}, but {table_name} has rows 0 to {len(table) - 1}")
+
+
+def _check_contents(tokens: _Tokens, weight: Tensor, position_table: Tensor | None, cu_seqlens: Tensor | None) -> None:
+    if cu_seqlens is not None:
+        rises = (cu_seqlens[0] == 0) & (cu_seqlens.diff() >= 0).all() & (cu_seqlens[-1] <= len(tokens.ids))
+        check_values(_OP, rises, "cu_seqlens must start at 0, never fall, and end within ids")
+    _check_rows("ids", tokens.ids, "weight", weight)
+    _check_rows("positions", tokens.positions, "position_table", position_table)
+
+
+def _torch_embed(tokens: _Tokens, weight: Tensor, position_table: Tensor | None, options: EmbedOptions) -> Tensor:
+    out = F.embedding(tokens.ids, weight)
+    if position_table is not None and tokens.positions is not None:
+        out = torch.add(F.embedding(tokens.positions, position_table), out, alpha=options.scale)
+    elif options.scale != 1:
+        out = out * options.scale
+    if tokens.live is not None:
+        out = torch.where(tokens.live[:, None], out, 0)
+    return cast(torch_dropout(out, options.dropout_p), options.out_dtype)
+
+
+def _check_shapes(
+    ids: Tensor, weight: Tensor, position_table: Tensor | None, positions: Tensor | None, cu_seqlens: Tensor | None
+) -> None:
+    check_tensor(_OP, "weight", weight, shape=("vocabulary", "width"))
+    if 0 in weight.shape:
+        raise ValueError(f"{_OP}: weight has shape {list(weight.shape)}, expected at least one row and one column")
+    device = weight.device
+    check_tensor(_OP, "ids", ids, dtypes=INDEX_DTYPES, shape=None if cu_seqlens is None else ("T",), device=device)
+    if ids.dim() == 0:
+        raise ValueError(f"{_OP}: ids has shape [], expected [..., L]")
+    if cu_seqlens is not None:
+        check_tensor(_OP, "cu_seqlens", cu_seqlens, dtypes=INDEX_DTYPES, shape=("B + 1",), device=device)
+        if cu_seqlens.shape[0] == 0:
+            raise ValueError(f"{_OP}: cu_seqlens is empty, but must start with 0")
+    if position_table is not None:
+        check_tensor(_OP, "position_table", position_table, shape=("positions", weight.shape[1]), device=device)
+    if positions is not None:
+        if position_table is None:
+            raise ValueError(f"{_OP}: positions are rows of position_table, which was not given")
+        check_tensor(_OP, "positions", positions, dtypes=INDEX_DTYPES, device=device)
+        check_broadcasts(_OP, "positions", positions, ids.shape)
+    elif position_table is not None and cu_seqlens is None and ids.shape[-1] > position_table.shape[0]:
+        raise ValueError(f"{_OP}: ids has length {ids.shape[-1]}, but position_table has {len(position_table)} rows")
+
+
+@overload
+def embed(
+    ids: Tensor,
+    weight: Tensor,
+    *,
+    scale: float = ...,
+    position_table: Tensor | None = ...,
+    positions: Tensor | None = ...,
+    cu_seqlens: Tensor | None = ...,
+    dropout_p: float = ...,
+    out_dtype: torch.dtype | None = ...,
+    seed: Tensor | None = ...,
+    return_weight: Literal[False] = ...,
+) -> Tensor: ...
+@overload
+def embed(
+    ids: Tensor,
+    weight: Tensor,
+    *,
+    scale: float = ...,
+    position_table: Tensor | None = ...,
+    positions: Tensor | None = ...,
+    cu_seqlens: Tensor | None = ...,
+    dropout_p: float = ...,
+    out_dtype: torch.dtype | None = ...,
+    seed: Tensor | None = ...,
+    return_weight: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
+def embed(
+    ids: Tensor,
+    weight: Tensor,
+    *,
+    scale: float = 1.0,
+    position_table: Tensor | None = None,
+    positions: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    dropout_p: float = 0.0,
+    out_dtype: torch.dtype | None = None,
+    seed: Tensor | None = None,
+    return_weight: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`dropout(scale * weight[ids] + position_table[positions])` in one kernel, with a repeatable gradient.
+
+    Args:
+        ids: [..., L], or packed [T] with `cu_seqlens`. Out of range, an id or a position raises on the CPU, and on a
+            GPU gives NaN or a device-side assertion.
+        positions: broadcast to `ids`. By default they count from 0 along each sequence.
+        cu_seqlens: [B + 1] offsets. Tokens past the last give zeros and no gradient, whatever their ids.
+        out_dtype: by default that of `weight`.
+        seed: for the kernel's dropout, one int64 on the device. By default it is drawn from torch's generator.
+        return_weight: return `(out, weight)`. Give that weight to the next `embed` or to `linear_cross_entropy`,
+            and tied embeddings add their gradients into one buffer.
+    """
+    _check_shapes(ids, weight, position_table, positions, cu_seqlens)
+    check_probability(_OP, "dropout_p", dropout_p)
+    check_choice(_OP, "out_dtype", out_dtype, (None, *FLOAT_DTYPES))
+    if seed is not None:
+        check_tensor(_OP, "seed", seed, dtypes=(torch.int64,), device=weight.device)
+    options = EmbedOptions(float(scale), float(dropout_p), out_dtype or weight.dtype)
+    kernels = use_kernels(_OP, weight, None if options.out_dtype in KERNEL_DTYPES else "out_dtype is torch.float64")
+    if ids.is_cpu or not kernels:
+        tokens = _locate(ids, positions, cu_seqlens, position_table is not None)
+        if ids.is_cpu and can_read_values(ids):
+            _check_contents(tokens, weight, position_table, cu_seqlens)
+        if not kernels:
+            out = _torch_embed(tokens, weight, position_table, options)
+            return (out, weight) if return_weight else out
+
+    seed = seed_for(options.dropout_p, weight, seed)
+    trains = needs_gradient(weight), needs_gradient(position_table)
+    if not any(trains):
+        out = _forward_op(weight, position_table, ids, positions, cu_seqlens, seed, options, False, False)[0]
+        return (out, weight) if return_weight else out
+    hands_weight_on = return_weight and trains[0] and not torch.compiler.is_compiling()
+    inputs = distinct(weight, position_table, ids, positions, cu_seqlens, seed)
+    out, handed_on = Embed.apply(*inputs, options, trains, hands_weight_on)
+    return (out, handed_on if hands_weight_on else weight) if return_weight else out
