@@ -48,3 +48,9 @@ def idle_backend(request):
     """`backend`, for input so empty that no kernel need run."""
     with kernels_running(), ff.backend(request.param):
         yield request.param
+
+
+@pytest.fixture
+def two_tiers(monkeypatch):
+    """Sends a small packed batch the way of a large one, through both tiers of the short attention kernels."""
+    monkeypatch.setattr("fusedformer.kernels.attn.tiling._ROWS_PER_SM_FOR_TWO_TIERS", 0)

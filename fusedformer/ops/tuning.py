@@ -68,7 +68,9 @@ def _best_tile(kernel: str, slot: str, current: Tile, step: Step, expected: list
         with tiles.override(**{kernel: tile}):
             return step()
 
-    candidates = tiling.candidates(kernel) if kernel.startswith("attention") else tiles.candidates(kernel, current)
+    candidates = (
+        tiling.candidates(kernel, current) if kernel.startswith("attention") else tiles.candidates(kernel, current)
+    )
     rivals = {tile: functools.partial(step_with, tile) for tile in candidates if tile != current}
     return _contest(slot, current, functools.partial(step_with, current), rivals, expected, timer)
 

@@ -86,6 +86,11 @@ class _Builder(InterpreterBuilder):
         if not condition:
             raise KernelFault(f"device-side assertion: {message}")
 
+    def create_inline_asm(self, assembly: str, *rest: Any) -> None:
+        if "trap" not in assembly:
+            raise NotImplementedError(f"the interpreter cannot run {assembly!r}")
+        raise KernelFault(f"device-side assertion: {assembly.partition('$0 ')[2]}")
+
 
 def _scalar(value: float, dtype: tl.dtype) -> tl.tensor:
     return tl.tensor(TensorHandle(np.array([value], stock._get_np_dtype(dtype)), dtype), dtype)

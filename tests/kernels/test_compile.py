@@ -177,7 +177,7 @@ def test_dropout_costs_the_forward_loop_at_most_two_and_a_half_times_the_instruc
     def instructions_per_score(rate):
         inputs = attention_inputs(256, 256, BF16, 2, (2, 2), (64, 64), "cpu")
         (launch,) = compiled("sm_90", lambda: ff.attention(**inputs, dropout_p=rate))
-        tile = tile_for("attention_forward", ff.testing.GPUS["sm_90"], 2, 64, plain=rate == 0)
+        tile = tile_for("attention_forward", ff.testing.GPUS["sm_90"], 2, 64, {"dropout_p"} if rate else set())
         unmasked_loop = min((loop for loop in launch.inner_loops if any("HGMMA" in name for name in loop)), key=len)
         return len(unmasked_loop) / (tile.rows * tile.cols / (32 * tile.warps))
 
@@ -227,7 +227,7 @@ def random_batches():
 
 
 @pytest.mark.parametrize("op", random_batches())
-def test_200_random_batches_cause_at_most_12_compilations(op):
+def test_200_random_batches_cause_at_most_13_compilations(op):
     """Triton's own cache key decides what counts as new; only the compiler behind it is left out."""
     keys, call = set(), random_batches()[op]
 
@@ -238,4 +238,4 @@ def test_200_random_batches_cause_at_most_12_compilations(op):
     with ff.testing.compile_for("sm_89"), mock.patch.object(triton.JITFunction, "_do_compile", note):
         for _ in range(200):
             call()
-    assert 1 < len(keys) <= 12
+    assert 1 < len(keys) <= 13

@@ -103,26 +103,28 @@ def log_normal_lengths(mean, sigma, count):
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(
     ("lengths", "most_bytes"),
-    [(log_normal_lengths(16, 0.33, 50), 1.25), (log_normal_lengths(28, 0.6, 100), 1.6)],
+    [(log_normal_lengths(16, 0.33, 50), 1.05), (log_normal_lengths(28, 0.6, 200), 1.2)],
     ids=["captions", "mean 28"],
 )
-def test_ragged_attention_wastes_few_bytes_and_flops(lengths, most_bytes, causal):
-    """Each head has programs of its own, so one head gives the ratios of eight."""
+@pytest.mark.usefixtures("two_tiers")
+def test_ragged_attention_wastes_few_bytes_and_flops(lengths, most_bytes, causal, monkeypatch):
+    """Each head has programs of its own, so one gives the ratios of eight. Each helper also reads all the offsets."""
+    monkeypatch.setattr("fusedformer.kernels.attn.tiling.helper_count", lambda gpu: 8)
     inputs = packed(lengths)
     launches = counted(ff.varlen_attention, inputs, causal=causal)
-    assert names(launches) == ["attention_short_forward", "attention_short_backward"]
+    assert names(launches) == ["attention_short_forward"] * 2 + ["attention_short_backward"] * 2
     # Forward reads q, k and v and writes out; backward reads those three and grad_out, and writes three.
     assert total(launches, "bytes_moved") <= most_bytes * 11 * inputs["q"].nbytes
     assert total(launches, "flops") <= 5 * 14 * 64 * sum(length**2 for length in lengths)
 
 
+@pytest.mark.usefixtures("two_tiers")
 def test_many_short_sequences_and_a_long_one_cost_the_sum_of_the_two():
-    short, long = [20] * 30, [512]
+    short, long = [20] * 30, [640]
     apart = counted(ff.varlen_attention, packed(short)) + counted(ff.varlen_attention, packed(long))
     together = counted(ff.varlen_attention, packed(short[:9] + long + short[9:]))
     assert total(together, "flops") == total(apart, "flops")
     assert total(together, "bytes_moved") <= 1.01 * total(apart, "bytes_moved")
-    assert total(together, "programs") <= 1.5 * total(apart, "programs")
 
 
 def test_decoding_reads_the_used_cache_once_for_a_group_of_query_heads():

@@ -33,6 +33,12 @@ def attention_inputs(queries, keys, dtype=torch.float32, batch=1, heads=(1, 1), 
     }
 
 
+def per_head_inputs(q, radius, sinks):
+    """A position bias of this radius, unless it is None, and sinks if asked for."""
+    inputs = {"sinks": randn(q.shape[1], dtype=q.dtype)} if sinks else {}
+    return inputs if radius is None else inputs | {"position_bias": randn(q.shape[1], 2 * radius + 1, dtype=q.dtype)}
+
+
 def offsets_of(lengths, device=DEVICE):
     return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
 

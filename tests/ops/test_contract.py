@@ -188,9 +188,9 @@ def test_a_result_may_be_changed_in_place(backend, name):
 @every_trainable_op
 def test_a_second_derivative_raises(launches, op):
     inputs = op.make_inputs(torch.float16)
-    gradient = torch.autograd.grad(op(**inputs)[0].square().sum(), trainable(inputs), create_graph=True)[0]
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        gradient.sum().backward()
+    loss = op(**inputs)[0].square().sum()
+    with pytest.raises(RuntimeError, match=r"differentiate twice|no second derivative"):
+        torch.autograd.grad(loss, trainable(inputs), create_graph=True)[0].sum().backward()
 
 
 @every_op

@@ -106,7 +106,7 @@ def test_every_candidate_is_correct(function, inputs):
 
 @pytest.mark.parametrize("workload", list(all_workloads()), ids=lambda workload: workload.name)
 def test_the_shipped_workloads_are_valid_calls(workload, monkeypatch):
-    monkeypatch.setattr("fusedformer.ops.attn.packed.check_offsets", lambda *arguments: None)
+    monkeypatch.setattr("fusedformer.ops.attn.arguments.check_offsets", lambda *arguments: None)
     inputs = workload.make_inputs(torch.device("meta"))
     with FakeTensorMode():
         for name, value in inputs.items():

@@ -1,4 +1,7 @@
-"""The gradient of a broadcast bias: dS is recomputed and summed in registers over the broadcast axes."""
+"""The gradients of what is added to the scores: a broadcast bias, a position bias, and sinks.
+
+These kernels run last. They recompute dS from `delta`, and sum it in a fixed order.
+"""
 
 import math
 
@@ -8,9 +11,13 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedformer.kernels import runtime
+from fusedformer.kernels.attn.call import Gradients
 from fusedformer.kernels.attn.gradients import load_queries, score_gradients
+from fusedformer.kernels.attn.schedule import SIZES, find_tile, tile_slots
 from fusedformer.kernels.attn.scores import Scoring, diagonal, in_window, visible_keys
-from fusedformer.kernels.attn.sequences import Head, Tensors, load_statistic, span_of
+from fusedformer.kernels.attn.sequences import Head, Tensors, load_per_query, span_of
+from fusedformer.kernels.attn.softmax import recover_weights, sink_score
+from fusedformer.kernels.attn.sweeps import sweep_keys
 from fusedformer.kernels.launch import launch
 from fusedformer.kernels.runtime import Tile
 
@@ -68,12 +75,12 @@ def attention_backward_bias(
         index = own_batch + batch
         head = Head(span_of(None, index, query_count), span_of(None, index, key_count), own_head + head_index)
         first_row, first_key = (own_row_tile + row_tile) * ROWS, (own_key_tile + key_tile) * KEYS
-        rows, cols = first_row + tl.arange(0, ROWS), first_key + tl.arange(0, KEYS)
+        cols = first_key + tl.arange(0, KEYS)
         # A key is in some row's window only if it is in that of the row nearest to it.
         nearest = tl.minimum(tl.maximum(cols - diagonal(head, scoring), first_row), first_row + ROWS - 1)
         seen = visible_keys(head.keys, first_key, scoring, KEYS, True) & in_window(nearest, cols, head, scoring)
         if tl.max(seen.to(tl.int32)) != 0:
-            held = load_queries(t, head, first_row, ROWS), load_statistic(t.delta, t, head, first_row, ROWS), rows
+            held = load_queries(t, head, first_row, ROWS), load_per_query(t.delta, t, head, first_row, ROWS)
             total += score_gradients(held, t, head, first_key, scoring, KEYS, True)[0]
 
     if bias_rows == 1:
@@ -98,6 +105,8 @@ def bias_gradient(grad_bias: Tensor, t: Tensors, scoring: Scoring, sizes: tuple[
         return batches * heads * runtime.ceil_div(rows, tile.rows) * runtime.ceil_div(keys, tile.cols)
 
     owners = tile_count(*grad_bias.shape)
+    if owners == 0:
+        return
     steps = tile_count(sizes[0], t.heads.value, *sizes[1:]) // owners
     splits = max(min(4 * runtime.gpu_of(grad_bias).processors // owners, math.isqrt(steps)), 1)
     partials = runtime.empty((splits if splits > 1 else 0, *grad_bias.shape), grad_bias, torch.float32)
@@ -106,4 +115,98 @@ def bias_gradient(grad_bias: Tensor, t: Tensors, scoring: Scoring, sizes: tuple[
         t, scoring, grad_bias, partials, *sizes, *grad_bias.shape, splits, tile.rows, tile.cols,
     )  # fmt: skip
     if splits > 1:
-        grad_bias.copy_(partials.sum(0))
+        _sum_parts(partials, grad_bias)
+
+
+@triton.jit
+def _add_to_position_bias(
+    bins: tl.tensor,
+    held: tl.tuple,
+    t: Tensors,
+    head: Head,
+    first_key: tl.tensor,
+    scoring: Scoring,
+    KEYS: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> tl.tensor:
+    """Add each diagonal of a dS tile to the bin of its relative position."""
+    grad_scores = score_gradients(held, t, head, first_key, scoring, KEYS, EDGE)[0]
+    tl.static_assert(grad_scores.shape[0] <= KEYS)
+    RADIUS: tl.constexpr = scoring.position_bias.width // 2
+    cols, bin_numbers = tl.arange(0, KEYS), tl.arange(0, bins.shape[0])
+    # Rotate row i left by i. Column c then holds diagonal c, and, where the rotation wrapped, diagonal c - KEYS.
+    sources = tl.arange(0, grad_scores.shape[0])[:, None] + cols[None, :]
+    rotated = tl.gather(grad_scores, sources % KEYS, 1)
+    for wraps in tl.static_range(2):
+        sums = tl.sum(tl.where(sources // KEYS == wraps, rotated, 0.0), 0)
+        first_bin = first_key - wraps * KEYS - held[0].first - diagonal(head, scoring) + RADIUS
+        col = bin_numbers - first_bin
+        bins += tl.where((col >= 0) & (col < KEYS), tl.gather(sums, col & (KEYS - 1), 0), 0.0)
+        bins += tl.where(bin_numbers == 0, tl.sum(tl.where(first_bin + cols < 0, sums, 0.0)), 0.0)
+        bins += tl.where(bin_numbers == 2 * RADIUS, tl.sum(tl.where(first_bin + cols > 2 * RADIUS, sums, 0.0)), 0.0)
+    return bins
+
+
+@triton.jit(do_not_specialize=SIZES)
+def attention_backward_per_head(
+    t: Tensors,
+    scoring: Scoring,
+    batch_size: tl.tensor,
+    query_count: tl.tensor,
+    key_count: tl.tensor,
+    position_parts: tl.tensor,
+    sink_parts: tl.tensor,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """One program writes what ROWS queries of one head add to the gradients of its position bias and its sink."""
+    program = tl.program_id(0)
+    sequence, first_row = find_tile(t, (batch_size, query_count, key_count), program // t.heads, ROWS, False)
+    head = Head(sequence.queries, sequence.keys, program % t.heads)
+    queries, delta = load_queries(t, head, first_row, ROWS), load_per_query(t.delta, t, head, first_row, ROWS)
+    if sink_parts is not None:  # a sink has no value, so its dP is 0
+        weights = recover_weights(sink_score(head.index, scoring), queries.row_max, queries.log2_denominator, scoring)
+        tl.store(sink_parts + program, -tl.sum(weights * delta))
+    if position_parts is not None:
+        WIDTH: tl.constexpr = scoring.position_bias.width
+        BLOCK: tl.constexpr = scoring.position_bias.block
+        bins, held = tl.zeros((BLOCK,), tl.float32), (queries, delta)
+        if first_row < head.queries.length:
+            bins = sweep_keys(_add_to_position_bias, bins, held, t, head, first_row, scoring, ROWS, KEYS, True)
+        bin_numbers = tl.arange(0, BLOCK)
+        tl.store(position_parts + program.to(tl.int64) * WIDTH + bin_numbers, bins, bin_numbers < WIDTH)
+
+
+def per_head_gradients(
+    gradients: Gradients, t: Tensors, scoring: Scoring, sizes: tuple[int, int, int], tile: Tile
+) -> None:
+    """Fill the gradients of the position bias and the sinks, where wanted, once `t.delta` is written."""
+    slots = tile_slots(sizes[0], sizes[1], tile.rows, packed=t.query_offsets is not None)
+    totals = gradients.position_bias, gradients.sinks
+    parts = [None if total is None else runtime.empty((slots, *total.shape), total, torch.float32) for total in totals]
+    launch(
+        attention_backward_per_head, slots * t.heads.value, tile, t.delta,
+        t, scoring, *sizes, *parts, tile.rows, tile.cols,
+    )  # fmt: skip
+    for part, total in zip(parts, totals, strict=True):
+        if part is not None and total is not None:
+            _sum_parts(part, total)
+
+
+@triton.jit(do_not_specialize=["count", "size"])
+def attention_sum_parts(
+    parts: tl.tensor, total: tl.tensor, count: tl.tensor, size: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr
+) -> None:
+    """One program sums COLS columns of the [count, size] parts. The size may follow a length, so is no constant."""
+    cols = tl.program_id(0).to(tl.int64) * COLS + tl.arange(0, COLS)
+    running = tl.zeros((ROWS, COLS), tl.float32)
+    for first_row in range(0, count, ROWS):
+        rows = first_row + tl.arange(0, ROWS)[:, None].to(tl.int64)
+        running += tl.load(parts + rows * size + cols[None, :], (rows < count) & (cols < size)[None, :], other=0.0)
+    tl.store(total + cols, tl.sum(running, 0), cols < size)
+
+
+def _sum_parts(parts: Tensor, total: Tensor) -> None:
+    tile, size = Tile(8, 256, warps=4), total.numel()
+    programs = runtime.ceil_div(size, tile.cols)
+    launch(attention_sum_parts, programs, tile, total, parts, total, len(parts), size, tile.rows, tile.cols)

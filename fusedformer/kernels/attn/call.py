@@ -55,6 +55,34 @@ class Options(NamedTuple):
         return self.left is not None or self.right is not None
 
 
+class Outputs(NamedTuple):
+    out: Tensor
+    statistics: Tensor  # what the backward pass needs of each row's softmax
+    lse: Tensor | None
+
+
+class Gradients(NamedTuple):
+    """One for each trainable field of `Inputs`."""
+
+    q: Tensor | None
+    k: Tensor | None
+    v: Tensor | None
+    bias: Tensor | None
+    position_bias: Tensor | None
+    sinks: Tensor | None
+
+
+class Wanted(NamedTuple):
+    """Which `Gradients` to compute."""
+
+    q: bool = False
+    k: bool = False
+    v: bool = False
+    bias: bool = False
+    position_bias: bool = False
+    sinks: bool = False
+
+
 _IN_EVERY_CALL = {
     *("q", "k", "v", "query_offsets", "key_offsets", "seed"),
     *("scale", "kv_heads", "bottom_right", "dropout_p", "max_seqlen_q", "max_seqlen_k"),
@@ -75,9 +103,6 @@ def features(inputs: Inputs, options: Options) -> set[str]:
     return in_use | {"dropout_p"} if options.dropout_p else in_use
 
 
-_MIDDLE, _END = len(Inputs._fields), len(Inputs._fields + Options._fields)
-
-
 def unstack(q: Tensor, k: Tensor | None, v: Tensor | None, kv_heads: int) -> tuple[Tensor, ...]:
     """Views of q, k and v, however they are stacked."""
     if k is None:
@@ -85,8 +110,3 @@ def unstack(q: Tensor, k: Tensor | None, v: Tensor | None, kv_heads: int) -> tup
     if v is None:
         return q, *k.split_with_sizes([kv_heads, kv_heads], 1)
     return q, k, v
-
-
-def parse(arguments: tuple) -> tuple[Inputs, Options, tuple]:
-    """An op's flat arguments: inputs, options, and whatever follows."""
-    return Inputs._make(arguments[:_MIDDLE]), Options._make(arguments[_MIDDLE:_END]), arguments[_END:]

@@ -1,18 +1,19 @@
-"""A few queries against a cache whose used lengths live on the device."""
+"""A few queries against a KV cache whose used lengths live on the device.
 
-from typing import Any
+A long cache is split across programs, as in Flash-Decoding (Dao, Haziza, Massa and Sizov, 2023).
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedformer.kernels import runtime, tiles
+from fusedformer.kernels import runtime
 from fusedformer.kernels.activations import LOG2_E
-from fusedformer.kernels.addressing import Strided, col_offset, contiguous, offset, strided
+from fusedformer.kernels.addressing import Strided, col_offset, offset, strided
 from fusedformer.kernels.attn.call import Options
 from fusedformer.kernels.attn.launchers import scoring_for
-from fusedformer.kernels.attn.scores import Scoring, diagonal, product, score
+from fusedformer.kernels.attn.scores import Keys, Scoring, diagonal, product, score, score_tile
 from fusedformer.kernels.attn.sequences import Head, span_of
 from fusedformer.kernels.attn.softmax import add_tile, finish_softmax, finite, start_softmax
 from fusedformer.kernels.attn.tiling import tile_for
@@ -20,6 +21,7 @@ from fusedformer.kernels.launch import launch
 
 _MOST_SPLITS = tl.constexpr(32)
 _FEWEST_KEYS_PER_SPLIT = 256
+_NEW_KEYS = tl.constexpr(16)  # the narrowest tile that tensor cores take
 
 
 @triton.jit
@@ -37,11 +39,21 @@ def _gather(tensor: Strided, batch: tl.tensor, heads: tl.tensor, rows: tl.tensor
     return tl.load(pointers, wanted[:, None] & cols_inside, other=0.0)
 
 
+@triton.jit
+def _scatter(
+    tensor: Strided, batch: tl.tensor, heads: tl.tensor, rows: tl.tensor, wanted: tl.tensor, tile: tl.tensor
+) -> None:
+    pointers, cols_inside = _gather_pointers(tensor, batch, heads, rows)
+    tl.store(pointers, tile, wanted[:, None] & cols_inside)
+
+
 @triton.jit(do_not_specialize=["query_count", "cache_rows", "capacity", "splits"])
 def attention_decode(
     q: Strided,
     k: Strided,
     v: Strided,
+    new_k: Strided,
+    new_v: Strided,
     lengths: tl.tensor,
     ancestors: Strided,
     out: Strided,
@@ -59,7 +71,8 @@ def attention_decode(
     """One program reads one of `splits` parts of a key head's cache, for all the query heads that share it.
 
     A tile's rows are (query head, query) pairs. With several parts, `out` is [B * splits, H, Lq, Dv] and the
-    parts' log-sum-exps go to `partial_lse`. A length or an ancestor out of range gives NaN.
+    parts' logsumexps go to `partial_lse`. The last Lq keys and values come from `new_k` and `new_v`, if there are
+    any, and one program copies them into the cache. A length or an ancestor out of range gives NaN.
     """
     row_tiles = tl.cdiv(GROUP * query_count, ROWS)
     pairs = tl.program_id(0) % row_tiles * ROWS + tl.arange(0, ROWS)
@@ -72,17 +85,32 @@ def attention_decode(
     length_is_valid = (length >= 0) & (length <= capacity)
     length = tl.where(length_is_valid, length, 0).to(tl.int32)
     head = Head(span_of(None, index, query_count), span_of(None, index, length), kv_head)
+    cached = length if new_k is None else tl.maximum(length - query_count, 0)
     start = tl.cast(0, tl.int32)
     if scoring.left is not None:
         start = tl.maximum(diagonal(head, scoring) - scoring.left, 0)
-    share = tl.cdiv(length - start, splits * KEYS) * KEYS
+    share = tl.cdiv(cached - start, splits * KEYS) * KEYS
     start += split * share
 
     queries = _gather(q, index, heads, rows, rows_inside)
-    state = start_softmax(v, ROWS)
-    for first_key in range(start, tl.minimum(start + share, length), KEYS):
+    state = start_softmax(v, heads, scoring, ROWS)
+    if new_k is not None and split == 0:
+        for first_key in range(cached, length, _NEW_KEYS):
+            cols = first_key + tl.arange(0, _NEW_KEYS)
+            visible, sources = cols < length, cols - (length - query_count)
+            keys = Keys(
+                _gather(new_k, index, kv_head, sources, visible),
+                _gather(new_v, index, kv_head, sources, visible),
+                visible,
+                first_key,
+            )
+            if tl.program_id(0) % row_tiles == 0:
+                _scatter(k, index, kv_head, cols, visible, keys.k)
+                _scatter(v, index, kv_head, cols, visible, keys.v)
+            state = add_tile(state, score_tile(queries, rows, keys, head, scoring, True)[0], keys.v, None, scoring)
+    for first_key in range(start, tl.minimum(start + share, cached), KEYS):
         cols = first_key + tl.arange(0, KEYS)
-        visible = cols < length
+        visible = cols < cached
         owners = index
         if ancestors is not None:
             owners = tl.load(ancestors.pointer + offset(ancestors, 0, index) + col_offset(ancestors, cols), visible, 0)
@@ -92,9 +120,8 @@ def attention_decode(
         scores, _ = score(products, rows[:, None], cols[None, :], visible[None, :], head, scoring, True)
         state = add_tile(state, scores, _gather(v, owners, kv_head, cols, visible & owned), None, scoring)
 
-    result, lse, _ = finish_softmax(state, scoring)
-    pointers, cols_inside = _gather_pointers(out, part, heads, rows)
-    tl.store(pointers, tl.where(length_is_valid, result, float("nan")), rows_inside[:, None] & cols_inside)
+    result, lse = finish_softmax(state, scoring)
+    _scatter(out, part, heads, rows, rows_inside, tl.where(length_is_valid, result, float("nan")))
     if partial_lse is not None:
         tl.store(partial_lse + (part.to(tl.int64) * KV_HEADS * GROUP + heads) * query_count + rows, lse, rows_inside)
 
@@ -122,13 +149,20 @@ def attention_decode_merge(
 
 
 def forward(
-    out: Tensor, q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, ancestors: Tensor | None, *rest: Any
+    out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    lengths: Tensor,
+    ancestors: Tensor | None,
+    options: Options,
+    new_k: Tensor | None = None,
+    new_v: Tensor | None = None,
 ) -> None:
-    options = Options(*rest)
     batch_size, heads, query_count, _ = q.shape
     cache_rows, kv_heads, capacity, _ = k.shape
     gpu = runtime.gpu_of(q)
-    tile = tile_for("attention_decode", gpu, q.element_size(), max(q.shape[3], v.shape[3]), plain=False)
+    tile = tile_for("attention_decode", gpu, q.element_size(), max(q.shape[3], v.shape[3]))
     programs = batch_size * kv_heads * runtime.ceil_div(heads // kv_heads * query_count, tile.rows)
     if programs == 0:
         return
@@ -140,12 +174,13 @@ def forward(
         partial_lse = runtime.empty(partial_out.shape[:3], partial_out)
     launch(
         attention_decode, programs * splits, tile, q,
-        strided(q), strided(k), strided(v), contiguous(lengths), strided(ancestors, fixed_width=False, vectorise=False),
+        strided(q), strided(k), strided(v), strided(new_k), strided(new_v),
+        lengths, strided(ancestors, fixed_width=False, vectorise=False),
         strided(partial_out), partial_lse, query_count, cache_rows, capacity, splits, scoring_for(options, q.dtype),
         kv_heads, heads // kv_heads, tile.rows, tile.cols,
     )  # fmt: skip
     if splits > 1:
         launch(
-            attention_decode_merge, batch_size * heads * query_count, tiles.PARTIAL_SUMS, q,
+            attention_decode_merge, batch_size * heads * query_count, runtime.Tile(1, _MOST_SPLITS.value, warps=4), q,
             strided(partial_out), partial_lse, strided(out), query_count, splits, heads,
         )  # fmt: skip

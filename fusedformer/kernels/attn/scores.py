@@ -7,7 +7,7 @@ import triton.language as tl
 
 from fusedformer.kernels.activations import tanh
 from fusedformer.kernels.addressing import Strided, col_offset, offset
-from fusedformer.kernels.attn.sequences import Head, Span, Tensors, rows_inside
+from fusedformer.kernels.attn.sequences import Head, Span, Tensors, load_rows, rows_inside
 from fusedformer.kernels.dropout import keep_mask
 
 
@@ -21,9 +21,20 @@ class Scoring(NamedTuple):
     key_mask: Any = None  # contiguous [B, Lk]
     mask: Any = None  # [B, H, Lq, Lk], by strides of 0 where it broadcasts
     bias: Any = None
+    position_bias: Any = None  # [H, 2R + 1]
+    sinks: Any = None  # contiguous [H]
     dropout: Any = None
     bottom_right: tl.constexpr = None  # last, as in `Tensors`
     precision: tl.constexpr = None
+
+
+class Keys(NamedTuple):
+    """A tile of keys and values. Those not `visible` are zeros."""
+
+    k: Any
+    v: Any
+    visible: Any
+    first: Any  # its place in the sequence
 
 
 @triton.jit
@@ -55,6 +66,21 @@ def visible_keys(keys: Span, first: tl.tensor, scoring: Scoring, KEYS: tl.conste
 
 
 @triton.jit
+def load_keys(
+    t: Tensors,
+    span: Span,
+    kv_head: tl.tensor,
+    first: tl.tensor,
+    scoring: Scoring,
+    KEYS: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> Keys:
+    visible = visible_keys(span, first, scoring, KEYS, EDGE)
+    k, v = load_rows(t.k, span, kv_head, first, visible), load_rows(t.v, span, kv_head, first, visible)
+    return Keys(k, v, visible, first)
+
+
+@triton.jit
 def in_window(rows: tl.tensor, cols: tl.tensor, head: Head, scoring: Scoring) -> tl.tensor:
     own_position = rows + diagonal(head, scoring)
     visible = rows >= 0
@@ -69,16 +95,23 @@ def in_window(rows: tl.tensor, cols: tl.tensor, head: Head, scoring: Scoring) ->
 def _load_pairs(tensor: Strided, rows: tl.tensor, cols: tl.tensor, head: Head) -> tl.tensor:
     """A tile of the mask or the bias."""
     plane = tensor.pointer + (offset(tensor, 0, head.queries.index) + offset(tensor, 1, head.index))
-    key_count = head.keys.length // tensor.unit * tensor.unit  # unchanged, but now known to hold whole vectors
+    key_count = tl.cdiv(head.keys.length, tensor.unit) * tensor.unit  # its rows are padded to whole vectors
     inside = (rows < head.queries.length) & (cols < key_count)
     return tl.load(plane + offset(tensor, 2, rows) + col_offset(tensor, cols), inside, other=0)
+
+
+@triton.jit
+def _bias_by_position(table: Strided, rows: tl.tensor, cols: tl.tensor, head: Head, scoring: Scoring) -> tl.tensor:
+    RADIUS: tl.constexpr = table.width // 2
+    ahead = tl.minimum(tl.maximum(cols - rows - diagonal(head, scoring), -RADIUS), RADIUS)
+    return tl.load(table.pointer + offset(table, 0, head.index) + col_offset(table, ahead + RADIUS))
 
 
 @triton.jit
 def score_unit(scoring: Scoring) -> tl.tensor:
     """What `score` leaves its result to be multiplied by: where it can, the scale is folded into the exponent."""
     unit = tl.cast(1.0, tl.float32)
-    if scoring.softcap is None and scoring.bias is None:
+    if scoring.softcap is None and scoring.bias is None and scoring.position_bias is None:
         unit = tl.cast(scoring.scale, tl.float32)
     return unit
 
@@ -104,10 +137,12 @@ def score(
         squashed = tanh(products * (scoring.scale / scoring.softcap))
         scores = squashed * scoring.softcap
         slope = 1 - squashed * squashed
-    elif scoring.bias is not None:
+    elif scoring.bias is not None or scoring.position_bias is not None:
         scores = products * scoring.scale
     if scoring.bias is not None:
         scores += _load_pairs(scoring.bias, rows, cols, head).to(tl.float32)
+    if scoring.position_bias is not None:
+        scores += _bias_by_position(scoring.position_bias, rows, cols, head, scoring).to(tl.float32)
 
     visible = tl.full(products.shape, True, tl.int1)
     if EDGE:
@@ -115,6 +150,14 @@ def score(
     if scoring.mask is not None:
         visible = visible & (_load_pairs(scoring.mask, rows, cols, head) != 0)
     return tl.where(visible, scores, -float("inf")), slope
+
+
+@triton.jit
+def score_tile(q: tl.tensor, rows: tl.tensor, keys: Keys, head: Head, scoring: Scoring, EDGE: tl.constexpr) -> tuple:
+    """`score` for a [queries, keys] tile."""
+    cols = keys.first + tl.arange(0, keys.k.shape[0])
+    products = product(q, tl.trans(keys.k), scoring)
+    return score(products, rows[:, None], cols[None, :], keys.visible[None, :], head, scoring, EDGE)
 
 
 @triton.jit

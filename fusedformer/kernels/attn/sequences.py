@@ -1,4 +1,4 @@
-"""Which sequence and rows a program works on, for padded and packed batches alike."""
+"""A sequence's rows and their softmax statistics, in padded and packed tensors alike."""
 
 from typing import Any, NamedTuple
 
@@ -17,9 +17,11 @@ class Tensors(NamedTuple):
     k: Any
     v: Any
     out: Any
-    # Row statistics: contiguous fp32, [B, H, Lq] or [H, Tq].
-    lse: Any
-    lse_rest: Any = None  # what rounding took from `lse`: under a large bias, the whole denominator
+    # Each query's largest score and the log2 of its softmax denominator: contiguous fp32, [B, H, 2, Lq] or [H, 2, Tq].
+    # They stay apart because at large scores their sum, the logsumexp, rounds the denominator away.
+    statistics: Any
+    # One value for each query: contiguous fp32, [B, H, Lq] or [H, Tq].
+    lse: Any = None
     delta: Any = None  # each row's sum of weight x its gradient, less the gradient of its `lse`
     grad_lse: Any = None
     grad_out: Any = None
@@ -40,6 +42,11 @@ class Span(NamedTuple):
     axis_length: Any  # of the tensor's row axis: the padded length, or all packed rows
 
 
+class Sequence(NamedTuple):
+    queries: Any
+    keys: Any
+
+
 class Head(NamedTuple):
     """One query head of one sequence."""
 
@@ -48,74 +55,32 @@ class Head(NamedTuple):
     index: Any
 
 
+@triton.constexpr_function
+def _trap(message: str) -> str:
+    return f"{'s_trap 2' if tl.target_info.is_hip() else 'trap'}; // $0 {message}"
+
+
+@triton.jit
+def require(condition: tl.tensor, MESSAGE: tl.constexpr) -> None:
+    """Stop the kernel unless `condition` holds. With TRITON_DEBUG=1, print the message first.
+
+    An assertion calls a function, and in a kernel with a call ptxas serialises the tensor core instructions.
+    """
+    if not condition:
+        tl.device_assert(condition, MESSAGE)
+        tl.inline_asm_elementwise(_trap(MESSAGE), "=r", [], tl.int32, is_pure=False, pack=1)
+
+
 @triton.jit
 def span_of(offsets: tl.tensor, index: tl.tensor, axis_length: tl.tensor) -> Span:
     start = tl.cast(0, tl.int32)
     length = axis_length
     if offsets is not None:
-        start = tl.load(offsets + index)
-        length = tl.load(offsets + index + 1) - start
+        start, end = tl.load(offsets + index), tl.load(offsets + index + 1)
+        is_valid = (start >= 0) & (start <= end) & (end <= axis_length) & ((index > 0) | (start == 0))
+        require(is_valid, "varlen_attention: cu_seqlens must rise from 0 and stay within the tensor")
+        length = end - start
     return Span(index, start, length, axis_length)
-
-
-@triton.jit
-def unused_rows(offsets: tl.tensor, batch_size: tl.tensor, axis_length: tl.tensor) -> Span:
-    """The rows of a packed tensor that follow its last sequence."""
-    start = tl.load(offsets + batch_size)
-    tl.device_assert((start >= 0) & (start <= axis_length), "varlen_attention: cu_seqlens must end within the tensor")
-    return Span(batch_size, start, axis_length - start, axis_length)
-
-
-@triton.jit
-def assert_valid(span: Span) -> None:
-    ordered = (span.start >= 0) & (span.length >= 0) & ((span.index > 0) | (span.start == 0))
-    inside = span.length <= span.axis_length - span.start
-    tl.device_assert(ordered & inside, "varlen_attention: cu_seqlens must rise from 0 and stay within the tensor")
-
-
-@triton.jit
-def is_short(queries: Span, keys: Span, short_limit: tl.tensor) -> tl.tensor:
-    """Whether a sequence is left to the kernels that take it whole, one program per head."""
-    return tl.maximum(queries.length, keys.length) <= short_limit
-
-
-@triton.jit
-def _first_slot(t: Tensors, offsets: tl.tensor, index: tl.tensor, short_limit: tl.tensor, TILE: tl.constexpr) -> Any:
-    """Slots number the tiles of the long packed sequences, with no table and no host read.
-
-    A sequence gets a slot for each multiple of TILE that it spans, and a spare for its last, partial tile. Both
-    bounds on the number of spares grow by at least one over a long sequence. `tile_slots` is the host's twin.
-    """
-    spanned = tl.load(t.query_offsets + index) // short_limit + tl.load(t.key_offsets + index) // short_limit
-    return tl.load(offsets + index) // TILE + tl.minimum(index, spanned)
-
-
-def tile_slots(rows: int, other_rows: int, batch_size: int, short_limit: int, tile: int) -> int:
-    return rows // tile + min(batch_size, rows // short_limit + other_rows // short_limit)
-
-
-@triton.jit
-def find_tile(
-    t: Tensors,
-    offsets: tl.tensor,
-    slot: tl.tensor,
-    batch_size: tl.tensor,
-    axis_length: tl.tensor,
-    short_limit: tl.tensor,
-    TILE: tl.constexpr,
-) -> tuple:
-    """A slot's sequence and the first row of its tile, which for a spare slot may lie past the end."""
-    if offsets is None:
-        tiles = tl.cdiv(axis_length, TILE)
-        index, tile = slot // tiles, slot % tiles
-    else:
-        index, beyond = tl.cast(0, tl.int32), batch_size
-        while index + 1 < beyond:
-            middle = (index + beyond) // 2
-            reached = _first_slot(t, offsets, middle, short_limit, TILE) <= slot
-            index, beyond = tl.where(reached, middle, index), tl.where(reached, beyond, middle)
-        tile = slot - _first_slot(t, offsets, index, short_limit, TILE)
-    return index, tile * TILE
 
 
 @triton.jit
@@ -159,39 +124,40 @@ def zero_rows(tensor: Strided, ROWS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def clear_rows(
-    tensor: Strided, unused: Span, head: tl.tensor, share: tl.tensor, shares: tl.tensor, ROWS: tl.constexpr
-) -> None:
-    """Zero one of `shares` interleaved parts of a head's unused rows."""
-    if tensor is not None:
-        for first in range(share * ROWS, unused.length, shares * ROWS):
-            store_rows(tensor, unused, head, first, zero_rows(tensor, ROWS))
-
-
-@triton.jit
-def _statistic_pointers(
-    statistic: tl.tensor, t: Tensors, head: Head, first: tl.tensor, ROWS: tl.constexpr
-) -> tl.tensor:
+def _per_query(
+    values: tl.tensor, t: Tensors, head: Head, first: tl.tensor, ROWS: tl.constexpr, PLANES: tl.constexpr = 1
+) -> tuple:
+    """Pointers to the values of ROWS queries in the first of a head's planes, and which queries exist."""
     plane = tl.cast(head.index, tl.int64)
     if t.query_offsets is None:
         plane += tl.cast(head.queries.index, tl.int64) * t.heads
-    return statistic + (plane * head.queries.axis_length + head.queries.start + first) + tl.arange(0, ROWS)
+    start = plane * PLANES * head.queries.axis_length + head.queries.start + first
+    return values + start + tl.arange(0, ROWS), rows_inside(head.queries, first, ROWS)
 
 
 @triton.jit
-def load_statistic(
-    statistic: tl.tensor, t: Tensors, head: Head, first: tl.tensor, ROWS: tl.constexpr, OTHER: tl.constexpr = 0.0
-) -> tl.tensor:
-    """`lse` or another row statistic; OTHER past the end, or if the statistic is None."""
-    values = tl.full((ROWS,), OTHER, tl.float32)
-    if statistic is not None:
-        pointers = _statistic_pointers(statistic, t, head, first, ROWS)
-        values = tl.load(pointers, rows_inside(head.queries, first, ROWS), other=OTHER)
-    return values
+def load_per_query(values: tl.tensor, t: Tensors, head: Head, first: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    pointers, inside = _per_query(values, t, head, first, ROWS)
+    return tl.load(pointers, inside, other=0.0)
 
 
 @triton.jit
-def store_statistic(statistic: tl.tensor, t: Tensors, head: Head, first: tl.tensor, values: tl.tensor) -> None:
-    if statistic is not None:
-        pointers = _statistic_pointers(statistic, t, head, first, values.shape[0])
-        tl.store(pointers, values, rows_inside(head.queries, first, values.shape[0]))
+def store_per_query(values: tl.tensor, t: Tensors, head: Head, first: tl.tensor, tile: tl.tensor) -> None:
+    if values is not None:
+        pointers, inside = _per_query(values, t, head, first, tile.shape[0])
+        tl.store(pointers, tile, inside)
+
+
+@triton.jit
+def load_statistics(t: Tensors, head: Head, first: tl.tensor, ROWS: tl.constexpr) -> tuple:
+    """(row_max, log2_denominator). A row past the end has an infinite denominator, and so no weights."""
+    pointers, inside = _per_query(t.statistics, t, head, first, ROWS, 2)
+    return tl.load(pointers, inside, 0.0), tl.load(pointers + head.queries.axis_length, inside, float("inf"))
+
+
+@triton.jit
+def store_statistics(t: Tensors, head: Head, first: tl.tensor, statistics: tl.tuple) -> None:
+    row_max, log2_denominator = statistics
+    pointers, inside = _per_query(t.statistics, t, head, first, row_max.shape[0], 2)
+    tl.store(pointers, row_max, inside)
+    tl.store(pointers + head.queries.axis_length, log2_denominator, inside)

@@ -1,4 +1,4 @@
-"""The online softmax, and the weights recovered from its statistics. A row may see no key at all."""
+"""The online softmax (Milakov and Gimelshein, 2018), and the weights recovered from its statistics."""
 
 from typing import Any, NamedTuple
 
@@ -22,8 +22,18 @@ class Softmax(NamedTuple):
 
 
 @triton.jit
-def start_softmax(v: Strided, ROWS: tl.constexpr) -> Softmax:
-    return Softmax(tl.full((ROWS,), -float("inf"), tl.float32), tl.zeros((ROWS,), tl.float32), zero_rows(v, ROWS))
+def sink_score(head: tl.tensor, scoring: Scoring) -> tl.tensor:
+    return tl.load(scoring.sinks + head).to(tl.float32) / score_unit(scoring)
+
+
+@triton.jit
+def start_softmax(v: Strided, head: tl.tensor, scoring: Scoring, ROWS: tl.constexpr) -> Softmax:
+    """The state before any key. A sink is a score that is already there, and has no value."""
+    running_max, denominator = tl.full((ROWS,), -float("inf"), tl.float32), tl.zeros((ROWS,), tl.float32)
+    if scoring.sinks is not None:
+        running_max = tl.zeros((ROWS,), tl.float32) + sink_score(head, scoring)
+        denominator = tl.where(running_max == -float("inf"), 0.0, 1.0)
+    return Softmax(running_max, denominator, zero_rows(v, ROWS))
 
 
 @triton.jit
@@ -48,22 +58,21 @@ def add_tile(state: Softmax, scores: tl.tensor, v: tl.tensor, keep: tl.tensor, s
 
 @triton.jit
 def finish_softmax(state: Softmax, scoring: Scoring) -> tuple:
-    """(output, log-sum-exp, what rounding took from it). A row that saw nothing gives (0, -inf, 0)."""
-    blind = state.denominator == 0
-    denominator = tl.where(blind, 1.0, state.denominator)
+    """(output, logsumexp). A row that saw no key gives (0, -inf)."""
+    denominator = tl.where(state.denominator == 0, 1.0, state.denominator)
     factor = 1 / denominator
     if scoring.dropout is not None:
         factor *= scoring.dropout.scale
-    maximum = state.running_max * score_unit(scoring)
-    lse = maximum + tl.log(denominator)
-    return state.numerator * factor[:, None], lse, tl.where(blind, 0.0, (maximum - lse) + tl.log(denominator))
+    return state.numerator * factor[:, None], state.running_max * score_unit(scoring) + tl.log(denominator)
 
 
 @triton.jit
-def recover_weights(scores: tl.tensor, lse: tl.tensor, lse_rest: tl.tensor, scoring: Scoring) -> tl.tensor:
+def statistics_of(state: Softmax) -> tuple:
+    """(row_max, log2_denominator), for `recover_weights`."""
+    return finite(state.running_max), tl.where(state.denominator == 0, float("inf"), tl.log2(state.denominator))
+
+
+@triton.jit
+def recover_weights(scores: tl.tensor, row_max: tl.tensor, log2_denominator: tl.tensor, scoring: Scoring) -> tl.tensor:
     """The forward pass's weights before dropout, from statistics that broadcast to the tile."""
-    if scoring.bias is None:
-        exponent = scores * (score_unit(scoring) * LOG2_E) - finite(lse * LOG2_E)
-    else:
-        exponent = (scores - finite(lse)) * LOG2_E - lse_rest * LOG2_E
-    return tl.exp2(exponent)
+    return tl.exp2((scores - row_max) * (score_unit(scoring) * LOG2_E) - log2_denominator)

@@ -89,7 +89,7 @@ def sweep_keys(
     scoring: Scoring,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
-    SHORT: tl.constexpr,
+    FEW_TILES: tl.constexpr,
 ) -> tuple:
     """Step through the key tiles that ROWS queries can see."""
     position = first_row + diagonal(head, scoring)
@@ -97,14 +97,14 @@ def sweep_keys(
     LOW_EDGE: tl.constexpr = scoring.left is not None
     if scoring.key_mask is None:
         bounds = start, inner_start, inner_end, end
-        state = _steps(step, state, held, t, head, scoring, bounds, KEYS, LOW_EDGE, True, SHORT)
+        state = _steps(step, state, held, t, head, scoring, bounds, KEYS, LOW_EDGE, True, FEW_TILES)
     else:
         # Whole runs are skipped or swept, because a test inside the loop would stop its loads being pipelined.
         while start < end:
             run_start, run_inner_end, start = _next_visible_run(head.keys, start, scoring, KEYS)
             run_inner_end = tl.maximum(tl.minimum(run_inner_end, inner_end), inner_start)
             bounds = run_start, inner_start, run_inner_end, tl.minimum(start, end)
-            state = _steps(step, state, held, t, head, scoring, bounds, KEYS, LOW_EDGE, True, SHORT)
+            state = _steps(step, state, held, t, head, scoring, bounds, KEYS, LOW_EDGE, True, FEW_TILES)
     return state
 
 
@@ -119,12 +119,22 @@ def sweep_queries(
     scoring: Scoring,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
-    SHORT: tl.constexpr,
+    FEW_TILES: tl.constexpr,
 ) -> tuple:
     """Step through the query tiles that can see KEYS keys. Rows past the end load as zeros, and need no edge."""
     length = tl.cdiv(head.queries.length, ROWS) * ROWS
     tl.assume(length > 0)  # if the loop might not run, ptxas serialises its matrix instructions
     bounds = _reach(first_key - diagonal(head, scoring), scoring.right, scoring.left, length, KEYS, ROWS)
     return _steps(
-        step, state, held, t, head, scoring, bounds, ROWS, scoring.right is not None, scoring.left is not None, SHORT
+        step,
+        state,
+        held,
+        t,
+        head,
+        scoring,
+        bounds,
+        ROWS,
+        scoring.right is not None,
+        scoring.left is not None,
+        FEW_TILES,
     )

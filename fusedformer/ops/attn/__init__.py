@@ -1,8 +1,26 @@
 """Attention, and what the blocks, the model and the adapters use of it on input that they have checked."""
 
-from fusedformer.kernels.attn.call import Inputs, Options, unstack
+from fusedformer.kernels.attn.call import Gradients, Inputs, Options, Wanted, unstack
+from fusedformer.ops.attn.arguments import Sizes, checked_options
+from fusedformer.ops.attn.cached import attend_cache
 from fusedformer.ops.attn.drop_in import torch_is_faster
-from fusedformer.ops.attn.function import attend, runs_kernels
+from fusedformer.ops.attn.function import attend, attention_backward, attention_forward, for_kernels, runs_kernels
 from fusedformer.ops.torch_path.attention.padded import attention_weights
 
-__all__ = ["Inputs", "Options", "attend", "attention_weights", "runs_kernels", "torch_is_faster", "unstack"]
+__all__ = [
+    "Gradients",
+    "Inputs",
+    "Options",
+    "Sizes",
+    "Wanted",
+    "attend",
+    "attend_cache",
+    "attention_backward",
+    "attention_forward",
+    "attention_weights",
+    "checked_options",
+    "for_kernels",
+    "runs_kernels",
+    "torch_is_faster",
+    "unstack",
+]

@@ -1,14 +1,21 @@
 """The checks that every attention entry point shares."""
 
 import math
-from typing import TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.attn.call import Options
+from fusedformer.kernels.attn.call import Inputs, Options
 from fusedformer.ops.backends import KERNEL_DTYPES
-from fusedformer.ops.checks import check_broadcasts, check_choice, check_probability, check_tensor
+from fusedformer.ops.checks import (
+    INDEX_DTYPES,
+    check_broadcasts,
+    check_choice,
+    check_offsets,
+    check_probability,
+    check_tensor,
+)
 
 Window = tuple[int | None, int | None]
 _WIDEST_WINDOW = 2**30  # keeps a position plus a window within 32 bits
@@ -26,31 +33,45 @@ class Keywords(TypedDict, total=False):
     dropout_p: float
 
 
-def check_operands(op: str, q: Tensor, k: Tensor, v: Tensor, key_shape: tuple[int | str, ...]) -> None:
+class Sizes(NamedTuple):
+    """What a call's options are checked against."""
+
+    batch_size: int | None  # None for packed sequences
+    heads: int
+    kv_heads: int
+    query_count: int
+    key_count: int
+    head_size: int
+    dtype: torch.dtype
+    device: torch.device
+
+
+def checked_sizes(op: str, q: Tensor, k: Tensor, v: Tensor, key_shape: tuple[int | str, ...]) -> Sizes:
     """Check `k` and `v` against a checked `q`. Heads are axis 1 in every layout."""
-    dtypes, device = (q.dtype,), q.device
-    check_tensor(op, "k", k, dtypes=dtypes, shape=key_shape, device=device)
+    shape, dtype, device = q.shape, q.dtype, q.device
+    check_tensor(op, "k", k, dtypes=(dtype,), shape=key_shape, device=device)
     *key_rows, size = k.shape
-    check_tensor(op, "v", v, dtypes=dtypes, shape=(*key_rows, "Dv"), device=device)
-    heads, kv_heads = q.shape[1], key_rows[1]
+    check_tensor(op, "v", v, dtypes=(dtype,), shape=(*key_rows, "Dv"), device=device)
+    heads, kv_heads = shape[1], key_rows[1]
     if kv_heads == 0 or heads == 0 or heads % kv_heads:
         raise ValueError(f"{op}: key has {kv_heads} heads, which does not divide the query's {heads}")
     if size == 0 or v.shape[-1] == 0:
         raise ValueError(f"{op}: {'v' if size else 'q'} has a head size of 0")
+    if len(shape) == 3:
+        return Sizes(None, heads, kv_heads, shape[0], key_rows[0], size, dtype, device)
+    return Sizes(shape[0], heads, kv_heads, shape[2], key_rows[2], size, dtype, device)
 
 
-def checked_pairwise(op: str, name: str, tensor: Tensor | None, q: Tensor, key_count: int) -> Tensor | None:
+def _checked_per_score(op: str, name: str, tensor: Tensor, sizes: Sizes) -> Tensor:
     """Check that the mask or the bias broadcasts to [B, H, Lq, Lk], and give it four axes."""
-    if tensor is None:
-        return None
     if overrides_torch_functions(tensor):
         raise TypeError(
             f"{op}: {name} is a {type(tensor).__name__}, whose meaning need not be its elements; "
             "pass a plain tensor, or for torch's causal mask objects causal='top_left' or causal='bottom_right'"
         )
-    dtypes = (torch.bool,) if name == "mask" else (q.dtype, *KERNEL_DTYPES)
-    check_tensor(op, name, tensor, dtypes=dtypes, device=q.device)
-    check_broadcasts(op, name, tensor, (*q.shape[:3], key_count))
+    dtypes = (torch.bool,) if name == "mask" else (sizes.dtype, *KERNEL_DTYPES)
+    check_tensor(op, name, tensor, dtypes=dtypes, device=sizes.device)
+    check_broadcasts(op, name, tensor, (sizes.batch_size or 0, sizes.heads, sizes.query_count, sizes.key_count))
     return with_rank(tensor, 4)
 
 
@@ -62,64 +83,127 @@ def overrides_torch_functions(value: object) -> bool:
     return handler is not None and handler is not Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
 
 
-def check_per_head(op: str, q: Tensor, position_bias: Tensor | None, sinks: Tensor | None) -> None:
-    """Check the two trainable options that each query head has its own of."""
-    if position_bias is not None:
-        dtypes, shape = (q.dtype, *KERNEL_DTYPES), (q.shape[1], "2R + 1")
-        check_tensor(op, "position_bias", position_bias, dtypes=dtypes, shape=shape, device=q.device)
-        if position_bias.shape[1] % 2 == 0:
-            raise ValueError(f"{op}: position_bias has {position_bias.shape[1]} columns, expected an odd 2R + 1")
-    if sinks is not None:
-        check_tensor(op, "sinks", sinks, dtypes=(q.dtype, *KERNEL_DTYPES), shape=(q.shape[1],), device=q.device)
-
-
 def with_rank(tensor: Tensor, rank: int) -> Tensor:
     return tensor if tensor.dim() == rank else tensor[(None,) * (rank - tensor.dim())]
 
 
-def resolve_options(
-    op: str,
-    q: Tensor,
-    k: Tensor,
-    *,
-    aligned: bool,
-    causal: bool | str,
-    window: Window | None,
-    softcap: float | None,
-    scale: float | None,
-    dropout_p: float = 0.0,
-    longest: tuple[int, int] = (0, 0),
-) -> tuple[Tensor, Options]:
-    """Check the options, and give them in the kernels' terms. `aligned` says that Lq equals Lk.
+def with_positive_scale(q: Tensor, scale: float | None) -> tuple[Tensor, float | None]:
+    """The kernels find the largest score before they scale, so a scale that is not positive moves into `q`."""
+    if scale is None or not -math.inf < scale <= 0:
+        return q, scale
+    return (-q, -scale) if scale else (q * 0, 1.0)
 
-    The kernels find the largest score before scaling, so a scale that is not positive moves into `q`.
-    """
+
+def checked_options(
+    op: str,
+    sizes: Sizes,
+    *,
+    query_offsets: Any = None,
+    key_offsets: Any = None,
+    max_seqlen_q: int | Tensor = 0,
+    max_seqlen_k: int | Tensor = 0,
+    causal: bool | str = False,
+    key_mask: Tensor | None = None,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    window: Window | None = None,
+    position_bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    softcap: float | None = None,
+    scale: float | None = None,
+    dropout_p: float = 0.0,
+    operands: tuple[Any, Any, Any] = (None, None, None),
+) -> tuple[Inputs, Options]:
+    """Check a call's options, and give them in the kernels' terms. `operands` are q, k and v, if they exist yet."""
+    batch_size, heads, kv_heads, _, key_count, head_size, dtype, device = sizes
+    longest = 0, 0
+    if batch_size is None:
+        if key_mask is not None or mask is not None or bias is not None:
+            raise ValueError(f"{op}: packed sequences take no key_mask, mask or bias")
+        longest = _checked_lengths(op, sizes, query_offsets, key_offsets, max_seqlen_q, max_seqlen_k)
+    if key_mask is not None:
+        check_tensor(op, "key_mask", key_mask, dtypes=(torch.bool,), shape=(batch_size or 0, key_count), device=device)
+    if mask is not None:
+        mask = _checked_per_score(op, "mask", mask, sizes)
+    if bias is not None:
+        bias = _checked_per_score(op, "bias", bias, sizes)
+    if position_bias is not None:
+        shape = heads, "2R + 1"
+        check_tensor(op, "position_bias", position_bias, dtypes=(dtype, *KERNEL_DTYPES), shape=shape, device=device)
+        if position_bias.shape[1] % 2 == 0:
+            raise ValueError(f"{op}: position_bias has {position_bias.shape[1]} columns, expected an odd 2R + 1")
+    if sinks is not None:
+        check_tensor(op, "sinks", sinks, dtypes=(dtype, *KERNEL_DTYPES), shape=(heads,), device=device)
+
     check_choice(op, "causal", causal, (False, True, "top_left", "bottom_right"))
-    if not aligned and not isinstance(causal, str) and (causal or window is not None):
-        same = "one offsets tensor for queries and keys" if q.dim() == 3 else "as many queries as keys"
-        raise ValueError(
-            f"{op}: {'causal=True' if causal else 'window'} needs {same}; "
-            "otherwise name the alignment, with causal='top_left' or causal='bottom_right'"
-        )
-    left = right = None
-    if window is not None:
-        if not (isinstance(window, tuple | list) and len(window) == 2 and all(map(_is_reach, window))):
-            raise ValueError(f"{op}: window must be (left, right), each None or an integer from 0, not {window!r}")
-        left, right = (None if reach is None else min(reach, _WIDEST_WINDOW) for reach in window)
+    if not isinstance(causal, str) and (causal or window is not None):
+        _check_aligned(op, "causal=True" if causal else "window", sizes, query_offsets, key_offsets)
+    left, right = (None, None) if window is None else _checked_window(op, window)
     if softcap is not None and not 0 < softcap < math.inf:
         raise ValueError(f"{op}: softcap must be positive and finite, not {softcap}")
+    if scale is not None and not 0 < scale < math.inf:
+        raise ValueError(f"{op}: scale must be {'positive' if -math.inf < scale <= 0 else 'finite'}, not {scale}")
     check_probability(op, "dropout_p", dropout_p)
-    if scale is None:
-        scale = q.shape[-1] ** -0.5
-    elif not -math.inf < scale < math.inf:
-        raise ValueError(f"{op}: scale must be finite, not {scale}")
-    elif scale <= 0:
-        q, scale = (-q, -scale) if scale else (q * 0, 1.0)
-    softcap = None if softcap is None else float(softcap)
-    bottom_right = causal == "bottom_right"
-    return q, Options(
-        float(scale), k.shape[1], left, 0 if causal else right, bottom_right, softcap, float(dropout_p), *longest
-    )
+
+    inputs = Inputs(
+        *operands, bias=bias, key_mask=key_mask, mask=mask, query_offsets=query_offsets, key_offsets=key_offsets,
+        position_bias=position_bias, sinks=sinks,
+    )  # fmt: skip
+    return inputs, Options(
+        head_size**-0.5 if scale is None else float(scale), kv_heads, left, 0 if causal else right,
+        causal == "bottom_right", None if softcap is None else float(softcap), float(dropout_p), *longest,
+    )  # fmt: skip
+
+
+def _checked_lengths(
+    op: str, sizes: Sizes, query_offsets: Tensor, key_offsets: Tensor, longest_q: int | Tensor, longest_k: int | Tensor
+) -> tuple[int, int]:
+    """Check a packed call's offsets, and return bounds on its lengths. On a GPU the kernels check the values."""
+    device = sizes.device
+    check_tensor(op, "cu_seqlens_q", query_offsets, dtypes=(torch.int32,), shape=("B + 1",), device=device)
+    if key_offsets is not query_offsets:
+        check_tensor(op, "cu_seqlens_k", key_offsets, dtypes=(torch.int32,), shape=query_offsets.shape, device=device)
+    if query_offsets.shape[0] == 0:
+        raise ValueError(f"{op}: cu_seqlens_q is empty, but must start with 0")
+    longest_q = _known_bound(op, "max_seqlen_q", longest_q, sizes.query_count)
+    longest_k = _known_bound(op, "max_seqlen_k", longest_k, sizes.key_count)
+    if query_offsets.is_cpu:
+        check_offsets(op, ("cu_seqlens_q", "q", "max_seqlen_q"), query_offsets, sizes.query_count, longest_q)
+        check_offsets(op, ("cu_seqlens_k", "k", "max_seqlen_k"), key_offsets, sizes.key_count, longest_k)
+    return longest_q, longest_k
+
+
+def _known_bound(op: str, name: str, given: int | Tensor, row_count: int) -> int:
+    """A bound on the lengths that the host knows. The number of rows is always one."""
+    if isinstance(given, Tensor):
+        check_tensor(op, name, given, dtypes=INDEX_DTYPES, shape=())
+        if not given.is_cpu or torch.compiler.is_compiling():
+            return row_count
+        given = int(given)
+    if not isinstance(given, (int, torch.SymInt)) or given < 0:
+        raise ValueError(f"{op}: {name} must be an int from 0, not {given!r}")
+    return given
+
+
+def _check_aligned(op: str, option: str, sizes: Sizes, query_offsets: Tensor, key_offsets: Tensor) -> None:
+    if sizes.batch_size is not None:
+        is_aligned, need = sizes.query_count == sizes.key_count, "as many queries as keys"
+    else:  # reentrant checkpointing hands on each argument as an alias of its own
+        is_aligned = query_offsets is key_offsets or (
+            not torch.compiler.is_compiling() and query_offsets.is_set_to(key_offsets)
+        )
+        need = "one offsets tensor for queries and keys"
+    if not is_aligned:
+        raise ValueError(
+            f"{op}: {option} needs {need}; "
+            "otherwise name the alignment, with causal='top_left' or causal='bottom_right'"
+        )
+
+
+def _checked_window(op: str, window: Window) -> list[int | None]:
+    if not (isinstance(window, tuple | list) and len(window) == 2 and all(map(_is_reach, window))):
+        raise ValueError(f"{op}: window must be (left, right), each None or an integer from 0, not {window!r}")
+    return [None if reach is None else min(reach, _WIDEST_WINDOW) for reach in window]
 
 
 def _is_reach(value: object) -> bool:

@@ -1,75 +1,54 @@
 """Attention of a few new queries to a preallocated cache, for generation."""
 
-from typing import Any
-
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from fusedformer.kernels.attn.call import Inputs, Options
-from fusedformer.ops.attn.arguments import Window, check_operands, resolve_options
-from fusedformer.ops.attn.function import OPTIONS_SCHEMA, empty_like_heads, runs_kernels
-from fusedformer.ops.backends import can_read_values
+from fusedformer.kernels.attn.call import Options
+from fusedformer.ops.attn.arguments import Window, checked_options, checked_sizes, with_positive_scale
+from fusedformer.ops.attn.function import empty_like_heads, runs_kernels
 from fusedformer.ops.checks import INDEX_DTYPES, check_tensor, check_values
 from fusedformer.ops.library import kernel_op, needs_gradient
-from fusedformer.ops.precision import autocast_inputs
-from fusedformer.ops.torch_path.attention.padded import masked_attention
+from fusedformer.ops.precision import autocast_dtype, autocast_inputs, cast
+from fusedformer.ops.torch_path.attention.decode import cached_attention
 
 _OP = "decode_attention"
 
 
-@kernel_op(
-    f"attention_decode(Tensor q, Tensor k, Tensor v, Tensor lengths, Tensor? ancestors, {OPTIONS_SCHEMA}) -> Tensor",
-    launcher="attn.decode:forward",
-)
-def decode_op(q: Tensor, _k: Tensor, v: Tensor, *_rest: Any) -> Tensor:
+@kernel_op("attention_decode", launcher="attn.decode:forward")
+def decode_op(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, ancestors: Tensor | None, options: Options) -> Tensor:
     return empty_like_heads(q, v.shape[-1])
 
 
-def _follow_ancestors(k: Tensor, v: Tensor, ancestors: Tensor) -> tuple[Tensor, ...]:
-    """The [B, Hkv, L, D] keys and values that a [B, L] table selects."""
-    heads, capacity = k.shape[1:3]
-    in_row = torch.arange(heads * capacity, device=k.device).view(heads, capacity)[:, : ancestors.shape[1]]
-    index = torch.add(in_row, ancestors.long().unsqueeze(1), alpha=heads * capacity)
-    return tuple(F.embedding(index, cache.reshape(-1, cache.shape[3])) for cache in (k, v))
-
-
-def _torch_decode(
-    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, ancestors: Tensor | None, options: Options
+@kernel_op("attention_decode_append", launcher="attn.decode:forward", mutates=("k", "v"))
+def decode_append_op(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    lengths: Tensor,
+    ancestors: Tensor | None,
+    options: Options,
+    new_k: Tensor,
+    new_v: Tensor,
 ) -> Tensor:
-    shape, shortest, longest = q.shape, 0, k.shape[2]
-    if shape[2] == 1 and options.left is None and shape[1] != k.shape[1]:
-        # A lone query sees every used slot, so a group of heads can be the queries of one, and read its keys once.
-        rows = q.reshape(shape[0], k.shape[1], shape[1] // k.shape[1], shape[3])
-        out = _torch_decode(rows, k, v, lengths, ancestors, options._replace(right=None))
-        return out.reshape(*shape[:3], v.shape[3])
-    can_look = q.is_cpu and can_read_values(q)
-    if can_look and shape[0]:
-        shortest, longest = min(on_host := lengths.tolist()), max(on_host)
-    used = None if shortest == longest else torch.arange(longest, device=q.device) < lengths.unsqueeze(1)
-    if ancestors is not None:
-        k, v = _follow_ancestors(k, v, ancestors[:, :longest] if used is None else ancestors[:, :longest] * used)
-    elif longest < k.shape[2]:
-        k, v = k.narrow(2, 0, longest), v.narrow(2, 0, longest)
-    if used is None:
-        return masked_attention(Inputs(q, k, v), options, longest - shape[2])[0]
-
-    visible, gap = used[:, None, None], lengths.view(-1, 1, 1, 1) - shape[2] if options.bottom_right else 0
-    if can_look:  # unused slots can only turn the result into NaN, so copy the cache without them only if they did
-        out = masked_attention(Inputs(q, k, v, mask=visible), options, gap)[0]
-        if not out.sum().isnan():
-            return out
-    k, v = (torch.where(visible.mT, cache, 0) for cache in (k, v))
-    return masked_attention(Inputs(q, k, v, mask=visible), options, gap)[0]
+    return empty_like_heads(q, v.shape[-1])
 
 
 def attend_cache(
-    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, ancestors: Tensor | None, options: Options
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    lengths: Tensor,
+    ancestors: Tensor | None,
+    options: Options,
+    new_k: Tensor | None = None,
+    new_v: Tensor | None = None,
 ) -> Tensor:
     """`decode_attention` for checked input."""
-    if runs_kernels(_OP, q, v):
-        return decode_op(q, k, v, lengths, ancestors, *options)
-    return _torch_decode(q, k, v, lengths, ancestors, options)
+    if not runs_kernels(_OP, q, v):
+        return cached_attention(q, k, v, lengths, ancestors, options, new_k, new_v)
+    if new_k is None or new_v is None:
+        return decode_op(q, k, v, lengths.contiguous(), ancestors, options)
+    return decode_append_op(q, k, v, lengths.contiguous(), ancestors, options, new_k, new_v)
 
 
 def decode_attention(
@@ -78,8 +57,10 @@ def decode_attention(
     v: Tensor,
     lengths: Tensor,
     *,
+    new_k: Tensor | None = None,
+    new_v: Tensor | None = None,
     ancestors: Tensor | None = None,
-    causal: bool = True,
+    causal: bool | str = True,
     window: Window | None = None,
     softcap: float | None = None,
     scale: float | None = None,
@@ -90,36 +71,52 @@ def decode_attention(
         q: [B, H, Lq, D], a few queries per sequence.
         k, v: the cache, [rows, Hkv, capacity, D] and [rows, Hkv, capacity, Dv]. Unused slots may hold anything.
         lengths: [B] integers, the used slots of each sequence, the new tokens' included.
+        new_k, new_v: [B, Hkv, Lq, D] and [B, Hkv, Lq, Dv], the queries' own keys and values. They are written to
+            the last Lq used slots of cache row b, and read from there whatever `ancestors` says. A sequence of
+            length 0 writes nothing.
         ancestors: [B, capacity] integers. Sequence b finds position j in cache row `ancestors[b, j]`, so beam
             search reorders this table and never the cache. By default sequence b owns row b.
         causal: the queries are the last Lq positions, and each sees none after itself. False, for
-            cross-attention, shows every used slot.
+            cross-attention, shows every used slot. "top_left" and "bottom_right" are as in `attention`.
     """
-    q, k, v = autocast_inputs(q, k, v)
+    appends = new_k is not None or new_v is not None
+    if not appends:
+        q, k, v = autocast_inputs(q, k, v)
+    elif isinstance(k, Tensor) and autocast_dtype(k) is not None:
+        # A cast cache would be a copy, so here the cache decides the dtype.
+        q, new_k, new_v = (cast(x, k.dtype) if isinstance(x, Tensor) else x for x in (q, new_k, new_v))
     check_tensor(_OP, "q", q, shape=("B", "H", "Lq", "D"))
-    check_operands(_OP, q, k, v, (q.shape[0] if ancestors is None else "rows", "Hkv", "capacity", q.shape[3]))
-    check_tensor(_OP, "lengths", lengths, dtypes=INDEX_DTYPES, shape=q.shape[:1], device=q.device)
+    batch_size, _, query_count, head_size = q.shape
+    sizes = checked_sizes(_OP, q, k, v, (batch_size if ancestors is None else "rows", "Hkv", "capacity", head_size))
+    check_tensor(_OP, "lengths", lengths, dtypes=INDEX_DTYPES, shape=(batch_size,), device=sizes.device)
     if ancestors is not None:
-        check_tensor(_OP, "ancestors", ancestors, dtypes=INDEX_DTYPES, shape=(q.shape[0], k.shape[2]), device=q.device)
-    if needs_gradient(q, k, v):
+        shape = batch_size, sizes.key_count
+        check_tensor(_OP, "ancestors", ancestors, dtypes=INDEX_DTYPES, shape=shape, device=sizes.device)
+    if appends:
+        for name, new, cache in ("k", new_k, k), ("v", new_v, v):
+            new_shape = batch_size, sizes.kv_heads, query_count, cache.shape[3]
+            check_tensor(_OP, f"new_{name}", new, dtypes=(sizes.dtype,), shape=new_shape, device=sizes.device)
+            if cache.shape[0] < batch_size or _repeats_elements(cache):
+                raise ValueError(f"{_OP}: new_{name} needs {name} to have a row of its own for each sequence")
+    if needs_gradient(q, k, v, new_k, new_v):
         raise RuntimeError(f"{_OP}: q, k or v requires a gradient, which it has none of; call it under torch.no_grad()")
     if window is not None and not causal:
         raise ValueError(f"{_OP}: window needs causal=True, which gives the queries their positions")
-    q, options = resolve_options(
-        _OP,
-        q,
-        k,
-        aligned=False,
-        causal="bottom_right" if causal else False,
-        window=window,
-        softcap=softcap,
-        scale=scale,
+    q, scale = with_positive_scale(q, scale)
+    _, options = checked_options(
+        _OP, sizes, causal="bottom_right" if causal is True else causal, window=window, softcap=softcap, scale=scale
     )
     if q.is_cpu or not runs_kernels(_OP, q, v):
-        check_values(_OP, (lengths >= 0) & (lengths <= k.shape[2]), "lengths must lie between 0 and the capacity")
-        if ancestors is not None:
-            unused = torch.arange(k.shape[2], device=q.device) >= lengths[:, None]
-            check_values(
-                _OP, unused | ((ancestors >= 0) & (ancestors < len(k))), "ancestors names a row not in the cache"
-            )
-    return attend_cache(q, k, v, lengths, ancestors, options)
+        _check_indices(k, lengths, ancestors, query_count if appends else 0)
+    return attend_cache(q, k, v, lengths, ancestors, options, new_k, new_v)
+
+
+def _repeats_elements(cache: Tensor) -> bool:
+    return any(stride == 0 and size > 1 for size, stride in zip(cache.shape, cache.stride(), strict=True))
+
+
+def _check_indices(k: Tensor, lengths: Tensor, ancestors: Tensor | None, new_tokens: int) -> None:
+    check_values(_OP, (lengths >= 0) & (lengths <= k.shape[2]), "lengths must lie between 0 and the capacity")
+    if ancestors is not None:
+        unread = torch.arange(k.shape[2], device=k.device) >= lengths[:, None] - new_tokens
+        check_values(_OP, unread | ((ancestors >= 0) & (ancestors < len(k))), "ancestors names a row not in the cache")

@@ -6,8 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.attn.call import Inputs, Options
-from fusedformer.ops.attn.arguments import overrides_torch_functions, resolve_options, with_rank
+from fusedformer.kernels.attn.call import Options
+from fusedformer.ops.attn.arguments import (
+    Sizes,
+    checked_options,
+    overrides_torch_functions,
+    with_positive_scale,
+    with_rank,
+)
 from fusedformer.ops.attn.function import attend
 from fusedformer.ops.backends import KERNEL_DTYPES, forced_backend
 from fusedformer.ops.checks import check_broadcasts, check_tensor
@@ -70,11 +76,12 @@ def scaled_dot_product_attention(
     if attn_mask is not None:
         merged = _merged_mask(attn_mask, query, (*(out_shape or query.shape)[:-1], key.shape[2]))
         mask, bias = (merged, None) if merged.dtype == torch.bool else (None, merged)
-    query, options = resolve_options(
-        _OP, query, key, aligned=False, causal=causal,
-        window=None, softcap=None, scale=scale, dropout_p=dropout_p,
-    )  # fmt: skip
-    inputs = Inputs(query, key, value, bias=bias, mask=mask)
+    query, scale = with_positive_scale(query, scale)
+    batch_size, heads, query_count, head_size = query.shape
+    sizes = Sizes(batch_size, heads, key.shape[1], query_count, key.shape[2], head_size, query.dtype, query.device)
+    inputs, options = checked_options(
+        _OP, sizes, operands=(query, key, value), causal=causal, mask=mask, bias=bias, scale=scale, dropout_p=dropout_p
+    )
     if query.shape[1] == 0:  # no heads, as in an empty 3-D batch: this matmul is as empty, and attached to autograd
         out = query @ key.mT @ value
     elif _goes_to_torch(inputs, options):

@@ -1,28 +1,22 @@
-"""Attention's autograd Function, and the choice between it and the torch path."""
+"""Attention's kernel ops, their autograd Function, and the choice between it and the torch path."""
 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fusedformer.kernels import runtime
-from fusedformer.kernels.attn.call import Inputs, Options, parse
+from fusedformer.kernels.attn.call import Gradients, Inputs, Options, Outputs, Wanted
 from fusedformer.ops.backends import use_kernels
 from fusedformer.ops.dropout import seed_for
-from fusedformer.ops.library import distinct, kernel_op, needs_gradient
+from fusedformer.ops.library import distinct, first_order_only, kernel_op, needs_gradient
 from fusedformer.ops.torch_path.attention.packed import packed_attention
 from fusedformer.ops.torch_path.attention.padded import padded_attention
 
 _LARGEST_HEAD = 256
-_INPUTS_SCHEMA = (
-    "Tensor q, Tensor? k, Tensor? v, Tensor? bias, Tensor? key_mask, Tensor? mask, Tensor? query_offsets, "
-    "Tensor? key_offsets, Tensor? seed, Tensor? position_bias, Tensor? sinks"
-)
-OPTIONS_SCHEMA = (
-    "float scale, SymInt kv_heads, SymInt? left, SymInt? right, bool bottom_right, float? softcap, float dropout_p, "
-    "SymInt max_seqlen_q, SymInt max_seqlen_k"
-)
+_VECTOR = 8  # 16-bit elements in the widest load
+_LONGEST_UNPADDED = 64  # up to this length, a copy of a mask or bias would cost more than narrow loads
 
 
 def empty_like_heads(tensor: Tensor, width: int) -> Tensor:
@@ -35,58 +29,95 @@ def empty_like_heads(tensor: Tensor, width: int) -> Tensor:
     return runtime.empty((*outer, width), tensor)
 
 
-@kernel_op(
-    f"attention_forward({_INPUTS_SCHEMA}, {OPTIONS_SCHEMA}) -> (Tensor, Tensor, Tensor)",
-    launcher="attn.launchers:forward",
-)
-def _forward_op(
-    q: Tensor, k: Tensor | None, v: Tensor | None, bias: Tensor | None, *rest: Any
-) -> tuple[Tensor | None, ...]:
-    """(out, lse, lse_rest)"""
-    if k is None:
-        q = q[:, : -2 * parse((q, k, v, bias, *rest))[1].kv_heads]
+@kernel_op("attention_forward", launcher="attn.launchers:forward")
+def attention_forward(inputs: Inputs, options: Options, return_lse: bool) -> Outputs:
+    """`inputs` have passed through `for_kernels`, and hold a seed if and only if there is dropout."""
+    q = inputs.q[:, : -2 * options.kv_heads] if inputs.k is None else inputs.q
     first, heads, *lengths, size = q.shape
     rows = (first, heads, *lengths) if lengths else (heads, first)
-    return (
-        empty_like_heads(q, size if v is None else v.shape[-1]),
-        runtime.empty(rows, q, torch.float32),
-        None if bias is None else runtime.empty(rows, q, torch.float32),
+    return Outputs(
+        empty_like_heads(q, size if inputs.v is None else inputs.v.shape[-1]),
+        runtime.empty((*rows[:-1], 2, rows[-1]), q, torch.float32),
+        runtime.empty(rows, q, torch.float32) if return_lse else None,
     )
 
 
-@kernel_op(
-    f"attention_backward({_INPUTS_SCHEMA}, {OPTIONS_SCHEMA}, Tensor out, Tensor lse, Tensor? lse_rest, "
-    "Tensor grad_out, Tensor? grad_lse, bool[] wanted) -> (Tensor, Tensor, Tensor, Tensor)",
-    launcher="attn.launchers:backward",
-)
-def _backward_op(*arguments: Any) -> tuple[Tensor | None, ...]:
-    """The gradients of q, k and v, stacked as those are, and of the bias."""
-    *operands, bias = arguments[:4]
-    *wanted, wants_bias = arguments[-1]
-    return (
-        *(empty_like_heads(x, x.shape[-1]) if wants else None for x, wants in zip(operands, wanted, strict=True)),
-        runtime.empty(bias.shape, bias) if wants_bias else None,
-    )
+@kernel_op("attention_backward", launcher="attn.launchers:backward")
+def attention_backward(
+    inputs: Inputs,
+    options: Options,
+    out: Tensor,
+    statistics: Tensor,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    wanted: Wanted,
+) -> Gradients:
+    """The gradients of q, k and v are stacked as those are. `grad_lse` is contiguous."""
+    gradients = dict.fromkeys(Gradients._fields)
+    for name, is_wanted in wanted._asdict().items():
+        if is_wanted:
+            x = getattr(inputs, name)
+            gradients[name] = empty_like_heads(x, x.shape[-1]) if name in ("q", "k", "v") else runtime.empty(x.shape, x)
+    return Gradients(**gradients)
 
 
 class Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, options: Options, *inputs: Tensor | None) -> tuple[Tensor, Tensor]:
-        out, lse, lse_rest = _forward_op(*inputs, *options)
-        ctx.save_for_backward(*inputs, out, lse, lse_rest)
+    def forward(ctx: Any, options: Options, return_lse: bool, *inputs: Any) -> tuple[Tensor, Tensor | None]:
+        out, statistics, lse = attention_forward(Inputs(*inputs), options, return_lse)
+        ctx.save_for_backward(out, statistics, *inputs)
         ctx.set_materialize_grads(False)
         ctx.options = options
         return out, lse
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        *inputs, out, lse, lse_rest = ctx.saved_tensors
+        out, statistics, *inputs = ctx.saved_tensors
+        _, _, *needs_grad = ctx.needs_input_grad
+        needs = Inputs(*needs_grad)
+        wanted = Wanted(*[getattr(needs, name) for name in Wanted._fields])
         if grad_out is None:
             grad_out = torch.zeros_like(out)
-        wanted = list(ctx.needs_input_grad[1:5])
-        gradients = _backward_op(*inputs, *ctx.options, out, lse, lse_rest, grad_out, grad_lse, wanted)
-        return None, *gradients, *[None] * (len(inputs) - len(gradients))
+        elif not torch.compiler.is_compiling() and grad_out.stride(-1) != 1:
+            grad_out = grad_out.contiguous()
+        grad_lse = _contiguous(grad_lse)
+        gradients = attention_backward(Inputs(*inputs), ctx.options, out, statistics, grad_out, grad_lse, wanted)
+        return None, None, *Inputs(**gradients._asdict())
+
+
+def _contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def _in_whole_vectors(per_score: Tensor) -> Tensor:
+    """A mask or bias whose rows can be loaded a vector at a time. One copy spares every head and sequence a gather."""
+    if per_score.shape[3] == 1 or per_score.stride(3) == 0:
+        return per_score
+    missing = -per_score.shape[3] % _VECTOR if max(per_score.shape[2], per_score.shape[3]) > _LONGEST_UNPADDED else 0
+    if per_score.stride(3) == 1 and missing == 0:
+        return per_score
+    if not per_score.requires_grad:  # copy what an expanded tensor repeats only once
+        per_score = per_score[tuple(slice(None if stride else 1) for stride in per_score.stride())]
+    return F.pad(per_score, (0, missing)).contiguous()
+
+
+_LAYOUTS: dict[str, Any] = {"bias": _in_whole_vectors, "mask": _in_whole_vectors} | dict.fromkeys(
+    ("key_mask", "query_offsets", "key_offsets", "sinks"), _contiguous
+)
+
+
+def for_kernels(inputs: Inputs) -> Inputs:
+    """The inputs as the kernels index them. Any copy is differentiable, so call this outside a Function."""
+    if inputs.query_offsets is not None and inputs.query_offsets.shape[0] == 1:
+        # No sequence would mean no program to clear the unused rows, so add an empty one.
+        offsets: Any = inputs.query_offsets, inputs.key_offsets
+        inputs = inputs._replace(query_offsets=offsets[0].repeat(2), key_offsets=offsets[1].repeat(2))
+    for name, lay_out in _LAYOUTS.items():
+        tensor = getattr(inputs, name)
+        if tensor is not None and (laid_out := lay_out(tensor)) is not tensor:
+            inputs = inputs._replace(**{name: laid_out})
+    return inputs
 
 
 def runs_kernels(op: str, q: Tensor, v: Tensor | None) -> bool:
@@ -95,11 +126,14 @@ def runs_kernels(op: str, q: Tensor, v: Tensor | None) -> bool:
 
 
 def attend(op: str, inputs: Inputs, options: Options, return_lse: bool = False) -> tuple[Tensor, Any]:
-    """Padded or packed attention on checked input: (out, lse). The latter is valid only if asked for."""
-    if inputs.sinks is not None or inputs.position_bias is not None or not runs_kernels(op, inputs.q, inputs.v):
+    """Padded or packed attention on checked input: (out, the logsumexp if it is asked for)."""
+    if not runs_kernels(op, inputs.q, inputs.v):
         torch_path = padded_attention if inputs.query_offsets is None else packed_attention
         return torch_path(inputs, options, return_lse)
-    tensors = inputs._replace(seed=seed_for(options.dropout_p, inputs.q, inputs.seed))
-    if needs_gradient(*tensors[:4]):
-        return Attention.apply(options, *distinct(*tensors))
-    return _forward_op(*tensors, *options)[:2]
+    if options.dropout_p or inputs.seed is not None:
+        inputs = inputs._replace(seed=seed_for(options.dropout_p, inputs.q, inputs.seed))
+    inputs = for_kernels(inputs)
+    if needs_gradient(*inputs):
+        return Attention.apply(options, return_lse, *distinct(*inputs))
+    out, _, lse = attention_forward(inputs, options, return_lse)
+    return out, lse

@@ -2,21 +2,14 @@
 
 from typing import Literal, Unpack, overload
 
-import torch
 from torch import Tensor
 
-from fusedformer.kernels.attn.call import Inputs
-from fusedformer.ops.attn.arguments import (
-    Keywords,
-    Window,
-    check_operands,
-    check_per_head,
-    checked_pairwise,
-    resolve_options,
-)
+from fusedformer.ops.attn.arguments import Keywords, Window, checked_options, checked_sizes, with_positive_scale
 from fusedformer.ops.attn.function import attend
 from fusedformer.ops.checks import check_tensor
 from fusedformer.ops.precision import autocast_inputs
+
+_OP = "attention"
 
 
 class _Keywords(Keywords, total=False):
@@ -77,20 +70,13 @@ def attention(
 
     A query that sees no key gives zeros, a logsumexp of -inf (or its sink), and no gradient.
     """
-    op = "attention"
     q, k, v = autocast_inputs(q, k, v)
-    check_tensor(op, "q", q, shape=("B", "H", "Lq", "D"))
-    check_operands(op, q, k, v, (q.shape[0], "Hkv", "Lk", q.shape[3]))
-    key_count = k.shape[2]
-    if key_mask is not None:
-        check_tensor(op, "key_mask", key_mask, dtypes=(torch.bool,), shape=(q.shape[0], key_count), device=q.device)
-    bias = checked_pairwise(op, "bias", bias, q, key_count)
-    mask = checked_pairwise(op, "mask", mask, q, key_count)
-    check_per_head(op, q, position_bias, sinks)
-    q, options = resolve_options(
-        op, q, k, aligned=q.shape[2] == key_count,
-        causal=causal, window=window, softcap=softcap, scale=scale, dropout_p=dropout_p,
+    check_tensor(_OP, "q", q, shape=("B", "H", "Lq", "D"))
+    sizes = checked_sizes(_OP, q, k, v, (q.shape[0], "Hkv", "Lk", q.shape[3]))
+    q, scale = with_positive_scale(q, scale)
+    inputs, options = checked_options(
+        _OP, sizes, operands=(q, k, v), causal=causal, key_mask=key_mask, mask=mask, bias=bias, window=window,
+        position_bias=position_bias, sinks=sinks, softcap=softcap, scale=scale, dropout_p=dropout_p,
     )  # fmt: skip
-    inputs = Inputs(q, k, v, bias=bias, key_mask=key_mask, mask=mask, position_bias=position_bias, sinks=sinks)
-    out, lse = attend(op, inputs, options, return_lse)
+    out, lse = attend(_OP, inputs, options, return_lse)
     return (out, lse) if return_lse else out

@@ -11,12 +11,12 @@ from tests.ops.inputs import decode_inputs
 
 
 def reference(q, k, v, lengths, ancestors=None, causal=True, **options):
-    outs = []
+    outs, causal = [], "bottom_right" if causal is True else causal
     for index, length in enumerate(lengths.tolist()):
         slots = torch.arange(length, device=q.device)
         rows = torch.full_like(slots, index) if ancestors is None else ancestors[index, :length]
         keys, values = (cache[rows, :, slots].transpose(0, 1)[None] for cache in (k, v))
-        outs.append(ff.reference.attention(q[index, None], keys, values, causal=causal and "bottom_right", **options))
+        outs.append(ff.reference.attention(q[index, None], keys, values, causal=causal, **options))
     return torch.cat(outs)
 
 
@@ -41,7 +41,7 @@ SETTINGS = all_pairs(
     heads=[(2, 2), (4, 2)],
     sizes=[(32, 32), (24, 136)],
     beams=[False, True],
-    sees=[{}, {"causal": False}, {"window": (20, 0)}],
+    sees=[{}, {"causal": False}, {"causal": "top_left"}, {"window": (20, 0)}],
     softcap=[None, 1.5],
     scale=[None, 0.4],
 )
@@ -52,6 +52,34 @@ def test_every_pair_of_options(backend, setting):
     shapes = {name: setting[name] for name in ("queries", "dtype", "heads", "sizes", "beams")}
     inputs = spoil_unused_slots(decode_inputs(*setting["cache"], **shapes))
     assert_matches(inputs, softcap=setting["softcap"], scale=setting["scale"], **setting["sees"])
+
+
+@pytest.mark.parametrize("beams", [False, True])
+@pytest.mark.parametrize(("capacity", "queries"), [(70, 1), (70, 18), (600, 2)])
+def test_new_keys_and_values_are_written_and_seen(backend, capacity, queries, beams):
+    lengths = [capacity, 0, 1, capacity] if not beams else [capacity - 5] * 4
+    inputs = decode_inputs(lengths, capacity, queries, torch.float16, heads=(4, 2), sizes=(16, 24), beams=beams)
+    new = {f"new_{name}": torch.randn_like(inputs[name][:, :, :queries]) for name in "kv"}
+    after = {name: value.clone() for name, value in inputs.items()}
+    for row, length in enumerate(lengths):
+        slots = slice(max(length - queries, 0), length)
+        for name in "kv":
+            inputs[name][row, :, slots] = math.nan
+            after[name][row, :, slots] = new[f"new_{name}"][row, :, max(queries - length, 0) :]
+        if beams:
+            inputs["ancestors"][row, slots], after["ancestors"][row, slots] = -1, row
+    out = ff.decode_attention(**inputs, **new)
+    ff.testing.assert_accurate(lambda **_: out, reference, after)
+    assert torch.equal(inputs["k"], after["k"])
+    assert torch.equal(inputs["v"], after["v"])
+
+
+def test_under_autocast_new_tokens_reach_the_caller_s_cache(backend):
+    inputs = decode_inputs([3], 4)
+    new = torch.ones_like(inputs["k"][:, :, :1], dtype=torch.bfloat16)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        ff.decode_attention(**inputs, new_k=new, new_v=new)
+    assert (inputs["k"][:, :, 2] == 1).all()
 
 
 @pytest.mark.parametrize("capacity", [65, 513])
@@ -87,7 +115,7 @@ def test_on_the_device_an_index_out_of_range_gives_nan(launches, fault, capacity
         inputs["ancestors"][1, 2] = 2 if "high" in fault else -1
     else:
         inputs["lengths"][1] = capacity + 1 if "long" in fault else -1
-    out = decode_op(*inputs.values(), *Options(0.25, kv_heads=1))
+    out = decode_op(*inputs.values(), Options(0.25, kv_heads=1))
     assert out[0].isfinite().all()
     assert out[1].isnan().all()
 
@@ -101,6 +129,9 @@ def test_on_the_device_an_index_out_of_range_gives_nan(launches, fault, capacity
         ({"ancestors": torch.full((2, 8), 2)}, ValueError, "ancestors names a row not in the cache"),
         ({"ancestors": torch.full((2, 4), 0)}, ValueError, r"ancestors has shape \[2, 4\], expected \[2, 8\]"),
         ({"q": torch.ones(2, 2, 1, 16, requires_grad=True)}, RuntimeError, "q, k or v requires a gradient"),
+        ({"new_k": torch.ones(2, 1, 1, 16)}, TypeError, "new_v must be a tensor"),
+        ({"new_k": torch.ones(2, 1, 2, 16)}, ValueError, r"new_k has shape \[2, 1, 2, 16\], expected \[2, 1, 1, 16\]"),
+        ({"causal": "left"}, ValueError, "causal must be one of"),
         ({"causal": False, "window": (2, 0)}, ValueError, "window needs causal=True"),
     ],
 )

@@ -20,11 +20,12 @@ from tests.helpers import (
     train_only,
 )
 from tests.ops.dropout_masks import assert_matches_with_mask, varlen_mask
-from tests.ops.inputs import filled, offsets_of, varlen_inputs
+from tests.ops.inputs import filled, offsets_of, per_head_inputs, varlen_inputs
 
 BATCHES = {
     "short": ([5, 0, 32, 1, 17], [9, 4, 31, 0, 2]),
     "medium": ([33, 7, 64], [12, 63, 40]),
+    "a few long": ([130, 3, 7, 0, 20, 9, 1], [66, 140, 2, 8, 0, 5, 3]),
     "long": ([130, 3, 70], [66, 140, 20]),
 }
 SETTINGS = all_pairs(
@@ -35,6 +36,8 @@ SETTINGS = all_pairs(
     sizes=[(32, 32), (24, 40)],
     unused=[0, 45],
     window=[None, (9, 4)],
+    radius=[None, 3, 50],
+    sinks=[False, True],
     softcap=[None, 1.5],
     dropout_p=[0.0, 0.25],
     return_lse=[False, True],
@@ -53,6 +56,7 @@ def test_every_pair_of_options(backend, setting):
     keep = None
     if options["dropout_p"]:
         keep = varlen_mask(**{name: inputs[name] for name in inputs.keys() - {"v"}}, rate=options["dropout_p"])
+    inputs |= per_head_inputs(inputs["q"], options.pop("radius"), options.pop("sinks"))
     assert_matches_with_mask("varlen_attention", inputs, keep, **options)
 
 
@@ -72,6 +76,23 @@ def test_every_pair_of_options(backend, setting):
 def test_lengths_around_a_tile(backend, queries, keys):
     inputs = varlen_inputs(queries, keys, torch.float16, unused=1)
     assert_matches_reference("varlen_attention", inputs, causal="bottom_right", return_lse=True)
+
+
+@pytest.mark.parametrize("longest", [64, 130, 520], ids=["alone", "with helpers", "with the long kernels"])
+@pytest.mark.usefixtures("two_tiers")
+def test_each_tier_does_its_own_sequences(launches, longest):
+    queries, keys = [0, 32, 33, 1, 64, longest, *[2] * 6], [5, 32, 1, 33, 9, 40, *[3] * 6]
+    inputs = varlen_inputs(queries, keys, torch.float16, heads=(2, 1), unused=20)
+    assert_matches_reference("varlen_attention", inputs, causal="bottom_right", return_lse=True)
+    assert names(launches).count("attention_short_backward") == 2
+    assert ("attention_backward_keys" in names(launches)) == (longest > 512)
+
+
+def test_helpers_take_several_turns_across_scans_of_the_offsets(launches, monkeypatch):
+    monkeypatch.setattr("fusedformer.kernels.attn.tiling.helper_count", lambda gpu: 3)
+    lengths = [70, *[0] * 254, 130, 65, 3]
+    assert_matches_reference("varlen_attention", varlen_inputs(lengths, dtype=torch.float16))
+    assert launches[0].programs == len(lengths) + 3
 
 
 @pytest.mark.parametrize(("queries", "keys", "unused"), [([], [], 0), ([], [], 3), ([0], [0], 0), ([2], [0], 0)])
@@ -124,25 +145,25 @@ def test_stacked_projections_get_one_gradient(backend, stacked):
     ff.testing.assert_accurate(ours, reference, {"qkv": randn(200, 4, 16, dtype=torch.float16)})
 
 
-def test_backward_is_one_launch_when_no_sequence_exceeds_64(launches):
-    ff.varlen_attention(**varlen_inputs([64, 64, 3], heads=(2, 1), unused=99), dropout_p=0.1).sum().backward()
+@pytest.mark.parametrize("lengths", [[32, 3], [64, 64, 3], [200, 3, 40, 9, 1]], ids=str)
+def test_a_small_batch_of_mostly_short_sequences_is_one_launch_each_way(launches, lengths):
+    inputs = varlen_inputs(lengths, dtype=torch.float16, heads=(2, 1), unused=9)
+    ff.varlen_attention(**inputs, dropout_p=0.1).sum().backward()
     assert names(launches) == ["attention_short_forward", "attention_short_backward"]
 
 
 def attend_unchecked(inputs, longest):
     """What a GPU runs: there the host cannot look at the offsets."""
-    tensors = Inputs(
-        *(inputs[name] for name in "qkv"), None, None, None, inputs["cu_seqlens_q"], inputs["cu_seqlens_k"]
-    )
+    offsets = {"query_offsets": inputs["cu_seqlens_q"], "key_offsets": inputs["cu_seqlens_k"]}
+    tensors = Inputs(*(inputs[name] for name in "qkv"), **offsets)
     return attend("varlen_attention", tensors, Options(0.25, 1, max_seqlen_q=longest, max_seqlen_k=longest))[0]
 
 
-def test_the_kernels_are_right_under_an_understated_max_seqlen(launches):
-    ff.testing.assert_accurate(
-        lambda **inputs: attend_unchecked(inputs, longest=8),
-        ff.reference.varlen_attention,
-        varlen_inputs([4, 150], dtype=torch.float16),
-    )
+@pytest.mark.parametrize("longest", [8, 64])
+def test_the_kernels_assert_on_an_understated_max_seqlen(longest):
+    inputs = varlen_inputs([4, 65], dtype=torch.float16, device="cpu")
+    with ff.testing.interpret(), pytest.raises(KernelFault, match="max_seqlen is less than the longest sequence"):
+        attend_unchecked(inputs, longest)
 
 
 @pytest.mark.parametrize("side", ["cu_seqlens_q", "cu_seqlens_k"])

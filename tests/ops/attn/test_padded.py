@@ -18,9 +18,9 @@ from tests.helpers import (
     train_only,
 )
 from tests.ops.dropout_masks import assert_matches_with_mask, attention_mask
-from tests.ops.inputs import attention_inputs, filled, random_mask
+from tests.ops.inputs import attention_inputs, filled, per_head_inputs, random_mask
 
-# One length for each route: all keys in one tile, a short sequence of several tiles, and the long kernels.
+# One length for each route: the two tiers of the short kernels, and the long kernels.
 ROUTES = [20, 50, 100]
 SETTINGS = all_pairs(
     lengths=[(19, 27), (45, 38), (70, 100)],
@@ -32,6 +32,8 @@ SETTINGS = all_pairs(
     key_mask=[False, True],
     mask=[None, "QK", "BHQK"],
     bias=[None, "HQK", "BK"],
+    radius=[None, 3, 50],
+    sinks=[False, True],
     softcap=[None, 1.5],
     scale=[None, 0.3],
     dropout_p=[0.0, 0.25],
@@ -58,6 +60,7 @@ def test_every_pair_of_options(backend, setting):
         inputs["mask"] = random_mask(*broadcast_shape(axes, full))
     if axes := options.pop("bias"):
         inputs["bias"] = randn(*broadcast_shape(axes, full), dtype=dtype)
+    inputs |= per_head_inputs(inputs["q"], options.pop("radius"), options.pop("sinks"))
     keep = attention_mask(inputs["q"], inputs["k"], options["dropout_p"]) if options["dropout_p"] else None
     assert_matches_with_mask("attention", inputs, keep, **options)
 
