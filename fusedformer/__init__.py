@@ -3,12 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from fusedformer.kernels.calls import Linear, Norm
 from fusedformer.ops.attn.cached import decode_attention
 from fusedformer.ops.attn.drop_in import scaled_dot_product_attention
 from fusedformer.ops.attn.packed import varlen_attention
 from fusedformer.ops.attn.padded import attention
 from fusedformer.ops.backends import backend
 from fusedformer.ops.beams import beam_step
+from fusedformer.ops.blocks import feed_forward_block
 from fusedformer.ops.embedding import embed
 from fusedformer.ops.ffn import feed_forward
 from fusedformer.ops.loss import cross_entropy, linear_cross_entropy
@@ -31,7 +33,9 @@ __all__ = [
     "DecoderOnlyTransformer",
     "EncoderOnlyTransformer",
     "GraphedStep",
+    "Linear",
     "NonAutoregressiveTransformer",
+    "Norm",
     "Packed",
     "Transformer",
     "TransformerConfig",
@@ -44,6 +48,7 @@ __all__ = [
     "decode_attention",
     "embed",
     "feed_forward",
+    "feed_forward_block",
     "linear_cross_entropy",
     "nn",
     "optim",

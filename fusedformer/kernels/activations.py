@@ -1,6 +1,6 @@
 """Activations and their derivatives, on fp32 tiles.
 
-An epilogue can cost as much as its product, so these use `exp2` and `rsqrt`, which are one instruction each.
+An epilogue can cost as much as its matmul, so these use `exp2` and `rsqrt`, which are one instruction each.
 """
 
 import triton
@@ -44,17 +44,23 @@ def _normal_distribution(x: tl.tensor) -> tuple:
 def activate(x: tl.tensor, NAME: tl.constexpr) -> tuple:
     """(activation, derivative). The compiler drops whichever the caller ignores.
 
-    Every activation but ReLU is x times a smooth step.
+    Every activation but ReLU and its square is x times a smooth step.
     """
     if NAME == "relu":
         value = tl.where(x < 0, 0.0, x)  # unlike a maximum, this lets NaN through
         derivative = tl.where(x <= 0, 0.0, 1.0)
+    elif NAME == "relu2":
+        positive = tl.where(x < 0, 0.0, x)
+        value, derivative = positive * positive, 2 * positive
     else:
         if NAME == "gelu":
             step, step_slope = _normal_distribution(x)
         elif NAME == "gelu_tanh":
             step = _sigmoid(x * (x * x * _GELU_CUBIC + _GELU_LINEAR))
             step_slope = step * (1 - step) * (x * x * (3 * _GELU_CUBIC) + _GELU_LINEAR)
+        elif NAME == "quick_gelu":
+            step = _sigmoid(1.702 * x)
+            step_slope = 1.702 * step * (1 - step)
         else:
             tl.static_assert(NAME == "silu")
             step = _sigmoid(x)

@@ -1,6 +1,6 @@
-"""The hidden layer of a feed-forward block: a matrix product with the elementwise work in its epilogue.
+"""The hidden layer of a feed-forward block: a matmul with the elementwise work in its epilogue.
 
-With no weights the same kernels read a product that cuBLAS has made, and are only the epilogue.
+With no weights the same kernels read what cuBLAS has computed, and are only the epilogue.
 
 Forward keeps the values that enter the activation, and backward recomputes the hidden layer from them. A plain
 ReLU keeps just the hidden layer: where that is positive, the unit was both active and not dropped.
@@ -8,7 +8,6 @@ ReLU keeps just the hidden layer: where that is positive, the unit was both acti
 
 from typing import Any, NamedTuple
 
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -16,15 +15,16 @@ from torch import Tensor
 from fusedformer.kernels import runtime, tiles
 from fusedformer.kernels.activations import activate
 from fusedformer.kernels.addressing import Strided, constant, contiguous, load_tile, rounded_to, store_tile, strided
+from fusedformer.kernels.calls import FeedForwardOptions, Hidden, HiddenGradients, Projection
 from fusedformer.kernels.dropout import Dropout, drop, dropout_for, keep_mask
 from fusedformer.kernels.launch import dot_precision, launch
-from fusedformer.kernels.partial_sums import PartialSums
 
 _ROW_TILES_PER_BAND = tl.constexpr(8)
+_ROWS_PER_PARTIAL = tl.constexpr(tiles.FFN_ROWS_PER_PARTIAL)
 
 
-class Projection(NamedTuple):
-    """source @ weight^T + bias. With no weight, `source` is the product; with no source, there is none."""
+class Matmul(NamedTuple):
+    """A `Projection` as a kernel argument."""
 
     source: Any = None
     weight: Any = None
@@ -44,8 +44,8 @@ def _find_tile(row_count: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, CO
 
 @triton.jit
 def _project(
-    first: Projection,
-    second: Projection,
+    first: Matmul,
+    second: Matmul,
     rows: tl.tensor,
     cols: tl.tensor,
     row_count: tl.tensor,
@@ -85,7 +85,7 @@ def _project(
 
 
 @triton.jit
-def _load_weight(projection: Projection, inner: tl.tensor, cols: tl.tensor, inside: tl.tensor) -> tl.tensor:
+def _load_weight(projection: Matmul, inner: tl.tensor, cols: tl.tensor, inside: tl.tensor) -> tl.tensor:
     if projection.transposed:
         tile = load_tile(projection.weight, inner[:, None], cols, inside)
     else:
@@ -95,10 +95,10 @@ def _load_weight(projection: Projection, inner: tl.tensor, cols: tl.tensor, insi
 
 @triton.jit(do_not_specialize=["row_count"])
 def ffn_forward(
-    linear: Projection,
-    gate: Projection,
+    up: Matmul,
+    gate: Matmul,
     hidden: Strided,
-    kept_linear: Strided,
+    kept_up: Strided,
     kept_gate: Strided,
     row_count: tl.tensor,
     dropout: Dropout,
@@ -108,7 +108,7 @@ def ffn_forward(
     COLS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """One program writes a tile of hidden = dropout(act(linear)), or of dropout(act(gate) * linear)."""
+    """One program writes a tile of hidden = dropout(act(up)), or of dropout(act(gate) * up)."""
     WIDTH: tl.constexpr = hidden.width
     row_tile, first_col = _find_tile(row_count, WIDTH, ROWS, COLS)
     row_ids = row_tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
@@ -116,10 +116,10 @@ def ffn_forward(
     inside = (rows < row_count) & (cols < WIDTH)
 
     GATED: tl.constexpr = gate.source is not None
-    values, gates = _project(linear, gate, rows, cols, row_count, WIDTH, DEPTH, PRECISION, GATED)
+    values, gates = _project(up, gate, rows, cols, row_count, WIDTH, DEPTH, PRECISION, GATED)
     # Rounded first, so that backward recomputes the very same hidden layer.
     values, gates = rounded_to(hidden, values), rounded_to(hidden, gates)
-    store_tile(kept_linear, rows, cols, inside, values)
+    store_tile(kept_up, rows, cols, inside, values)
     store_tile(kept_gate, rows, cols, inside, gates)
     if GATED:
         result = activate(gates, ACTIVATION)[0] * values
@@ -132,31 +132,29 @@ def ffn_forward(
 
 @triton.jit
 def _write_gradient(
-    gradient: Strided,
-    partials: tl.tensor,
-    row_tile: tl.tensor,
-    rows: tl.tensor,
-    cols: tl.tensor,
-    inside: tl.tensor,
-    tile: tl.tensor,
+    gradient: Strided, partials: Strided, first_row: tl.tensor, row_count: tl.tensor, cols: tl.tensor, tile: tl.tensor
 ) -> None:
     """A tile of a projection's gradient, and its rows' share of the bias gradient."""
-    store_tile(gradient, rows, cols, inside, tile)
-    if partials is not None:
-        share = tl.sum(tile, 0)[None, :]  # rows past the end hold zeros
-        tl.store(partials + row_tile.to(tl.int64) * gradient.width + cols, share, cols < gradient.width)
+    ROWS: tl.constexpr = tile.shape[0]
+    rows = first_row + tl.arange(0, ROWS)[:, None]
+    store_tile(gradient, rows, cols, (rows < row_count) & (cols < gradient.width), tile)
+    if partials is not None:  # rows past the end hold zeros
+        BLOCKS: tl.constexpr = ROWS // _ROWS_PER_PARTIAL
+        shares = tl.sum(tl.reshape(tile, (BLOCKS, _ROWS_PER_PARTIAL, tile.shape[1])), 1)
+        blocks = first_row // _ROWS_PER_PARTIAL + tl.arange(0, BLOCKS)[:, None]
+        store_tile(partials, blocks, cols, (blocks * _ROWS_PER_PARTIAL < row_count) & (cols < gradient.width), shares)
 
 
 @triton.jit(do_not_specialize=["row_count"])
 def ffn_backward(
-    grad_hidden: Projection,
-    kept_linear: Strided,
+    grad_hidden: Matmul,
+    kept_up: Strided,
     kept_gate: Strided,
     hidden: Strided,
-    grad_linear: Strided,
+    grad_up: Strided,
     grad_gate: Strided,
-    linear_bias_partials: tl.tensor,
-    gate_bias_partials: tl.tensor,
+    up_partials: Strided,
+    gate_partials: Strided,
     row_count: tl.tensor,
     dropout: Dropout,
     ACTIVATION: tl.constexpr,
@@ -165,10 +163,11 @@ def ffn_backward(
     COLS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """One program writes a tile of `grad_linear`, `grad_gate` and `hidden`, and a row of each `partials`."""
-    WIDTH: tl.constexpr = kept_linear.width
+    """One program writes a tile of `grad_up`, `grad_gate` and `hidden`, and their share of the `partials`."""
+    WIDTH: tl.constexpr = kept_up.width
     row_tile, first_col = _find_tile(row_count, WIDTH, ROWS, COLS)
-    row_ids = row_tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    first_row = row_tile.to(tl.int64) * ROWS
+    row_ids = first_row + tl.arange(0, ROWS)
     rows, cols = row_ids[:, None], first_col + tl.arange(0, COLS)[None, :]
     product = _project(grad_hidden, grad_hidden, rows, cols, row_count, WIDTH, DEPTH, PRECISION, False)[0]
 
@@ -183,7 +182,7 @@ def ffn_backward(
         grad, start = parts[part], first_col + part * PART
         cols = start + tl.arange(0, PART)[None, :]
         inside = (rows < row_count) & (cols < WIDTH)
-        values = load_tile(kept_linear, rows, cols, inside).to(tl.float32)
+        values = load_tile(kept_up, rows, cols, inside).to(tl.float32)
         if kept_gate is None:
             result, derivative = activate(values, ACTIVATION)
         else:
@@ -197,27 +196,27 @@ def ffn_backward(
                 keep = keep_mask(dropout, 0, row_ids, start, PART, False)
                 result, grad = drop(result, keep, dropout), drop(grad, keep, dropout)
         store_tile(hidden, rows, cols, inside, result)
-        _write_gradient(grad_linear, linear_bias_partials, row_tile, rows, cols, inside, grad * derivative)
+        _write_gradient(grad_up, up_partials, first_row, row_count, cols, grad * derivative)
         if kept_gate is not None:
-            _write_gradient(grad_gate, gate_bias_partials, row_tile, rows, cols, inside, grad * values * gate_slope)
+            _write_gradient(grad_gate, gate_partials, first_row, row_count, cols, grad * values * gate_slope)
 
 
-def _projection(source: Tensor | None, weight: Tensor | None, bias: Tensor | None, tile: tiles.Tile) -> Projection:
-    """`F.linear(source, weight, bias)`, left to the kernel or done by cuBLAS, as the tile says."""
-    if source is None or weight is None:
-        return Projection(strided(source))
-    if tile.depth == 0:
-        return Projection(strided(F.linear(source, weight, bias)))
+def _matmul(projection: Projection) -> Matmul:
+    source, weight, bias = projection
+    if weight is None:
+        return Matmul(strided(source))
     transposed = weight.stride(0) == 1
-    matrix = strided(weight.T if transposed else weight)
-    return Projection(strided(source), matrix, contiguous(bias), constant(transposed))
+    return Matmul(strided(source), strided(weight.T if transposed else weight), contiguous(bias), constant(transposed))
 
 
 def _tile(kernel: str, source: Tensor, weight: Tensor | None, gated: bool) -> tiles.Tile:
     if weight is None:
         return tiles.ELEMENTWISE
     rows, depth = source.shape
-    return tiles.for_ffn(kernel, runtime.gpu_of(source), source.element_size(), rows, depth, gated)
+    gpu = runtime.gpu_of(source)
+    if rows <= tiles.FEW_ROWS:
+        return tiles.for_ffn_with_few_rows(kernel, gpu)
+    return tiles.for_ffn(kernel, gpu, source.element_size(), depth, gated)
 
 
 def _programs(hidden: Tensor, tile: tiles.Tile) -> int:
@@ -225,49 +224,45 @@ def _programs(hidden: Tensor, tile: tiles.Tile) -> int:
 
 
 def forward(
-    outputs: tuple[Tensor, Tensor | None, Tensor | None],
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    gate_x: Tensor | None,
-    gate_weight: Tensor | None,
-    gate_bias: Tensor | None,
-    seed: Tensor | None,
-    activation: str,
-    dropout_p: float,
-    _keep: bool,
+    outputs: Hidden, up: Projection, gate: Projection, seed: Tensor | None, options: FeedForwardOptions, _keep: bool
 ) -> None:
-    hidden, kept_linear, kept_gate = outputs
-    tile = _tile("ffn_forward", x, weight, gate_x is not None)
+    hidden = outputs.hidden
+    assert up.source is not None
+    tile = _tile("ffn_forward", up.source, up.weight, gate.source is not None)
     launch(
-        ffn_forward, _programs(hidden, tile), tile, x,
-        _projection(x, weight, bias, tile),
-        _projection(gate_x, gate_weight, gate_bias, tile),
-        strided(hidden), strided(kept_linear), strided(kept_gate), x.shape[0], dropout_for(dropout_p, seed),
-        activation, dot_precision(x.dtype), tile.rows, tile.cols, tile.depth,
+        ffn_forward, _programs(hidden, tile), tile, hidden,
+        _matmul(up), _matmul(gate), strided(hidden), strided(outputs.up), strided(outputs.gate),
+        len(hidden), dropout_for(options.dropout_p, seed),
+        options.activation, dot_precision(hidden.dtype), tile.rows, tile.cols, tile.depth,
     )  # fmt: skip
+
+
+def _up_and_gate(side_by_side: Tensor | None, gated: bool, gate_first: bool) -> tuple[Strided | None, ...]:
+    if side_by_side is None or not gated:
+        return strided(side_by_side), None
+    left, right = map(strided, side_by_side.chunk(2, 1))
+    return (right, left) if gate_first else (left, right)
 
 
 def backward(
-    outputs: tuple[Tensor | None, ...],
+    outputs: HiddenGradients,
     grad: Tensor,
-    w_out: Tensor | None,
-    kept_linear: Tensor,
+    down_weight: Tensor | None,
+    kept_up: Tensor,
     kept_gate: Tensor | None,
     seed: Tensor | None,
-    activation: str,
-    dropout_p: float,
-    *_allocation_options: object,
+    options: FeedForwardOptions,
+    *_wanted: bool,
 ) -> None:
-    """`grad` is that of the block's output or, with no `w_out`, of the hidden layer."""
-    hidden, grad_linear, grad_gate, grad_bias, grad_gate_bias = outputs
-    tile = _tile("ffn_backward", grad, w_out, kept_gate is not None)
-    partials = PartialSums(runtime.ceil_div(grad.shape[0], tile.rows), grad_bias, grad_gate_bias)
+    """`grad` is that of the down projection's output or, with no `down_weight`, of the hidden layer."""
+    gated = kept_gate is not None
+    tile = _tile("ffn_backward", grad, down_weight, gated)
     launch(
-        ffn_backward, _programs(kept_linear, tile), tile, grad,
-        _projection(grad, None if w_out is None else w_out.T, None, tile),
-        strided(kept_linear), strided(kept_gate), strided(hidden), strided(grad_linear), strided(grad_gate),
-        partials.first, partials.second, grad.shape[0], dropout_for(dropout_p, seed),
-        activation, dot_precision(grad.dtype), tile.rows, tile.cols, tile.depth,
+        ffn_backward, _programs(kept_up, tile), tile, grad,
+        _matmul(Projection(grad, None if down_weight is None else down_weight.T)),
+        strided(kept_up), strided(kept_gate), strided(outputs.hidden),
+        *_up_and_gate(outputs.projected, gated, options.gate_first),
+        *_up_and_gate(outputs.bias_partials, gated, options.gate_first),
+        len(grad), dropout_for(options.dropout_p, seed),
+        options.activation, dot_precision(grad.dtype), tile.rows, tile.cols, tile.depth,
     )  # fmt: skip
-    partials.finish()

@@ -37,11 +37,16 @@ tile_generation = 0
 
 def gpu_of(tensor: Tensor) -> Gpu:
     """The GPU that a launch on `tensor` is planned for."""
-    if tensor.is_cuda:
-        return _query_gpu(tensor.get_device())
+    return gpu_at(tensor.get_device())
+
+
+def gpu_at(index: int) -> Gpu:
+    """By a device's index, which is -1 for the CPU."""
+    if index >= 0:
+        return _query_gpu(index)
     if simulated_gpu is None:
         raise RuntimeError(
-            f"a fusedformer kernel was given {tensor.device} tensors outside ff.testing.interpret(); "
+            "a fusedformer kernel was given cpu tensors outside ff.testing.interpret(); "
             "a forward pass that ran inside it needs its backward pass inside it too"
         )
     return simulated_gpu
@@ -106,7 +111,7 @@ def fill(buffer: Tensor, value: float) -> None:
 
 
 def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
+    return (count + size - 1) // size
 
 
 def next_power_of_2(count: int) -> int:

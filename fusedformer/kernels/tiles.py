@@ -8,8 +8,10 @@ import functools
 import itertools
 from collections.abc import Iterator
 
+import torch
+
 from fusedformer.kernels import runtime, tuned
-from fusedformer.kernels.runtime import Gpu, Tile, next_power_of_2
+from fusedformer.kernels.runtime import Gpu, Tile, ceil_div, next_power_of_2
 
 _overrides: dict[str, Tile] = {}
 _recorded: dict[tuple[str, str], Tile] | None = None
@@ -67,11 +69,26 @@ def for_norm(kernel: str, gpu: Gpu, element_size: int, width: int) -> Tile:
 def _norm_class(kernel: str, element_size: int, width: int) -> tuple[str, Tile]:
     """Several narrow rows per program; a row too wide for the registers is looped over."""
     cols = max(width, 32) if width <= _WIDEST_RESIDENT_ROW else 4096
-    elements = max(cols, 4096 if kernel == "norm_forward" else 2048)
-    return f"{8 * element_size}-bit, width {width}", Tile(elements // cols, cols, warps=elements // 512)
+    shape_class = f"{8 * element_size}-bit, width {width}"
+    if kernel == "norm_forward" and cols <= 1024:
+        return shape_class, Tile(1024 // cols, cols, warps=1)  # one warp sums a row with no barrier
+    elements = max(cols, 2048)
+    return shape_class, Tile(elements // cols, cols, warps=elements // 512)
 
 
-PARTIAL_SUMS = Tile(64, 32, warps=4)
+def norm_backward_programs(rows: int, width: int) -> int:
+    """About four for each SM of a large card, and so the rows of partial sums. Not by card: it sets the sums' order."""
+    return torch.sym_min(torch.sym_min(ceil_div(rows, 4), ceil_div(rows * width, 2048)), 512)
+
+
+# Casts and column sums
+
+CAST = Tile(1, 4096, warps=8)
+
+
+def for_column_sums(rows: int) -> Tile:
+    """A tall matrix gets few programs, so each keeps many loads in flight."""
+    return Tile(16, 256, warps=4) if rows <= 32 else Tile(512, 32, warps=16)
 
 
 # RoPE and the embedding
@@ -97,37 +114,36 @@ def for_embedding(kernel: str, gpu: Gpu) -> Tile:
 
 # Feed-forward
 
-ELEMENTWISE = Tile(32, 128, warps=8)
-_DEEPEST_FUSED_PRODUCT = 2048
+FEW_ROWS = 512
+FFN_ROWS_PER_PARTIAL = 64  # divides the rows of every tile
+ELEMENTWISE = Tile(64, 64, warps=8)
 
 
-def for_ffn(kernel: str, gpu: Gpu, element_size: int, rows: int, depth: int, gated: bool) -> Tile:
-    return choose(kernel, gpu, *_ffn_class(kernel, gpu, element_size, rows <= 512, next_power_of_2(depth), gated))
+def for_ffn(kernel: str, gpu: Gpu, element_size: int, depth: int, gated: bool) -> Tile:
+    """Our matmul with its epilogue or, if the tile has no depth, cuBLAS and then an elementwise kernel."""
+    return choose(kernel, gpu, *_ffn_class(kernel, gpu, element_size, next_power_of_2(depth), gated))
+
+
+def for_ffn_with_few_rows(kernel: str, gpu: Gpu) -> Tile:
+    return choose(kernel, gpu, "few rows", Tile(64, 64, warps=4, stages=3, depth=64))
 
 
 @functools.cache
-def _ffn_class(kernel: str, gpu: Gpu, element_size: int, few_rows: bool, depth: int, gated: bool) -> tuple[str, Tile]:
-    shape_class = f"{8 * element_size}-bit, width {depth}" + ", gated" * gated + ", few rows" * few_rows
-    return shape_class, _shipped_ffn(kernel, gpu, element_size, few_rows, depth, gated)
-
-
-def _shipped_ffn(kernel: str, gpu: Gpu, element_size: int, few_rows: bool, depth: int, gated: bool) -> Tile:
-    """Our product with its epilogue, or cuBLAS and then an elementwise kernel.
-
-    Fusing saves one round trip of the hidden tensor whatever the depth, while a product's cost grows with
-    it; and without tensor cores Triton's fp32 product is far behind cuBLAS.
-    """
-    if element_size == 4 or depth > _DEEPEST_FUSED_PRODUCT:
-        return ELEMENTWISE
-    if few_rows:
-        return Tile(64, 64, warps=4, stages=3, depth=64)
-    # Each of these lets two programs share a processor, so that one's epilogue overlaps the other's product.
+def _ffn_class(kernel: str, gpu: Gpu, element_size: int, depth: int, gated: bool) -> tuple[str, Tile]:
+    shape_class = f"{8 * element_size}-bit, width {depth}" + ", gated" * gated
+    # Without tensor cores, Triton's fp32 matmul is far behind cuBLAS.
+    if element_size == 4 or depth > _deepest_fused_matmul(gpu, gated):
+        return shape_class, ELEMENTWISE
+    # Each of these lets two programs share an SM, so that one's epilogue overlaps the other's matmul.
     step = 64 if _has_large_tiles(gpu) else 32
-    if kernel == "ffn_forward":
-        return Tile(128, 64 if gated else 128, warps=8, stages=3, depth=step)
-    if gated:
-        return Tile(64, 64, warps=4, stages=4, depth=step)
-    return Tile(64, 128, warps=8, stages=4, depth=step, registers=128)
+    return shape_class, Tile(128, 64 if gated else 128, warps=8, stages=3, depth=step, registers=128)
+
+
+def _deepest_fused_matmul(gpu: Gpu, gated: bool) -> int:
+    """Fusing saves one round trip of the hidden layer whatever the depth, while cuBLAS's lead grows with it."""
+    if gpu.arch in ("sm_80", "sm_90", "sm_100"):
+        return 512 if gated else 1024
+    return 2048  # a consumer card's memory is slow beside its tensor cores
 
 
 # What `fusedformer tune` tries.

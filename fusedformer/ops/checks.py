@@ -60,7 +60,7 @@ def check_probability(op: str, name: str, value: float) -> None:
         raise ValueError(f"{op}: {name} must be between 0 and 1, not {value}")
 
 
-def check_choice(op: str, name: str, value: object, choices: Sequence[object]) -> None:
+def check_choice(op: str, name: str, value: object, choices: Collection[object]) -> None:
     if value not in choices:
         raise ValueError(f"{op}: {name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 

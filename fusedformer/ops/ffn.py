@@ -1,20 +1,22 @@
-"""The feed-forward block as one op."""
+"""The feed-forward network as one op."""
 
 import functools
+import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from fusedformer.kernels import runtime
+from fusedformer.kernels import runtime, tiles
+from fusedformer.kernels.calls import FeedForwardOptions, Hidden, HiddenGradients, Linear, Projection
 from fusedformer.ops.backends import use_kernels
 from fusedformer.ops.checks import check_choice, check_probability, check_rows, check_tensor
 from fusedformer.ops.dropout import seed_for, torch_dropout
-from fusedformer.ops.library import distinct, kernel_op, needs_gradient
+from fusedformer.ops.library import distinct, first_order_only, kernel_op, needs_gradient, run_at_trace_time
 from fusedformer.ops.precision import autocast_inputs, without_autocast
+from fusedformer.ops.projections import as_rows, sum_gradients
 from fusedformer.ops.torch_path.linear import linear as torch_linear
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -22,47 +24,94 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
     "silu": F.silu,
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "relu2": lambda x: F.relu(x).square(),
 }
+_ABSENT = Projection()
 
 
-class FeedForwardOptions(NamedTuple):
-    activation: str
-    dropout_p: float
-
-
-def _keeps_hidden(activation: str, gated: bool) -> bool:
-    """Whether backward needs only the hidden layer, and not what entered the activation."""
-    return activation == "relu" and not gated
-
-
-@kernel_op(
-    "ffn_forward(Tensor x, Tensor? weight, Tensor? bias, Tensor? gate_x, Tensor? gate_weight, Tensor? gate_bias, "
-    "Tensor? seed, str activation, float dropout_p, bool keep) -> (Tensor, Tensor, Tensor)",
-    launcher="ffn:forward",
-)
+@kernel_op("ffn_forward", launcher="ffn:forward")
 def _forward_op(
-    x: Tensor, weight: Tensor | None, _bias: Tensor | None, gate_x: Tensor | None, *rest: Any
-) -> tuple[Tensor | None, ...]:
-    """(hidden, linear, gate); the last two on request. With no weights, `x` and `gate_x` are those two."""
-    shape, keep = (x.shape[0], x.shape[1] if weight is None else weight.shape[0]), rest[-1]
-    return tuple(runtime.empty(shape, x) if wanted else None for wanted in (True, keep, keep and gate_x is not None))
-
-
-@kernel_op(
-    "ffn_backward(Tensor grad, Tensor? w_out, Tensor linear, Tensor? gate, Tensor? seed, str activation, "
-    "float dropout_p, bool wants_hidden, bool wants_bias, bool wants_gate_bias) "
-    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    launcher="ffn:backward",
-)
-def _backward_op(
-    grad: Tensor, _w_out: Tensor | None, linear: Tensor, gate: Tensor | None, *rest: Any
-) -> tuple[Tensor | None, ...]:
-    """(hidden, grad_linear, grad_gate, grad_bias, grad_gate_bias)"""
-    wants_hidden, *wants_biases = rest[-3:]
-    return (
-        *(runtime.empty(linear.shape, grad) if wanted else None for wanted in (wants_hidden, True, gate is not None)),
-        *(runtime.empty(linear.shape[1:], grad) if wanted else None for wanted in wants_biases),
+    up: Projection, gate: Projection, seed: Tensor | None, options: FeedForwardOptions, keep: bool
+) -> Hidden:
+    x = up.source
+    assert x is not None
+    shape = x.shape[0], x.shape[1] if up.weight is None else up.weight.shape[0]
+    return Hidden(
+        runtime.empty(shape, x),
+        runtime.empty(shape, x) if keep else None,
+        runtime.empty(shape, x) if keep and gate.source is not None else None,
     )
+
+
+@kernel_op("ffn_backward", launcher="ffn:backward")
+def _backward_op(
+    grad: Tensor,
+    down_weight: Tensor | None,
+    up: Tensor,
+    gate: Tensor | None,
+    seed: Tensor | None,
+    options: FeedForwardOptions,
+    wants_hidden: bool,
+    wants_bias: bool,
+) -> HiddenGradients:
+    rows, width = up.shape[0], up.shape[1] * (1 if gate is None else 2)
+    partials = runtime.ceil_div(rows, tiles.FFN_ROWS_PER_PARTIAL), width
+    return HiddenGradients(
+        runtime.empty(up.shape, grad) if wants_hidden else None,
+        runtime.empty((rows, width), grad),
+        runtime.empty(partials, grad, torch.float32) if wants_bias else None,
+    )
+
+
+def _keeps_hidden(options: FeedForwardOptions, gated: bool) -> bool:
+    """Whether backward needs only the hidden layer, and not what entered the activation."""
+    return options.activation == "relu" and not gated
+
+
+def _fuses_matmul(kernel: str, source: Tensor, gated: bool) -> bool:
+    """Whether our kernel does the matmul too, or follows cuBLAS."""
+    device = source.device.index if source.is_cuda else -1
+    return _tile_has_depth(kernel, device, source.element_size(), operator.index(source.shape[1]), gated)
+
+
+@run_at_trace_time
+def _tile_has_depth(kernel: str, device: int, element_size: int, depth: int, gated: bool) -> bool:
+    return tiles.for_ffn(kernel, runtime.gpu_at(device), element_size, depth, gated).depth > 0
+
+
+def hidden_forward(
+    x: Tensor, up: Linear, gate: Linear | None, seed: Tensor | None, options: FeedForwardOptions, keep: bool
+) -> Hidden:
+    """The hidden layer of the rows `x`. With `keep`, its `up` and `gate` are what `hidden_backward` needs."""
+    keeps_hidden = _keeps_hidden(options, gate is not None)
+    if _fuses_matmul("ffn_forward", x, gate is not None):
+        gate_matmul = _ABSENT if gate is None else Projection(x, gate.weight, gate.bias)
+        up_matmul = Projection(x, up.weight, up.bias)
+        hidden, ups, gates = _forward_op(up_matmul, gate_matmul, seed, options, keep and not keeps_hidden)
+    else:
+        ups, gates = F.linear(x, up.weight, up.bias), None if gate is None else F.linear(x, gate.weight, gate.bias)
+        hidden = _forward_op(Projection(ups), Projection(gates), seed, options, False).hidden
+    return Hidden(hidden, hidden if keeps_hidden else ups, gates)
+
+
+def hidden_backward(
+    grad_out: Tensor,
+    down_weight: Tensor,
+    up: Tensor,
+    gate: Tensor | None,
+    seed: Tensor | None,
+    options: FeedForwardOptions,
+    wants_hidden: bool,
+    wants_bias: bool,
+) -> HiddenGradients:
+    """Back from the down projection's output to the outputs of the first projections."""
+    is_fused = _fuses_matmul("ffn_backward", grad_out, gate is not None)
+    grad, weight = (grad_out, down_weight) if is_fused else (grad_out.mm(down_weight), None)
+    if not _keeps_hidden(options, gate is not None):
+        return _backward_op(grad, weight, up, gate, seed, options, wants_hidden, wants_bias)
+    found = _backward_op(grad, weight, up, gate, seed, options, False, wants_bias)
+    return HiddenGradients(up, found.projected, found.bias_partials)
 
 
 class FeedForward(torch.autograd.Function):
@@ -79,40 +128,39 @@ class FeedForward(torch.autograd.Function):
         seed: Tensor | None,
         options: FeedForwardOptions,
     ) -> Tensor:
-        ctx.options, ctx.keeps_hidden = options, _keeps_hidden(options.activation, w_gate is not None)
-        rows = x.reshape(-1, x.shape[-1])
-        gate_x = None if w_gate is None else rows
-        hidden, linear, gate = _forward_op(
-            rows, w_in, b_in, gate_x, w_gate, b_gate, seed, *options, not ctx.keeps_hidden
-        )
-        ctx.save_for_backward(x, w_in, w_out, w_gate, hidden if ctx.keeps_hidden else linear, gate, seed)
-        return _output_layer(hidden, w_out, b_out, x)
+        gate = None if w_gate is None else Linear(w_gate, b_gate)
+        kept = hidden_forward(as_rows(x), Linear(w_in, b_in), gate, seed, options, True)
+        ctx.save_for_backward(x, w_in, w_out, w_gate, kept.up, kept.gate, seed)
+        ctx.options = options
+        return _output_layer(kept.hidden, w_out, b_out, x)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        x, w_in, w_out, w_gate, kept, gate, seed = ctx.saved_tensors
-        wants_x, wants_w_in, wants_b_in, wants_w_out, wants_b_out, wants_w_gate, wants_b_gate = ctx.needs_input_grad[:7]
-        rows, grad_out = x.reshape(-1, x.shape[-1]), grad_out.reshape(-1, grad_out.shape[-1]).contiguous()
+        x, w_in, w_out, w_gate, up, gate, seed = ctx.saved_tensors
+        wants_x, wants_w_in, wants_b_in, wants_w_out, wants_b_out, wants_w_gate, wants_b_gate, *_ = ctx.needs_input_grad
+        rows, grad_out = as_rows(x), as_rows(grad_out).contiguous()
         with without_autocast(x):
-            hidden, grad_linear, grad_gate, grad_b_in, grad_b_gate = _backward_op(
-                grad_out, w_out, kept, gate, seed, *ctx.options,
-                wants_w_out and not ctx.keeps_hidden, wants_b_in, wants_b_gate,
-            )  # fmt: skip
-            grad_x = None
+            hidden, grad_up, bias_partials = hidden_backward(
+                grad_out, w_out, up, gate, seed, ctx.options, wants_w_out, wants_b_in or wants_b_gate
+            )
+            grad_b_in, grad_b_out = sum_gradients([bias_partials, grad_out if wants_b_out else None], [x.dtype] * 2)
+            grad_x = grad_w_gate = grad_b_gate = None
+            if gate is not None:
+                grad_gate, grad_up = grad_up.chunk(2, 1)
+                grad_b_gate, grad_b_in = (None, None) if grad_b_in is None else grad_b_in.chunk(2)
+                grad_w_gate = grad_gate.T @ rows if wants_w_gate else None
             if wants_x:
-                grad_x = grad_linear @ w_in
-                if w_gate is not None:
-                    grad_x.addmm_(grad_gate, w_gate)
-                grad_x = grad_x.view(x.shape)
+                grad_x = grad_up @ w_in
+                grad_x = (grad_x if gate is None else grad_x.addmm_(grad_gate, w_gate)).view(x.shape)
             return (
                 grad_x,
-                grad_linear.T @ rows if wants_w_in else None,
-                grad_b_in,
-                grad_out.T @ (kept if ctx.keeps_hidden else hidden) if wants_w_out else None,
-                grad_out.sum(0) if wants_b_out else None,
-                grad_gate.T @ rows if wants_w_gate else None,
-                grad_b_gate,
+                grad_up.T @ rows if wants_w_in else None,
+                grad_b_in if wants_b_in else None,
+                grad_out.T @ hidden if wants_w_out else None,
+                grad_b_out,
+                grad_w_gate,
+                grad_b_gate if wants_b_gate else None,
                 None,
                 None,
             )
@@ -125,62 +173,52 @@ def _output_layer(hidden: Tensor, w_out: Tensor, b_out: Tensor | None, x: Tensor
 
 class Activation(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, linear: Tensor, gate: Tensor | None, seed: Tensor | None, options: FeedForwardOptions
-    ) -> Tensor:
-        hidden = _forward_op(linear, None, None, gate, None, None, seed, *options, False)[0]
+    def forward(ctx: Any, up: Tensor, gate: Tensor | None, seed: Tensor | None, options: FeedForwardOptions) -> Tensor:
+        hidden = _forward_op(Projection(up), Projection(gate), seed, options, False).hidden
         ctx.options = options
-        ctx.save_for_backward(hidden if _keeps_hidden(options.activation, gate is not None) else linear, gate, seed)
+        ctx.save_for_backward(hidden if _keeps_hidden(options, gate is not None) else up, gate, seed)
         return hidden
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        _, grad_linear, grad_gate, _, _ = _backward_op(
-            grad, None, *ctx.saved_tensors, *ctx.options, False, False, False
-        )
-        return grad_linear, grad_gate, None, None
+        up, gate, seed = ctx.saved_tensors
+        grad_up, grad_gate = _backward_op(grad, None, up, gate, seed, ctx.options, False, False).projected, None
+        if gate is not None:
+            grad_gate, grad_up = grad_up.chunk(2, 1)
+        return grad_up, grad_gate, None, None
 
 
-def _torch_activate(linear: Tensor, gate: Tensor | None, options: FeedForwardOptions) -> Tensor:
+def _torch_activate(up: Tensor, gate: Tensor | None, options: FeedForwardOptions) -> Tensor:
     activation = ACTIVATIONS[options.activation]
-    if _keeps_hidden(options.activation, gate is not None):
-        return activation(torch_dropout(linear, options.dropout_p))  # in this order, one tensor is saved
-    return torch_dropout(activation(linear) if gate is None else activation(gate) * linear, options.dropout_p)
+    if _keeps_hidden(options, gate is not None):
+        return activation(torch_dropout(up, options.dropout_p))  # in this order, one tensor is saved
+    return torch_dropout(activation(up) if gate is None else activation(gate) * up, options.dropout_p)
 
 
-def activate(linear: Tensor, gate: Tensor | None, options: FeedForwardOptions) -> Tensor:
+def activate(up: Tensor, gate: Tensor | None, options: FeedForwardOptions, seed: Tensor | None = None) -> Tensor:
     """The elementwise part alone, for callers that must run the projections themselves.
 
-    It gives `dropout(act(linear))` or, with a `gate` of the same shape and dtype, `dropout(act(gate) * linear)`.
+    It gives `dropout(act(up))` or, with a `gate` of the same shape and dtype, `dropout(act(gate) * up)`.
     """
-    if not use_kernels("feed_forward", linear):
-        return _torch_activate(linear, gate, options)
-    rows = [None if tensor is None else tensor.reshape(-1, linear.shape[-1]) for tensor in (linear, gate)]
-    return Activation.apply(*rows, seed_for(options.dropout_p, linear), options).view(linear.shape)
+    if not use_kernels("feed_forward", up):
+        return _torch_activate(up, gate, options)
+    seed = seed_for(options.dropout_p, up, seed)
+    return Activation.apply(as_rows(up), None if gate is None else as_rows(gate), seed, options).view(up.shape)
 
 
 def run_feed_forward(
-    x: Tensor,
-    w_in: Tensor,
-    b_in: Tensor | None,
-    w_out: Tensor,
-    b_out: Tensor | None,
-    w_gate: Tensor | None,
-    b_gate: Tensor | None,
-    options: FeedForwardOptions,
-    seed: Tensor | None = None,
+    x: Tensor, up: Linear, down: Linear, gate: Linear | None, options: FeedForwardOptions, seed: Tensor | None = None
 ) -> Tensor:
     """`feed_forward` for checked input of one dtype."""
     if not use_kernels("feed_forward", x):
-        gate = None if w_gate is None else torch_linear(x, w_gate, b_gate)
-        return torch_linear(_torch_activate(torch_linear(x, w_in, b_in), gate, options), w_out, b_out)
+        gates = None if gate is None else torch_linear(x, *gate)
+        return torch_linear(_torch_activate(torch_linear(x, *up), gates, options), *down)
     seed = seed_for(options.dropout_p, x, seed)
-    if needs_gradient(x, w_in, b_in, w_out, b_out, w_gate, b_gate):
-        return FeedForward.apply(*distinct(x, w_in, b_in, w_out, b_out, w_gate, b_gate), seed, options)
-    rows = x.reshape(-1, x.shape[-1])
-    hidden = _forward_op(rows, w_in, b_in, None if w_gate is None else rows, w_gate, b_gate, seed, *options, False)[0]
-    return _output_layer(hidden, w_out, b_out, x)
+    tensors = x, *up, *down, *((None, None) if gate is None else gate)
+    if needs_gradient(*tensors):
+        return FeedForward.apply(*distinct(*tensors), seed, options)
+    return _output_layer(hidden_forward(as_rows(x), up, gate, seed, options, False).hidden, down.weight, down.bias, x)
 
 
 def feed_forward(
@@ -198,7 +236,7 @@ def feed_forward(
     """`linear(dropout(act(linear(x, w_in, b_in))), w_out, b_out)`, with weights as `nn.Linear` holds them.
 
     With `w_gate` the hidden layer is `act(linear(x, w_gate, b_gate)) * linear(x, w_in, b_in)`. `activation` is
-    "relu", "gelu", "gelu_tanh" or "silu". Biases may be None.
+    "relu", "gelu", "gelu_tanh", "silu", "quick_gelu" or "relu2" (squared ReLU). Biases may be None.
     """
     op = "feed_forward"
     x, w_in, b_in, w_out, b_out, w_gate, b_gate = autocast_inputs(x, w_in, b_in, w_out, b_out, w_gate, b_gate)
@@ -219,5 +257,6 @@ def feed_forward(
         raise ValueError(f"{op}: b_gate was given without w_gate")
     check_choice(op, "activation", activation, tuple(ACTIVATIONS))
     check_probability(op, "dropout_p", dropout_p)
+    gate = None if w_gate is None else Linear(w_gate, b_gate)
     options = FeedForwardOptions(activation, float(dropout_p))
-    return run_feed_forward(x, w_in, b_in, w_out, b_out, w_gate, b_gate, options)
+    return run_feed_forward(x, Linear(w_in, b_in), Linear(w_out, b_out), gate, options)

@@ -1,64 +1,68 @@
 """Dropout, residual add and LayerNorm or RMSNorm as one op."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from fusedformer.kernels import runtime
+from fusedformer.kernels import runtime, tiles
+from fusedformer.kernels.calls import Norm, NormGradients, NormOptions, NormOutputs
 from fusedformer.ops.backends import use_kernels
 from fusedformer.ops.checks import check_choice, check_probability, check_rows, check_tensor
 from fusedformer.ops.dropout import seed_for, torch_dropout
-from fusedformer.ops.library import distinct, kernel_op, needs_gradient
+from fusedformer.ops.library import distinct, first_order_only, kernel_op, needs_gradient
 from fusedformer.ops.precision import at_least_fp32, cast
+from fusedformer.ops.projections import sum_gradients
+
+NO_NORM = Norm(None)
 
 
-class NormOptions(NamedTuple):
-    eps: float
-    dropout_p: float
-    centred: bool  # LayerNorm, as against RMSNorm
-    out_dtype: torch.dtype
-    return_sum: bool
+class Wanted(NamedTuple):
+    """Which of `NormGradients` to compute; the first two by their dtypes."""
+
+    x: torch.dtype | None
+    residual: torch.dtype | None
+    weight: bool
+    bias: bool
+    x_partials: bool = False
 
 
-def _op_name(centred: bool) -> str:
-    return "add_layer_norm" if centred else "add_rms_norm"
+@kernel_op("norm_forward", launcher="norm:forward")
+def norm_forward(
+    x: Tensor, residual: Tensor | None, norm: Norm, seed: Tensor | None, options: NormOptions
+) -> NormOutputs:
+    """The results take the shape of `residual`, whose rows `x` may hold as a plain matrix."""
+    like = x if residual is None else residual
+    summed = runtime.empty(like.shape, x, torch.promote_types(x.dtype, like.dtype)) if options.keep_sum else None
+    if options.out_dtype is None:
+        return NormOutputs(None, summed, None)
+    statistics = runtime.empty((1 if norm.rms else 2, x.numel() // x.shape[-1]), x, torch.float32)
+    return NormOutputs(runtime.empty(like.shape, x, options.out_dtype), summed, statistics)
 
 
-@kernel_op(
-    "norm_forward(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, Tensor? seed, float eps, "
-    "float dropout_p, bool centred, ScalarType out_dtype, bool keep_sum) -> (Tensor, Tensor, Tensor, Tensor)",
-    launcher="norm:forward",
-)
-def _forward_op(x: Tensor, residual: Tensor | None, *arguments: Any) -> tuple[Tensor | None, ...]:
-    *_, centred, out_dtype, keep_sum = arguments
-    rows = (x.numel() // x.shape[-1],)
-    return (
-        runtime.empty(x.shape, x, out_dtype),
-        runtime.empty(x.shape, x, _sum_dtype(x, residual)) if keep_sum else None,
-        runtime.empty(rows, x, torch.float32) if centred else None,
-        runtime.empty(rows, x, torch.float32),
+@kernel_op("norm_backward", launcher="norm:backward")
+def norm_backward(
+    grad_out: Tensor | None,
+    grad_summed: Tensor | None,
+    summed: Tensor | None,
+    statistics: Tensor | None,
+    norm: Norm,
+    seed: Tensor | None,
+    dropout_p: float,
+    wanted: Wanted,
+) -> NormGradients:
+    like = grad_summed if grad_out is None else grad_out
+    assert like is not None
+    width = like.shape[-1]
+    partials = tiles.norm_backward_programs(like.numel() // width, width), width
+    return NormGradients(
+        None if wanted.x is None else runtime.empty(like.shape, like, wanted.x),
+        None if wanted.residual is None else runtime.empty(like.shape, like, wanted.residual),
+        runtime.empty(partials, like, torch.float32) if wanted.weight else None,
+        runtime.empty(partials, like, torch.float32) if wanted.bias else None,
+        runtime.empty(partials, like, torch.float32) if wanted.x_partials else None,
     )
-
-
-@kernel_op(
-    "norm_backward(Tensor grad_out, Tensor? grad_sum, Tensor summed, Tensor? weight, Tensor? mean, "
-    "Tensor rstd, Tensor? seed, float dropout_p, ScalarType? x_dtype, ScalarType? residual_dtype, "
-    "ScalarType? weight_dtype, ScalarType? bias_dtype) -> (Tensor, Tensor, Tensor, Tensor)",
-    launcher="norm:backward",
-)
-def _backward_op(grad_out: Tensor, *arguments: Any) -> tuple[Tensor | None, ...]:
-    """A gradient is computed if its dtype is given."""
-    shapes = grad_out.shape, grad_out.shape, grad_out.shape[-1:], grad_out.shape[-1:]
-    return tuple(
-        None if dtype is None else runtime.empty(shape, grad_out, dtype)
-        for shape, dtype in zip(shapes, arguments[-4:], strict=True)
-    )
-
-
-def _sum_dtype(x: Tensor, residual: Tensor | None) -> torch.dtype:
-    return x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
 
 
 class AddNorm(torch.autograd.Function):
@@ -70,96 +74,164 @@ class AddNorm(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         seed: Tensor | None,
+        settings: tuple[float, bool, float],
         options: NormOptions,
-    ) -> tuple[Tensor, Tensor | None]:
-        keep_sum = options.return_sum or residual is not None or seed is not None
-        out, summed, mean, rstd = _forward_op(x, residual, weight, bias, seed, *options[:-1], keep_sum)
-        ctx.save_for_backward(summed if keep_sum else x, weight, mean, rstd, seed)
+    ) -> Any:
+        must_keep_sum = options.keep_sum or residual is not None or seed is not None
+        out, summed, statistics = norm_forward(
+            x,
+            residual,
+            Norm(weight, bias, *settings),
+            seed,
+            NormOptions(options.dropout_p, options.out_dtype, must_keep_sum),
+        )
+        ctx.save_for_backward(x if summed is None else summed, weight, statistics, seed)
         ctx.set_materialize_grads(False)
-        ctx.dropout_p = options.dropout_p
+        ctx.settings, ctx.dropout_p = settings, options.dropout_p
         ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in (x, residual, weight, bias)]
-        return out, summed if options.return_sum else None
+        return (out, summed) if options.keep_sum else out
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad_out: Tensor | None, grad_sum: Tensor | None) -> tuple[Tensor | None, ...]:
-        summed, weight, mean, rstd, seed = ctx.saved_tensors
+    @first_order_only
+    def backward(ctx: Any, grad_out: Tensor | None, grad_summed: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        summed, weight, statistics, seed = ctx.saved_tensors
         if grad_out is None:
             grad_out = summed.new_zeros(()).expand(summed.shape)
-        dtypes = [dtype if ctx.needs_input_grad[index] else None for index, dtype in enumerate(ctx.dtypes)]
-        one_gradient_serves_both = seed is None and dtypes[0] == dtypes[1]
-        if one_gradient_serves_both:
-            dtypes[1] = None
-        grad_x, grad_residual, grad_weight, grad_bias = _backward_op(
-            grad_out, grad_sum, summed, weight, mean, rstd, seed, ctx.dropout_p, *dtypes
+        x_dtype, residual_dtype, weight_dtype, bias_dtype = (
+            dtype if ctx.needs_input_grad[place] else None for place, dtype in enumerate(ctx.dtypes)
         )
-        return (grad_x, grad_x if one_gradient_serves_both else grad_residual, grad_weight, grad_bias, None, None)
+        one_gradient_serves_both = seed is None and x_dtype == residual_dtype
+        wanted = Wanted(
+            x_dtype,
+            None if one_gradient_serves_both else residual_dtype,
+            weight_dtype is not None,
+            bias_dtype is not None,
+        )
+        norm = Norm(weight, None, *ctx.settings)
+        found = norm_backward(grad_out, grad_summed, summed, statistics, norm, seed, ctx.dropout_p, wanted)
+        grad_weight, grad_bias = sum_gradients([found.weight_partials, found.bias_partials], [weight_dtype, bias_dtype])
+        grad_residual = found.x if one_gradient_serves_both else found.residual
+        return found.x, grad_residual, grad_weight, grad_bias, None, None, None
 
 
-def _torch_add_norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, options: NormOptions
-) -> tuple[Tensor, Tensor]:
+class DropoutAdd(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, residual: Tensor, seed: Tensor, dropout_p: float) -> Tensor | None:
+        ctx.save_for_backward(seed)
+        ctx.dropout_p, ctx.dtype = dropout_p, x.dtype
+        return norm_forward(x, residual, NO_NORM, seed, NormOptions(dropout_p, None, True)).summed
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (seed,) = ctx.saved_tensors
+        wanted = Wanted(ctx.dtype, None, False, False)
+        return norm_backward(None, grad, None, None, NO_NORM, seed, ctx.dropout_p, wanted).x, grad, None, None
+
+
+def _torch_add_norm(x: Tensor, residual: Tensor | None, norm: Norm, options: NormOptions) -> Any:
     summed = torch_dropout(x, options.dropout_p, residual)
-    if summed is x and options.return_sum:
-        summed = x.clone()
     # In 16 bits, torch's CPU kernels also sum the parameters' gradients in 16 bits.
     dtype = at_least_fp32(summed.dtype)
-    rows, weight = cast(summed, dtype), cast(weight, dtype)
-    if options.centred:
-        normed = torch.layer_norm(rows, x.shape[-1:], weight, cast(bias, dtype), options.eps)
+    rows, weight, bias = cast(summed, dtype), cast(norm.weight, dtype), cast(norm.bias, dtype)
+    if norm.weight_offset and weight is not None:
+        weight = weight + norm.weight_offset
+    if norm.rms:
+        normed = torch.rms_norm(rows, x.shape[-1:], weight, norm.eps)
+        normed = normed if bias is None else normed + bias
     else:
-        normed = torch.rms_norm(rows, x.shape[-1:], weight, options.eps)
-    return cast(normed, options.out_dtype), summed
+        normed = torch.layer_norm(rows, x.shape[-1:], weight, bias, norm.eps)
+    normed = cast(normed, options.out_dtype or x.dtype)
+    if not options.keep_sum:
+        return normed
+    return normed, x.clone() if summed is x else summed
 
 
 def add_norm(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    options: NormOptions,
-    seed: Tensor | None = None,
-) -> tuple[Tensor, Any]:
-    """Both norms, for checked input: (normed, sum). The sum is valid only if the options ask for it."""
-    if not use_kernels(_op_name(options.centred), x):
-        return _torch_add_norm(x, residual, weight, bias, options)
+    op: str, x: Tensor, residual: Tensor | None, norm: Norm, options: NormOptions, seed: Tensor | None = None
+) -> Any:
+    """Either norm, for checked input: the result or, if the options keep the sum, (result, sum)."""
+    if not use_kernels(op, x):
+        return _torch_add_norm(x, residual, norm, options)
     seed = seed_for(options.dropout_p, x, seed)
-    if needs_gradient(x, residual, weight, bias):
-        return AddNorm.apply(*distinct(x, residual, weight, bias), seed, options)
-    return _forward_op(x, residual, weight, bias, seed, *options)[:2]
+    if needs_gradient(x, residual, norm.weight, norm.bias):
+        settings = norm.eps, norm.rms, norm.weight_offset
+        return AddNorm.apply(*distinct(x, residual, norm.weight, norm.bias), seed, settings, options)
+    out, summed, _ = norm_forward(x, residual, norm, seed, options)
+    return (out, summed) if options.keep_sum else out
+
+
+def normalise(op: str, norm: Norm | Callable[[Tensor], Tensor], x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """A checked `Norm` of the rows of `x`, in `dtype` or else that of `x`. Anything else is called."""
+    return add_norm(op, x, None, norm, NormOptions(0.0, dtype or x.dtype, False)) if isinstance(norm, Norm) else norm(x)
+
+
+def dropout_add(op: str, x: Tensor, residual: Tensor, dropout_p: float, seed: Tensor | None = None) -> Tensor:
+    """`dropout(x) + residual`, with the mask that a norm would draw."""
+    if dropout_p == 0 or not use_kernels(op, x):
+        return torch_dropout(x, dropout_p, residual)
+    return DropoutAdd.apply(*distinct(x, residual), seed_for(dropout_p, x, seed), dropout_p)
+
+
+def dtypes_beside(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
+    """What a residual or a norm's parameter may be: under autocast, fp32 meets 16 bits either way round."""
+    return (dtype, torch.float16, torch.bfloat16) if dtype == torch.float32 else (dtype, torch.float32)
+
+
+def check_norm(op: str, prefix: str, norm: Norm, x: Tensor) -> None:
+    """Check a norm of the rows of `x`. Errors name its fields after `prefix`."""
+    dtypes, shape, device = dtypes_beside(x.dtype), (x.shape[-1],), x.device
+    if norm.weight is not None:
+        check_tensor(op, prefix + "weight", norm.weight, dtypes=dtypes, shape=shape, device=device)
+    elif norm.weight_offset:
+        raise ValueError(f"{op}: {prefix}weight_offset was given without a weight")
+    if norm.bias is not None:
+        check_tensor(op, prefix + "bias", norm.bias, dtypes=dtypes, shape=shape, device=device)
+    if not norm.eps >= 0:
+        raise ValueError(f"{op}: {prefix}eps must not be negative, but is {norm.eps}")
 
 
 def _checked_add_norm(
+    op: str,
     x: Tensor,
     residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    *,
-    centred: bool,
-    eps: float,
+    norm: Norm,
     dropout_p: float,
     return_sum: bool,
     out_dtype: torch.dtype | None,
-) -> Tensor | tuple[Tensor, Tensor]:
-    op = _op_name(centred)
+) -> Any:
     check_rows(op, "x", x)
-    # fp32 activations also meet 16-bit residuals and parameters, under autocast or in a half-precision model.
-    dtypes = (x.dtype, torch.float16, torch.bfloat16) if x.dtype == torch.float32 else (x.dtype, torch.float32)
     if residual is not None:
-        check_tensor(op, "residual", residual, dtypes=dtypes, shape=x.shape, device=x.device)
-    for name, parameter in (("weight", weight), ("bias", bias)):
-        if parameter is not None:
-            check_tensor(op, name, parameter, dtypes=dtypes, shape=x.shape[-1:], device=x.device)
+        check_tensor(op, "residual", residual, dtypes=dtypes_beside(x.dtype), shape=x.shape, device=x.device)
+    check_norm(op, "", norm, x)
     check_probability(op, "dropout_p", dropout_p)
-    if not eps >= 0:
-        raise ValueError(f"{op}: eps must not be negative, but is {eps}")
     if out_dtype is not None:
-        check_choice(op, "out_dtype", out_dtype, dtypes)
-    options = NormOptions(float(eps), float(dropout_p), centred, out_dtype or x.dtype, return_sum)
-    normed, summed = add_norm(x, residual, weight, bias, options)
-    return (normed, summed) if return_sum else normed
+        check_choice(op, "out_dtype", out_dtype, dtypes_beside(x.dtype))
+    return add_norm(op, x, residual, norm, NormOptions(float(dropout_p), out_dtype or x.dtype, bool(return_sum)))
 
 
+class _Keywords(TypedDict, total=False):
+    eps: float
+    weight_offset: float
+    dropout_p: float
+    out_dtype: torch.dtype | None
+
+
+@overload
+def add_layer_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
+    *, return_sum: Literal[False] = False, **options: Unpack[_Keywords],
+) -> Tensor: ...  # fmt: skip
+@overload
+def add_layer_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
+    *, return_sum: Literal[True], **options: Unpack[_Keywords],
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+@overload
+def add_layer_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
+    *, return_sum: bool, **options: Unpack[_Keywords],
+) -> Tensor | tuple[Tensor, Tensor]: ...  # fmt: skip
 def add_layer_norm(
     x: Tensor,
     residual: Tensor | None,
@@ -167,34 +239,48 @@ def add_layer_norm(
     bias: Tensor | None,
     *,
     eps: float = 1e-5,
+    weight_offset: float = 0.0,
     dropout_p: float = 0.0,
     return_sum: bool = False,
     out_dtype: torch.dtype | None = None,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """`layer_norm(dropout(x) + residual)` over the last axis, in one kernel.
 
     `residual`, `weight` and `bias` may each be None, and may be fp32 beside a 16-bit `x`. The result has
     `out_dtype`, by default that of `x`. With `return_sum` it is `(normed, dropout(x) + residual)`, and the sum
     has the wider of its terms' dtypes: a pre-norm block passes it on as the next residual.
+    The scale is `weight_offset + weight`, summed in fp32; Gemma's offset is 1.
     """
-    return _checked_add_norm(
-        x, residual, weight, bias,
-        centred=True, eps=eps, dropout_p=dropout_p, return_sum=return_sum, out_dtype=out_dtype,
-    )  # fmt: skip
+    norm = Norm(weight, bias, float(eps), False, float(weight_offset))
+    return _checked_add_norm("add_layer_norm", x, residual, norm, dropout_p, return_sum, out_dtype)
 
 
+@overload
+def add_rms_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor | None,
+    *, return_sum: Literal[False] = False, **options: Unpack[_Keywords],
+) -> Tensor: ...  # fmt: skip
+@overload
+def add_rms_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor | None,
+    *, return_sum: Literal[True], **options: Unpack[_Keywords],
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+@overload
+def add_rms_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor | None,
+    *, return_sum: bool, **options: Unpack[_Keywords],
+) -> Tensor | tuple[Tensor, Tensor]: ...  # fmt: skip
 def add_rms_norm(
     x: Tensor,
     residual: Tensor | None,
     weight: Tensor | None,
     *,
     eps: float = 1e-6,
+    weight_offset: float = 0.0,
     dropout_p: float = 0.0,
     return_sum: bool = False,
     out_dtype: torch.dtype | None = None,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """`rms_norm(dropout(x) + residual)` over the last axis. The arguments are `add_layer_norm`'s."""
-    return _checked_add_norm(
-        x, residual, weight, None,
-        centred=False, eps=eps, dropout_p=dropout_p, return_sum=return_sum, out_dtype=out_dtype,
-    )  # fmt: skip
+    norm = Norm(weight, None, float(eps), True, float(weight_offset))
+    return _checked_add_norm("add_rms_norm", x, residual, norm, dropout_p, return_sum, out_dtype)

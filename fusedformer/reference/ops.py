@@ -16,6 +16,8 @@ ACTIVATIONS = {
     "gelu": lambda x: 0.5 * x * (1 + torch.erf(x / math.sqrt(2))),
     "gelu_tanh": lambda x: 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
     "silu": lambda x: x * torch.sigmoid(x),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "relu2": lambda x: x.clamp(min=0) ** 2,
 }
 
 
@@ -40,6 +42,10 @@ def _norm(summed: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
     return rows if bias is None else rows + bias
 
 
+def _offset(weight: Tensor | None, offset: float) -> Tensor | None:
+    return None if weight is None else _wide(weight) + offset
+
+
 def add_layer_norm(
     x: Tensor,
     residual: Tensor | None,
@@ -47,12 +53,13 @@ def add_layer_norm(
     bias: Tensor | None,
     *,
     eps: float = 1e-5,
+    weight_offset: float = 0.0,
     dropout_p: float = 0.0,
     return_sum: bool = False,
     keep: Tensor | None = None,
 ) -> Any:
     summed = dropout(x, dropout_p, keep) + (0 if residual is None else residual)
-    normed = _norm(summed, weight, bias, eps, centred=True).to(x.dtype)
+    normed = _norm(summed, _offset(weight, weight_offset), bias, eps, centred=True).to(x.dtype)
     return (normed, summed) if return_sum else normed
 
 
@@ -62,12 +69,13 @@ def add_rms_norm(
     weight: Tensor | None,
     *,
     eps: float = 1e-6,
+    weight_offset: float = 0.0,
     dropout_p: float = 0.0,
     return_sum: bool = False,
     keep: Tensor | None = None,
 ) -> Any:
     summed = dropout(x, dropout_p, keep) + (0 if residual is None else residual)
-    normed = _norm(summed, weight, None, eps, centred=False).to(x.dtype)
+    normed = _norm(summed, _offset(weight, weight_offset), None, eps, centred=False).to(x.dtype)
     return (normed, summed) if return_sum else normed
 
 

@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 from fusedformer.kernels.attn.call import Inputs
 from fusedformer.ops.dropout import draw_seeds, torch_dropout
-from fusedformer.ops.ffn import FeedForwardOptions, run_feed_forward
-from fusedformer.ops.norm import NormOptions, add_norm
+from fusedformer.ops.ffn import FeedForwardOptions, Linear, run_feed_forward
+from fusedformer.ops.norm import Norm, NormOptions, add_norm
 from fusedformer.ops.precision import product_dtype
 from fusedformer.ops.torch_path.linear import linear
 from fusedformer.transformer.config import TransformerConfig
@@ -78,7 +78,8 @@ class FeedForward(nn.Module):
     def forward(self, x: Tensor, weights: Weights, seed: Tensor | None) -> Tensor:
         options = FeedForwardOptions(self.config.activation, self.config.activation_dropout if self.training else 0.0)
         w_gate, b_gate = (None, None) if self.gate is None else weights[self.gate]
-        return run_feed_forward(x, *weights[self.up], *weights[self.down], w_gate, b_gate, options, seed)
+        gate = None if w_gate is None else Linear(w_gate, b_gate)
+        return run_feed_forward(x, Linear(*weights[self.up]), Linear(*weights[self.down]), gate, options, seed)
 
 
 class AddNorm(nn.Module):
@@ -96,8 +97,10 @@ class AddNorm(nn.Module):
     def forward(self, x: Tensor, residual: Tensor | None, seed: Tensor | None) -> tuple[Tensor, Tensor]:
         config = self.config
         rate = config.dropout if self.training else 0.0
-        options = NormOptions(config.norm_eps, rate, config.norm == "layer", product_dtype(x), config.norm_first)
-        normed, summed = add_norm(x, residual, self.weight, self.bias, options, seed)
+        options = NormOptions(rate, product_dtype(x), config.norm_first)
+        norm = Norm(self.weight, self.bias, config.norm_eps, config.norm != "layer")
+        result = add_norm("add_layer_norm", x, residual, norm, options, seed)
+        normed, summed = result if config.norm_first else (result, None)
         return normed, summed if config.norm_first else normed
 
 

@@ -125,7 +125,7 @@ def test_16_bit_defaults_on_sm_90_are_vectorised_unspilled_and_overlap_their_pro
 def test_every_kernel_compiles(arch):
     launches = compiled(arch, norm, ffn, biased_attention, varlen, decode)
     assert set(names(launches)) == {
-        *("norm_forward", "norm_backward", "sum_partials", "ffn_forward", "ffn_backward"),
+        *("norm_forward", "norm_backward", "column_sums", "ffn_forward", "ffn_backward"),
         *("attention_forward", "attention_backward_queries", "attention_backward_keys", "attention_backward_bias"),
         *("attention_short_forward", "attention_short_backward", "attention_decode", "attention_decode_merge"),
     }

@@ -7,7 +7,7 @@ import torch
 import fusedformer as ff
 from fusedformer.kernels import tiles
 from fusedformer.kernels.runtime import Tile
-from fusedformer.ops.norm import NormOptions, add_norm
+from fusedformer.ops.norm import dropout_add
 from tests.helpers import DEVICE
 from tests.ops.dropout_masks import attention_mask, ffn_mask, norm_mask, varlen_mask
 from tests.ops.inputs import attention_inputs, ffn_inputs, norm_inputs, varlen_inputs
@@ -63,14 +63,13 @@ def philox(seed, counter, rounds=7):
 def test_the_rate_is_exact_to_one_part_in_65536(launches):
     """An element is dropped if and only if its uniform 16-bit draw is below rate x 65536."""
     seed, (rows, groups) = 0x1234_5678_9ABC_DEF0, np.indices((8, 16))
-    a, b, c, d = philox(seed, (groups, rows, 0 * rows, 0 * rows))
+    a, b, c, d = philox(seed, (groups, rows, 0 * rows + 2**31 - 1, 0 * rows))
     halves = [half for word in (a, c, b, d) for half in (word & 0xFFFF, word >> 16)]
     draws = torch.from_numpy(np.stack(halves, -1).reshape(8, 128).astype(np.int64)).to(DEVICE)
     for draw in draws[0, :2].tolist():
         for threshold in draw, draw + 1:
-            options = NormOptions(1e-5, threshold / 65536, False, torch.float32, True)
             x, drawn = torch.ones(8, 128, device=DEVICE), torch.tensor([seed], device=DEVICE)
-            assert torch.equal(add_norm(x, None, None, None, options, drawn)[1] != 0, draws >= threshold)
+            assert torch.equal(dropout_add("test", x, 0 * x, threshold / 65536, drawn) != 0, draws >= threshold)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fusedformer as ff
-from fusedformer.kernels import runtime, tiles
+from fusedformer.kernels import tiles
 from tests.helpers import (
     DEVICE,
     DTYPES,
@@ -71,18 +71,25 @@ def test_any_leading_axes(backend, shape):
 
 
 @pytest.mark.parametrize("width", [32, 80], ids=["resident", "looped"])
-def test_programs_stride_over_more_rows_than_there_are_processors(launches, monkeypatch, width):
-    gpu = runtime.gpu_of(torch.empty(0, device=DEVICE))._replace(processors=2)
-    monkeypatch.setattr(runtime, "gpu_of", lambda tensor: gpu)
+def test_backward_programs_stride_over_the_rows(launches, width):
     inputs = norm_inputs(45, width)
     with tiles.override(norm_forward=tiles.Tile(4, 32, 1), norm_backward=tiles.Tile(4, 32, 1)):
         assert_matches_with_mask("add_layer_norm", inputs, norm_mask(inputs["x"], 0.5), dropout_p=0.5)
-    assert [launch.programs for launch in launches if launch.name == "norm_backward"] == [4]
+    (programs,) = [launch.programs for launch in launches if launch.name == "norm_backward"]
+    assert programs * 4 * 2 < 45
 
 
-def test_more_partial_sums_than_one_tile_holds(launches):
-    with tiles.override(norm_backward=tiles.Tile(1, 32, 1)):
-        assert_matches_reference("add_layer_norm", norm_inputs(tiles.PARTIAL_SUMS.rows + 1, 32))
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_weight_offset(backend, op, dtype):
+    assert_matches_reference(op, inputs_for(op, dtype=dtype), weight_offset=1.0)
+
+
+@pytest.mark.parametrize("width", [96, 1000, 8200])
+def test_a_constant_row_gives_exactly_the_bias(launches, width):
+    x = torch.tensor([0.1, 12.34567, 1234.567, -123456.7], device=DEVICE)[:, None].repeat(1, width)
+    bias = randn(width)
+    assert torch.equal(ff.add_layer_norm(x, None, None, bias), bias.expand_as(x))
 
 
 @pytest.mark.parametrize("rate", [0.0, 0.25])

@@ -1,0 +1,73 @@
+"""What the norm and feed-forward ops hand to their launchers, and get back. Imports no Triton."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Linear(NamedTuple):
+    """A projection's tensors, as `nn.Linear` holds them: `x @ weight.T + bias`."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+
+
+class Norm(NamedTuple):
+    """LayerNorm over the last axis, or with `rms` RMSNorm. It scales by `weight_offset + weight`."""
+
+    weight: Tensor | None
+    bias: Tensor | None = None
+    eps: float = 1e-5
+    rms: bool = False
+    weight_offset: float = 0.0
+
+
+class NormOptions(NamedTuple):
+    dropout_p: float
+    out_dtype: torch.dtype | None  # None leaves the norm out, and gives only the sum
+    keep_sum: bool
+
+
+class NormOutputs(NamedTuple):
+    out: Tensor | None
+    summed: Tensor | None
+    statistics: Tensor | None  # fp32: a row of rstds and, for LayerNorm, a row of means
+
+
+class NormGradients(NamedTuple):
+    """The column sums of each of the partials are a gradient."""
+
+    x: Tensor | None
+    residual: Tensor | None
+    weight_partials: Tensor | None
+    bias_partials: Tensor | None
+    x_partials: Tensor | None  # for a bias that `x` includes
+
+
+class Projection(NamedTuple):
+    """`source @ weight.T + bias`, for the kernel to compute. With no weight, `source` is already the result."""
+
+    source: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+
+
+class FeedForwardOptions(NamedTuple):
+    activation: str
+    dropout_p: float
+    gate_first: bool = True  # in the gradient, which holds the gate's and the up projection's side by side
+
+
+class Hidden(NamedTuple):
+    """The hidden layer, and on request what entered the activation."""
+
+    hidden: Tensor
+    up: Tensor | None
+    gate: Tensor | None
+
+
+class HiddenGradients(NamedTuple):
+    hidden: Tensor | None  # recomputed, for the gradient of the down projection's weight
+    projected: Tensor  # the gradient of what entered the activation
+    bias_partials: Tensor | None  # its sums over blocks of rows

@@ -1,0 +1,9 @@
+"""A Transformer's two sublayers, each with its norms, dropout and residual as one autograd Function.
+
+`attention.py` and `feed_forward.py` hold the public functions, and what differs between the two. The rest is shared:
+`frame.py` checks what surrounds a sublayer and composes it from the single ops, and `function.py` fuses it.
+"""
+
+from fusedformer.ops.blocks.feed_forward import feed_forward_block
+
+__all__ = ["feed_forward_block"]

@@ -1,0 +1,66 @@
+"""What a hand-written backward needs of linear layers: grouped casts, and gradients in the parameters' own dtype."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fusedformer.kernels import runtime
+from fusedformer.ops.library import kernel_op
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dim() == 2 else tensor.reshape(-1, tensor.shape[-1])
+
+
+def _is_transposed(matrix: Tensor) -> bool:
+    """Whether this is the transpose of a contiguous matrix, as GPT-2's weights are."""
+    return matrix.dim() == 2 and matrix.stride() == (1, matrix.shape[0])
+
+
+@kernel_op("cast_and_stack", launcher="casts:cast_and_stack")
+def cast_and_stack(tensors: list[Tensor], counts: list[int], dtype: torch.dtype) -> list[Tensor]:
+    """`torch.cat(group).to(dtype)` for each group of `counts[i]` tensors, in one launch."""
+    stacks, start = [], 0
+    for count in counts:
+        first, *_ = group = tensors[start : start + count]
+        start += count
+        if count == 1 and _is_transposed(first):
+            stacks.append(runtime.fresh(torch.empty_like(first, dtype=dtype)))
+        else:
+            stacks.append(runtime.empty((sum(tensor.shape[0] for tensor in group), *first.shape[1:]), first, dtype))
+    return stacks
+
+
+@kernel_op("column_sums", launcher="column_sums:sum_columns")
+def _column_sums(matrices: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    return [runtime.empty(matrix.shape[1:], matrix, dtype) for matrix in matrices]
+
+
+def sum_gradients(matrices: Sequence[Tensor | None], dtypes: Sequence[torch.dtype | None]) -> list[Tensor | None]:
+    """The column sums of those that are not None, in one launch, for parameters of these dtypes.
+
+    Where the dtypes differ the sums are fp32, and autograd narrows them.
+    """
+    present = [matrix for matrix in matrices if matrix is not None]
+    if not present:
+        return [None] * len(matrices)
+    wanted = {dtype for matrix, dtype in zip(matrices, dtypes, strict=True) if matrix is not None}
+    sums = iter(_column_sums(present, wanted.pop() if len(wanted) == 1 else torch.float32))  # type: ignore[arg-type]
+    return [None if matrix is None else next(sums) for matrix in matrices]
+
+
+def matmul(
+    left: Tensor, right: Tensor, dtype: torch.dtype, add: Tensor | None = None, in_place: bool = False
+) -> Tensor:
+    """`left @ right + add` in `dtype`, which may be fp32 for 16-bit factors. `in_place` overwrites `add`."""
+    if dtype == left.dtype:
+        if add is None:
+            return left.mm(right)
+        return add.addmm_(left, right) if in_place else add.addmm(left, right)
+    if dtype == torch.float32 and left.is_cuda and not torch.version.hip:  # cuBLAS writes its accumulator as it is
+        if add is None:
+            return torch.mm(left, right, out_dtype=dtype)
+        return torch.addmm(add, left, right, out_dtype=dtype, out=add if in_place else None)
+    product = left.mm(right).to(dtype)
+    return product if add is None else product.add_(add)
