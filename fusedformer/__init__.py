@@ -25,6 +25,7 @@ from fusedformer.transformer.step import GraphedStep
 if TYPE_CHECKING:
     from fusedformer import nn, optim, reference, testing
     from fusedformer.adapters.swapping import restore, swap
+    from fusedformer.training.trainer.start import train_translator as train_translator
     from fusedformer.training.translator import Translator as Translator
 
 __version__ = "0.1.0"
@@ -62,13 +63,13 @@ __all__ = [
 ]
 
 _LAZY_MODULES = ("nn", "optim", "reference", "testing")
+# These need the `train` extra, so `__all__` leaves them out.
+_TRAIN_EXTRA = {"Translator": "translator", "train_translator": "trainer.start"}
 
 
 def __getattr__(name: str) -> Any:
-    if name == "Translator":  # it needs the `train` extra, so `__all__` leaves it out
-        return importlib.import_module("fusedformer.training.translator").Translator
-    if name in ("restore", "swap"):
-        return getattr(importlib.import_module("fusedformer.adapters.swapping"), name)
+    if name in _TRAIN_EXTRA:
+        return getattr(importlib.import_module(f"fusedformer.training.{_TRAIN_EXTRA[name]}"), name)
     if name in _LAZY_MODULES:
         return importlib.import_module(f"fusedformer.{name}")
     raise AttributeError(f"module 'fusedformer' has no attribute {name!r}")

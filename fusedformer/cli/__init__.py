@@ -1,6 +1,8 @@
 """The `fusedformer` command."""
 
 import functools
+import os
+import signal
 from collections.abc import Callable
 from typing import Any
 
@@ -15,10 +17,14 @@ from fusedformer.cli.tune import tune
 
 app = typer.Typer(
     help="Fused Transformer kernels for PyTorch.",
+    epilog="Set FUSEDFORMER_TRACEBACK=1 to see where an error came from.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+_EXTRAS = dict.fromkeys(["matplotlib", "regex", "sacrebleu", "sentencepiece", "sentencex"], "train")
+_EXTRAS |= {"transformers": "hf", "ctranslate2": "ctranslate2"}
 
 
 def _register(command: Callable[..., None]) -> None:
@@ -28,11 +34,21 @@ def _register(command: Callable[..., None]) -> None:
     def run(**options: Any) -> None:
         try:
             command(**options)
-        except (ValueError, OSError, ImportError) as error:
-            typer.echo(f"error: {error}", err=True)
+        except BrokenPipeError:  # the reader has all that it wants, as under `| head`
+            raise typer.Exit(128 + signal.SIGPIPE) from None
+        except (ValueError, OSError, ImportError, MemoryError) as error:
+            if os.environ.get("FUSEDFORMER_TRACEBACK"):
+                raise
+            typer.echo(f"error: {_describe(error)}", err=True)
             raise typer.Exit(1) from None
 
     app.command()(run)
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, ModuleNotFoundError) and (package := str(error.name).partition(".")[0]) in _EXTRAS:
+        return f"this needs {package}: in fusedformer's folder, pip install '.[{_EXTRAS[package]}]'"
+    return str(error) or type(error).__name__
 
 
 _register(demo)

@@ -1,47 +1,81 @@
 """`fusedformer translate`."""
 
-import functools
+import io
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, cast
 
-import typer
 from typer import Argument, Option
 
 
 def translate(
     folder: Annotated[Path, Argument(help="A run's folder, or its best, average or last.")],
-    file: Annotated[
-        Path | None, Argument(help="UTF-8 text, one sentence a line.", show_default="standard input")
-    ] = None,
+    file: Annotated[Path, Argument(help="UTF-8 text, plain or .gz; - is standard input.")] = Path("-"),
     beam: Annotated[int, Option(help="The search's width; 1 is greedy.", min=1)] = 5,
     length_penalty: Annotated[float, Option(help="Higher favours longer translations.")] = 1.0,
-    reference: Annotated[Path | None, Option(help="Print BLEU against this file, on standard error.")] = None,
+    max_output_tokens: Annotated[
+        int | None, Option(help="For each sentence.", min=1, show_default="from the training pairs' lengths")
+    ] = None,
+    split_sentences: Annotated[
+        bool, Option(help="Split lines that have more sentences than the training lines had.")
+    ] = True,
+    reference: Annotated[Path | None, Option(help="Print BLEU and chrF against this file, on standard error.")] = None,
+    bleu_tokenizer: Annotated[
+        str | None, Option(help="sacreBLEU's: 13a, intl, zh, char, ...", show_default="to suit the script")
+    ] = None,
     attention: Annotated[Path | None, Option(help="Draw the first sentence's cross-attention in this picture.")] = None,
     device: Annotated[str | None, Option(help="cpu, cuda or cuda:N.", show_default="a GPU, if there is one")] = None,
 ) -> None:
-    """Translate text, one output line for each input line."""
-    from fusedformer.training.report import bleu
-    from fusedformer.training.text.files import check_aligned, decode_lines, read_lines
+    """Translate text as it comes, one output line for each input line."""
+    from fusedformer.training.report import Display, Scorer
+    from fusedformer.training.text import files
+    from fusedformer.training.text.sentences import normalize
     from fusedformer.training.translator import Translator
 
     translator = Translator.from_pretrained(folder, device)
-    tell = functools.partial(typer.echo, err=True)
-    if file is None and sys.stdin.isatty():
-        tell("Type one sentence a line, then Ctrl-D.")
-    name = file or "standard input"
-    lines = list(read_lines(file) if file else decode_lines(sys.stdin.buffer, name))
+    if file == Path("-"):
+        name, total = "standard input", None
+        blocks = files.stream_blocks(cast(io.BufferedIOBase, sys.stdin.buffer), name)
+    else:
+        name, total = str(file), files.count_lines(file) if file.is_file() else None
+        blocks = files.read_blocks(file)
     if reference:
-        references = list(read_lines(reference))
-        check_aligned(name, len(lines), reference, len(references))
+        references = [normalize(line) for line in files.read_lines(reference)]
+        scorer = Scorer(references, bleu_tokenizer)
+        if total is not None:
+            files.check_aligned(name, total, reference, len(references))
+    display = Display(bar=bool(total))
+    if file == Path("-") and sys.stdin.isatty():
+        display.say("Type a line to translate it; Ctrl-D ends.")
+
+    search: dict[str, Any] = {"beam": beam, "length_penalty": length_penalty, "max_output_tokens": max_output_tokens}
+    done, to_score = 0, []
+    for lines in blocks:
+        if attention and (sentence := next(filter(translator.can_translate, lines), None)):
+            from fusedformer.training.plots import plot_alignment
+
+            plot_alignment(translator.align(sentence, **search), attention, display.say)
+            attention = None
+        display.show(done / (total or 1), f"{done:,} lines")
+        with display:  # the bar is gone while translations are written, which may be to the same terminal
+            translations = translator.translate(
+                lines, split_sentences=split_sentences, warn=display.say, first_line=done + 1, **search
+            )
+        _write("".join(f"{line}\n" for line in translations).encode())  # UTF-8, whatever the locale
+        done += len(lines)
+        if reference:
+            to_score += translations
+
     if attention:
-        from fusedformer.training.plots import plot_alignment
-
-        if not any(lines):
-            raise ValueError(f"--attention: {name} holds no sentence to draw")
-        plot_alignment(translator.align(next(filter(None, lines)), beam=beam, length_penalty=length_penalty), attention)
-
-    translations = translator.translate(lines, beam=beam, length_penalty=length_penalty, warn=tell)
-    typer.echo("".join(f"{line}\n" for line in translations).encode(), nl=False)  # UTF-8, whatever the locale
+        raise ValueError(f"--attention: {name} holds no sentence to draw")
     if reference:
-        tell(bleu(translations, references).report)
+        files.check_aligned(name, done, reference, len(references))
+        display.say(scorer(to_score).report)
+
+
+def _write(data: bytes) -> None:
+    """All of it, now, or an error. One write to a filling disk may take only a part."""
+    sys.stdout.flush()
+    stream = getattr(sys.stdout.buffer, "raw", sys.stdout.buffer)  # nothing is left to fail again at exit
+    while data:
+        data = data[stream.write(data) :]

@@ -1,19 +1,22 @@
 """Pictures of a run's loss and of a sentence's attention."""
 
-from collections.abc import Sequence
+import contextlib
+import unicodedata
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from matplotlib import font_manager
 from matplotlib.figure import Figure
 
 from fusedformer.files import replacing
-from fusedformer.training.trainer.checkpoint import Record
 from fusedformer.training.translator import Alignment
 
 SMOOTHED_STEPS = 50  # one batch's loss says more about its sentences than about the model
 
 
-def plot_metrics(records: Sequence[Record], path: Path) -> None:
+def plot_metrics(records: Sequence[Mapping[str, Any]], path: Path) -> None:
     def series(name: str) -> tuple[list[int], list[float]]:
         having = [record for record in records if name in record]
         return [record["step"] for record in having], [record[name] for record in having]
@@ -34,11 +37,38 @@ def plot_metrics(records: Sequence[Record], path: Path) -> None:
         figure.savefig(partial, format="png")
 
 
-def plot_alignment(alignment: Alignment, path: Path) -> None:
+def plot_alignment(alignment: Alignment, path: Path, warn: Callable[[str], object]) -> None:
     source, target, weights = alignment
-    figure = Figure((2.5 + 0.25 * len(source), 2 + 0.25 * len(target)), layout="constrained")
+    families, missing = _fonts_for("".join(source + target))
+    if missing:
+        scripts = sorted({unicodedata.name(character, "unnamed").split()[0] for character in missing})
+        warn(
+            f"{path}: no installed font has {''.join(missing[:8])} ({', '.join(scripts)}), so code points stand in; "
+            "install one, such as Noto Sans for that script"
+        )
+    escapes = {ord(character): f"<{ord(character):04X}>" for character in missing}
+    source, target = ([piece.translate(escapes) for piece in pieces] for pieces in (source, target))
+    margin = 1.5 + 0.1 * max(map(len, source + target))
+    figure = Figure((margin + 0.5 + 0.25 * len(source), margin + 0.25 * len(target)), layout="constrained")
     axes = figure.add_subplot(xlabel="source", ylabel="translation")
     figure.colorbar(axes.imshow(weights.numpy(), cmap="Blues", vmin=0), label="cross-attention")
-    axes.set_xticks(range(len(source)), source, rotation=90, parse_math=False)
-    axes.set_yticks(range(len(target)), target, parse_math=False)
+    axes.set_xticks(range(len(source)), source, rotation=90, parse_math=False, fontfamily=families)
+    axes.set_yticks(range(len(target)), target, parse_math=False, fontfamily=families)
     figure.savefig(path)
+
+
+def _fonts_for(text: str) -> tuple[list[str], list[str]]:
+    """The font families that draw `text`, and the characters that none has. matplotlib tries only those it is told."""
+    families: list[str] = []
+    missing = sorted(set(text))
+    # The system is asked again, since matplotlib's cached list lacks the font that a user has just installed.
+    for path in [font_manager.findfont("DejaVu Sans"), *sorted(font_manager.findSystemFonts())]:
+        with contextlib.suppress(RuntimeError, OSError):  # a damaged font, or one of bitmaps
+            font = font_manager.get_font(path)
+            lacking = [character for character in missing if not font.get_char_index(ord(character))]
+            if lacking != missing:
+                font_manager.fontManager.addfont(path)
+                families, missing = [*families, font.family_name], lacking
+        if not missing:
+            break
+    return families, missing

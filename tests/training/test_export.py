@@ -7,7 +7,8 @@ import transformers
 
 import fusedformer as ff
 from fusedformer.training.export import weights
-from fusedformer.training.text.files import ParallelText, normalize
+from fusedformer.training.text.files import ParallelText
+from fusedformer.training.text.sentences import normalize
 from fusedformer.training.text.vocabulary import EOS_ID, Vocabulary
 from tests.training import toy
 
@@ -50,7 +51,7 @@ def test_the_stock_tokenizer_reads_text_as_we_do(translator, tmp_path, out):
     translator.vocabulary = vocabulary = Vocabulary.learn(ParallelText.checked(path, path), 70)
     with_random_model(translator, norm_first=True).export(out, to="transformers")
     tokenizer = transformers.AutoTokenizer.from_pretrained(out)
-    for line in [*lines, " a\tcafe\u0301\x1f\xa0dog\r\n", "a 😀😀 dog😀", "aaaaaaa", ""]:
+    for line in [*lines, " a\tcafe\u0301\x1f\xa0dog\r\n", "a 😀😀 dog😀", "aaaaaaa", "d\xadog\u200b \ufeff a", ""]:
         assert tokenizer(line).input_ids == [*vocabulary.encode(normalize(line)), EOS_ID]
     assert tokenizer.batch_decode(tokenizer(lines).input_ids, skip_special_tokens=True) == lines
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -87,3 +88,18 @@ def test_torchrun_stops_on_sigterm_and_resumes(files, out, tmp_path):
     finish(*TORCHRUN, *training(files, out, "--resume", max_steps=steps + 3))
     finish(*TORCHRUN, *training(files, tmp_path / "unbroken", max_steps=steps + 3))
     toy.assert_same_run(out, tmp_path / "unbroken")
+
+
+def test_translate_answers_each_line_with_no_plotting_or_scoring_package(trained):
+    absent = "dict.fromkeys(['matplotlib', 'sacrebleu', 'transformers', 'ctranslate2'])"
+    code = f"import sys; sys.modules |= {absent}; from fusedformer.cli import app; app()"
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", code, "translate", trained], bufsize=0, **pipes) as process:
+        for line, answer in [(b"red dog\n", b"rot Hund\n"), (b"old\n", b"alt\n")]:
+            process.stdin.write(line)
+            assert select.select([process.stdout], [], [], 60)[0]
+            assert process.stdout.readline() == answer
+        process.stdout.close()
+        process.stdin.write(b"red\n")
+        assert process.stderr.read() == b""
+    assert process.returncode == 128 + signal.SIGPIPE

@@ -1,6 +1,8 @@
 """Nothing is lost, however a run ends."""
 
 import errno
+import functools
+import hashlib
 import itertools
 import json
 import os
@@ -9,12 +11,14 @@ import shutil
 import signal
 import types
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import safetensors.torch
 import torch
 
 import fusedformer as ff
+from fusedformer.training.text.vocabulary import EOS_ID, Vocabulary
 from fusedformer.training.trainer.checkpoint import RunFolder, State
 from fusedformer.training.trainer.update import Update
 from tests.training import toy
@@ -46,7 +50,7 @@ def at_call(monkeypatch):
 
 
 def saved_step(out):
-    return State.load(RunFolder(out).checkpoint, {}, torch.device("cpu")).step
+    return State.load(RunFolder(out).checkpoint, RunFolder(out).read_recipe(), torch.device("cpu")).step
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
@@ -68,6 +72,13 @@ def test_a_time_limit_validates_saves_and_resumes(files, valid, out, unbroken, a
     toy.assert_same_run(out, unbroken)
 
 
+@pytest.fixture
+def on_hangup():
+    previous = signal.getsignal(signal.SIGHUP)
+    yield functools.partial(signal.signal, signal.SIGHUP)
+    signal.signal(signal.SIGHUP, previous)
+
+
 @pytest.mark.parametrize("step", [2, 3, 6])  # between saves, at one, and at the end
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_signals_save_and_stop(number, step, files, valid, out, unbroken, at_call):
@@ -77,6 +88,49 @@ def test_signals_save_and_stop(number, step, files, valid, out, unbroken, at_cal
     assert saved_step(out) == step
     assert signal.getsignal(number) is handler
     toy.train(files, out, "--resume", valid=valid)
+    toy.assert_same_run(out, unbroken)
+
+
+@pytest.mark.parametrize(("handler", "status", "step"), [(signal.SIG_DFL, 129, 2), (signal.SIG_IGN, 0, 6)])
+def test_a_hangup_saves_with_no_terminal_left_but_not_under_nohup(
+    handler, status, step, files, out, at_call, on_hangup, monkeypatch
+):
+    def hang_up(_):
+        monkeypatch.setattr("rich.console.Console.out", mock.Mock(side_effect=OSError(errno.EIO, "no terminal")))
+        signal.raise_signal(signal.SIGHUP)
+
+    on_hangup(handler)
+    at_call(Update, "__call__", 2, hang_up)
+    toy.train(files, out, status=status)
+    assert saved_step(out) == step
+
+
+@pytest.mark.parametrize("flags", [[], ["--resume"]])
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_run_that_dies_before_its_first_save_starts_again(flags, step, files, out, tmp_path, at_call):
+    toy.train(files, tmp_path / "unbroken")
+    at_call(Update, "__call__", step, lambda _: torch.empty(2**60, dtype=torch.uint8))
+    said = toy.train(files, out, batch_tokens=9999, status=1).splitlines()[-1]
+    assert said.startswith("error: out of memory. Split each batch with --accumulate")
+    toy.train(files, out, *flags, batch_tokens=100)
+    toy.assert_same_run(out, tmp_path / "unbroken")
+
+
+def test_validation_files_are_remembered_from_any_folder(files, valid, out, unbroken, monkeypatch):
+    monkeypatch.chdir(valid[0].parent)
+    toy.train(files, out, valid=[path.name for path in valid], max_steps=3)
+    monkeypatch.chdir(out)
+    toy.train(files, out, "--resume", max_steps=6)
+    toy.assert_same_run(out, unbroken)
+    valid[1].unlink()
+    assert f"validates on {valid[1]}, which is gone" in toy.train(files, out, "--resume", max_steps=7, status=1)
+
+
+def test_spoilt_lines_in_the_log_stop_nothing(files, valid, out, unbroken):
+    toy.train(files, out, valid=valid, max_steps=3)
+    with RunFolder(out).metrics.open("ab") as metrics:
+        metrics.write(b'\n\0\0\n\xff\n[1]\n{}\n{"step": 1, "loss": "x"}\n')
+    toy.train(files, out, "--resume", max_steps=6)
     toy.assert_same_run(out, unbroken)
 
 
@@ -181,7 +235,8 @@ def test_unreadable_checkpoints_are_named(files, unbroken):
     for content, problem in [
         (path.read_bytes()[:-1], "is truncated"),
         (safetensors.torch.save(tensors), "is not a training checkpoint"),
-        (safetensors.torch.save(tensors, {"training": '{"format_version": 2}'}), "upgrade fusedformer"),
+        (safetensors.torch.save(tensors, {"training": '{"format_version": 3}'}), "upgrade fusedformer"),
+        (safetensors.torch.save(tensors, {"training": '{"format_'}), "is not a training checkpoint"),
     ]:
         path.write_bytes(content)
         said = toy.train(files, unbroken, "--resume", status=1)
@@ -189,17 +244,17 @@ def test_unreadable_checkpoints_are_named(files, unbroken):
         assert problem in said
 
 
-def test_the_layout_of_format_1(unbroken):
+def test_the_layout_of_format_2(unbroken):
     """Users store checkpoints: a change here needs a new version, and a reader for this one."""
     with safetensors.safe_open(RunFolder(unbroken).checkpoint, "pt") as file:
         description, names = json.loads(file.metadata()["training"]), set(file.keys())
     assert description.keys() == {"format_version", "recipe", "step", "position", "best_bleu", "corpus_fingerprint"}
-    assert description["format_version"] == 1
+    assert description["format_version"] == 2
     assert description["position"].keys() == {"epoch", "batch"}
     assert description["recipe"].keys() == {
         "preset", "d_model", "num_heads", "num_layers", "d_ff", "vocab_size", "batch_tokens", "learning_rate",
         "warmup_steps", "dropout", "max_steps", "save_every", "label_smoothing", "max_length", "seed",
-        "group_by_length",
+        "source_language", "bleu_tokenizer", "validation", "group_by_length", "raw_text",
     }  # fmt: skip
     weights = ff.Transformer.from_pretrained(unbroken / "last").state_dict()
     groups = "model", "average", "exp_avg", "exp_avg_sq"
@@ -209,7 +264,24 @@ def test_the_layout_of_format_1(unbroken):
 def test_a_run_stored_in_format_1_translates_and_resumes(tmp_path, out):
     shutil.copytree(Path(__file__).parent / "fixtures" / "format_1", out)
     assert ff.Translator.from_pretrained(out).translate(["old red door"]) == ["alt rot Tür"]
-    toy.train(toy.write_pair(tmp_path / "train", toy.sentences(200)), out, "--resume", max_steps=902)
+    shutil.copytree(out / "average", out / "best")  # format 1 did not store the validation files that chose it
+    said = toy.train(toy.write_pair(tmp_path / "train", toy.sentences(200)), out, "--resume", max_steps=902)
+    assert f"would go stale, so it is now {out / 'best-until-step-900'}" in said
+    assert not (out / "best").exists()
     steps, losses = zip(*toy.history(out), strict=True)
     assert steps == (901, 902)
     assert max(losses) < 1.2  # a new model starts above 4
+
+
+def test_a_run_that_began_in_format_1_goes_on_reading_its_invisible_characters(tmp_path, out):
+    shutil.copytree(Path(__file__).parent / "fixtures" / "format_1", out)
+    files, path = toy.write_pair(tmp_path / "train", ["red dog"]), RunFolder(out).checkpoint
+    toy.write(files[0], ["red d\xadog"])
+    with safetensors.safe_open(path, "pt") as file:
+        description, tensors = json.loads(file.metadata()["training"]), toy.checkpoint(out)
+    vocabulary = Vocabulary((out / "average" / "vocabulary.model").read_bytes())
+    ids = [*vocabulary.encode("red d\xadog"), EOS_ID, *vocabulary.encode("rot Hund"), EOS_ID]
+    description["corpus_fingerprint"] = hashlib.sha256(bytes(ids)).hexdigest()
+    path.write_bytes(safetensors.torch.save(tensors, {"training": json.dumps(description)}))
+    for step in (901, 902):
+        assert f"Finished at step {step}" in toy.train(files, out, "--resume", max_steps=step)

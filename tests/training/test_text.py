@@ -1,10 +1,13 @@
 """Files as people save them."""
 
+import gzip
+import lzma
 import unicodedata
 
 import pytest
 
 from fusedformer.training.text.files import read_lines
+from fusedformer.training.text.sentences import normalize
 from tests.training import toy
 
 pytestmark = pytest.mark.usefixtures("no_plot")
@@ -14,6 +17,7 @@ SPELLINGS = {
     "CRLF": lambda text: text.replace("\n", "\r\n"),
     "no final newline": lambda text: text[:-1],
     "decomposed accents": lambda text: unicodedata.normalize("NFD", text),
+    "invisible": lambda text: text.replace("r", "r\xad").replace(" ", " \u200b\u2060 ").replace("\n", "\ufeff\n"),
     "trailing spaces": lambda text: text.replace("\n", "  \n"),
     **{repr(space): lambda text, space=space: text.replace(" ", space) for space in "\t\u2028\f\r\x85\xa0"},
 }
@@ -34,7 +38,63 @@ def test_spellings_give_the_same_run_and_translations(spelling, files, out, tmp_
 
 def test_empty_lines_count(tmp_path):
     (tmp_path / "text").write_bytes(b"\xef\xbb\xbf\r\na\n \n\n")
-    assert list(read_lines(tmp_path / "text")) == ["", "a", "", ""]
+    assert [normalize(line) for line in read_lines(tmp_path / "text")] == ["", "a", "", ""]
+
+
+@pytest.mark.parametrize("size", [1, 3, 7])
+def test_blocks_end_with_lines_and_number_them_on(size, tmp_path, monkeypatch):
+    monkeypatch.setattr("fusedformer.training.text.files._BYTES_AT_ONCE", size)
+    lines = ["", "grün", "", "", "一只狗", "a"]
+    path = toy.write(tmp_path / "text", lines)
+    assert list(read_lines(path)) == lines
+    path.write_bytes(path.read_bytes() + b"\xff")
+    with pytest.raises(ValueError, match="line 7 holds the byte 0xff"):
+        list(read_lines(path))
+
+
+def as_tsv(files, path):
+    return toy.write(path, map("\t".join, zip(*map(read_lines, files), strict=True)))
+
+
+def zipped(path):
+    path.with_name(f"{path.name}.gz").write_bytes(gzip.compress(path.read_bytes()))
+    return path.with_name(f"{path.name}.gz")
+
+
+def test_gzip_and_tsv_give_the_same_run(files, valid, out, tmp_path, trained):
+    toy.train(files, out, valid=valid, max_steps=1)
+    toy.train([*map(zipped, files)], tmp_path / "gzip", valid=[*map(zipped, valid)], max_steps=1)
+    toy.assert_same_run(tmp_path / "gzip", out)
+    pairs, valid_pairs = zipped(as_tsv(files, tmp_path / "train.tsv")), as_tsv(valid, tmp_path / "valid.tsv")
+    toy.train([], tmp_path / "tsv", pairs=pairs, valid_pairs=valid_pairs, max_steps=1)
+    toy.assert_same_run(tmp_path / "tsv", out)
+    plain, packed = (toy.command("translate", trained, path).stdout for path in (valid[0], zipped(valid[0])))
+    assert packed == plain
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "problem"),
+    [
+        ("a.tsv", b"a\tb\n\nc\td\te\n", "line 3 has 2 tabs"),
+        ("a.tsv", b"a,b\n", "line 1 has 0 tabs"),
+        ("a.tsv", b"", "is empty"),
+        ("a.gz", gzip.compress(b"a\tb\n")[:-5], "is truncated"),
+        ("a.gz", b"a\tb\n", "is not a gzip file"),
+        ("a.xz", lzma.compress(b"a\tb\n"), "is compressed; unpack it"),
+    ],
+)
+def test_a_file_that_is_not_what_it_is_given_as(name, content, problem, tmp_path, out):
+    (tmp_path / name).write_bytes(content)
+    said = toy.train([], out, pairs=tmp_path / name, status=1)
+    assert str(tmp_path / name) in said
+    assert problem in said
+
+
+def test_one_file_as_both_sides(files, out, tmp_path):
+    pairs = as_tsv(files, tmp_path / "train.tsv")
+    assert "give a TSV of pairs as --pairs" in toy.train((pairs, pairs), out, status=1)
+    assert "or --pairs alone" in toy.train(files, out, pairs=pairs, status=1)
+    assert "will learn to copy" in toy.train((files[0], files[0]), out, max_steps=1)
 
 
 @pytest.mark.parametrize(("encoding", "line"), [("latin-1", 2), ("utf-16", 1), ("utf-16-le", 1)])

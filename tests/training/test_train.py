@@ -1,7 +1,7 @@
+import concurrent.futures
 import io
 import subprocess
 import sys
-import types
 
 import matplotlib.image
 import numpy as np
@@ -11,6 +11,7 @@ from rich.console import Console
 
 import fusedformer as ff
 from fusedformer.training.devices import is_fast_at_bf16
+from fusedformer.training.report import Scorer, Scores
 from fusedformer.training.trainer.checkpoint import RunFolder
 from fusedformer.training.trainer.recipe import PRESETS
 from fusedformer.training.trainer.update import Update
@@ -43,13 +44,48 @@ def test_the_average_weighs_every_step(files, out, no_plot):
 
 
 def test_the_best_model_outlives_worse_scores_and_a_resume(files, valid, out, monkeypatch, no_plot):
-    scores = iter([10.0, 30.0, 20.0])
-    monkeypatch.setattr("fusedformer.training.trainer.loop.bleu", lambda *_: types.SimpleNamespace(score=next(scores)))
+    scores = iter([10.0, 30.0, 30.0, 20.0])  # the third is of best/, as the run resumes
+    monkeypatch.setattr(Scorer, "__call__", lambda *_: Scores(next(scores), 0.0, ""))
     toy.train(files, out, valid=valid, max_steps=2, save_every=1)
     second = weights(out / "average")
-    toy.train(files, out, "--resume", valid=valid, max_steps=3)
+    toy.train(files, out, "--resume", max_steps=3)
     torch.testing.assert_close(ff.Translator.from_pretrained(out, "cpu").model.state_dict(), second, rtol=0, atol=0)
     assert not torch.equal(weights(out / "average")["embedding.weight"], second["embedding.weight"])
+
+
+def test_scores_on_an_easier_validation_set_do_not_keep_a_worse_model(files, valid, out, monkeypatch, no_plot):
+    scores = iter([90.0, 10.0, 20.0])
+    monkeypatch.setattr(Scorer, "__call__", lambda *_: Scores(next(scores), 0.0, ""))
+    toy.train(files, out, valid=files, max_steps=1)
+    toy.train(files, out, "--resume", valid=valid, max_steps=2)
+    torch.testing.assert_close(weights(out / "best"), weights(out / "average"), rtol=0, atol=0)
+
+
+def test_python_trains_as_the_command_does_in_any_thread(files, out, tmp_path, no_plot):
+    sizes = {"d_model": 24, "num_heads": 3, "num_layers": 2, "d_ff": 40, "max_steps": 2}
+    toy.command(*toy.train_arguments(files, out, **sizes))
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        pool.submit(ff.train_translator, tmp_path / "python", source=str(files[0]), target=files[1], **sizes).result()
+    toy.assert_same_run(tmp_path / "python", out)
+    config = ff.Translator.from_pretrained(out).model.config
+    assert (config.d_model, config.num_heads, config.num_decoder_layers, config.d_ff) == (24, 3, 2, 40)
+    assert "began with --d-ff 40" in toy.train(files, out, "--resume", d_ff=48, status=1)
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [({"steps": 1}, "no setting steps"), ({"preset": "huge"}, "--preset must be"), ({"d_ff": 8.0}, "must be an int")],
+)
+def test_python_s_bad_settings_are_named(setting, message, files, out):
+    with pytest.raises((TypeError, ValueError), match=message):
+        ff.train_translator(out, source=files[0], target=files[1], **setting)
+
+
+def test_the_source_language_is_the_file_s_unless_named(files, out, no_plot):
+    toy.train(files[::-1], out, max_steps=1)
+    assert ff.Translator.from_pretrained(out).profile.source_language == "de"
+    toy.train(files[::-1], out, "--resume", max_steps=2, source_language="nl")
+    assert ff.Translator.from_pretrained(out).profile.source_language == "nl"
 
 
 @pytest.mark.parametrize("passes", [3, 40])  # 40 leaves some passes without a sentence
@@ -89,7 +125,7 @@ def test_one_pair_is_enough(tmp_path, out, no_plot):
 
 def test_a_terminal_gets_a_bar_with_loss_and_speed(files, out, monkeypatch, no_plot):
     screen = Console(file=io.StringIO(), force_terminal=True, force_interactive=True, width=120)
-    monkeypatch.setattr("fusedformer.training.report.Console", lambda **_: screen)
+    monkeypatch.setattr("fusedformer.training.report._Console", lambda **_: screen)
     toy.train(files, out)
     bar = screen.file.getvalue().rpartition("100%")
     assert bar[1]
@@ -104,6 +140,7 @@ def test_a_terminal_gets_a_bar_with_loss_and_speed(files, out, monkeypatch, no_p
         ("max_minutes", 0, "--max-minutes must be positive"),
         ("learning_rate", "nan", "--learning-rate must be positive"),
         ("dropout", 1, "--dropout must be at least 0 and below 1"),
+        ("num_heads", 5, "--num-heads is 5, which does not divide --d-model"),
         ("seed", -1, "--seed must be at least 0"),
         ("device", "cuda:99", "no device cuda:99"),
         ("valid_source", "text", "both --valid-source and --valid-target"),
@@ -125,6 +162,17 @@ def test_the_presets_have_their_documented_sizes(preset, millions):
 def test_only_cpus_with_bf16_instructions_use_it(feature, fast, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {feature: True})
     assert is_fast_at_bf16(torch.device("cpu")) is fast
+
+
+def test_a_missing_extra_says_what_to_install(trained, files, monkeypatch):
+    monkeypatch.setitem(sys.modules, "sacrebleu.metrics", None)
+    arguments = "translate", trained, files[0], "--reference", files[1]
+    assert (
+        "needs sacrebleu: in fusedformer's folder, pip install '.[train]'" in toy.command(*arguments, status=1).stderr
+    )
+    monkeypatch.setenv("FUSEDFORMER_TRACEBACK", "1")
+    with pytest.raises(ImportError):
+        toy.command(*arguments)
 
 
 @pytest.mark.slow

@@ -46,7 +46,7 @@ def command(*arguments, input=None, status=0):
 
 
 def train_arguments(files, out, *flags, valid=None, **options):
-    options = {"source": files[0], "target": files[1], "out": out} | options
+    options = dict(zip(("source", "target"), files, strict=False), out=out) | options
     if valid:
         options |= {"valid_source": valid[0], "valid_target": valid[1]}
     return ["train", *flags, *(f"--{name.replace('_', '-')}={value}" for name, value in options.items())]

@@ -45,7 +45,7 @@ def _check(translator: "Translator", exported: Any, to: str) -> None:
 
     generator = random.Random(0)
     ordinary_ids = [index for index in range(len(vocabulary)) if vocabulary.decode([index]).isalnum()]
-    length = min(_CHECKED_TOKENS, translator.longest_source)
+    length = min(_CHECKED_TOKENS, translator.profile.longest_source)
     for _ in range(_CHECKED_SENTENCES):
         sentence = vocabulary.decode(generator.choices(ordinary_ids or range(len(vocabulary)), k=length)).strip()
         source = torch.tensor([[*vocabulary.encode(sentence), config.eos_id]], device="cpu")

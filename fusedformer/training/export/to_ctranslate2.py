@@ -38,8 +38,8 @@ def check_expressible(config: TransformerConfig) -> None:
 
 
 def write(translator: "Translator", folder: Path) -> None:
-    vocabulary = translator.vocabulary
-    write_model(translator.model, vocabulary.pieces(list(range(len(vocabulary)))), folder, translator.longest_source)
+    vocabulary, profile = translator.vocabulary, translator.profile
+    write_model(translator.model, vocabulary.pieces(list(range(len(vocabulary)))), folder, profile.most_positions())
     (folder / _VOCABULARY).write_bytes(vocabulary.serialized)
 
 

@@ -1,6 +1,5 @@
 """A stock Hugging Face model and tokenizer. Pegasus is the pre-norm encoder-decoder with a stored position table."""
 
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +9,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 from torch import Tensor
 
 from fusedformer.training.export.weights import Affine, Weights, refuse_options
-from fusedformer.training.text.files import INVISIBLE, WHITE_SPACE
+from fusedformer.training.text.sentences import INVISIBLE
 from fusedformer.training.text.vocabulary import BOS_ID, EOS_ID, PAD_ID, SPECIAL_IDS, UNKNOWN_ID, Vocabulary
 from fusedformer.transformer.config import TransformerConfig
 from fusedformer.transformer.model import Transformer
@@ -52,10 +51,10 @@ def check_expressible(config: TransformerConfig) -> None:
 
 
 def write(translator: "Translator", folder: Path) -> None:
-    longest_output = 2 * translator.longest_source + 12
-    stock = stock_model(translator.model, longest_output + 1)
+    profile = translator.profile
+    stock = stock_model(translator.model, profile.most_positions())
     positions = stock.config.max_position_embeddings
-    stock.generation_config.max_new_tokens = min(longest_output, positions - 1)
+    stock.generation_config.max_new_tokens = min(profile.most_positions(), positions) - 1
     stock.save_pretrained(folder)
     _stock_tokenizer(translator.vocabulary, positions).save_pretrained(folder)
 
@@ -111,7 +110,7 @@ def _stock_tokenizer(vocabulary: Vocabulary, max_length: int) -> Any:
         [
             normalizers.Replace(Regex(f"[{INVISIBLE}]"), ""),
             normalizers.NFC(),
-            normalizers.Replace(Regex(f"[{re.escape(WHITE_SPACE)}]+"), " "),
+            normalizers.Replace(Regex(r"[\s\x1c-\x1f]+"), " "),  # Python's white space
             normalizers.Strip(),
         ]
     )

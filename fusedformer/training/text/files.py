@@ -1,40 +1,66 @@
-"""Text files with one sentence a line."""
+"""Text files, plain or gzipped, read a little at a time."""
 
-import unicodedata
-from collections.abc import Iterable, Iterator
+import dataclasses
+import gzip
+import io
+import itertools
+import re
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Self
 
-INVISIBLE = "\xad\u200b\u2060\ufeff"
-WHITE_SPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))
+from fusedformer.training.text.sentences import normalize
 
-
-def normalize(line: str) -> str:
-    """Composed accents, and one space for each run of white space."""
-    return " ".join(unicodedata.normalize("NFC", line).split())
+_BYTES_AT_ONCE = 2**17
+_ARCHIVE = re.compile(rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|PK\x03\x04|\x28\xb5\x2f\xfd")  # gzip, bzip2, xz, zip, zstd
 
 
-def decode_lines(stream: Iterable[bytes], name: object) -> Iterator[str]:
-    """The normalised lines of a binary stream. Only a line feed ends one, as for `wc -l`."""
-    for number, raw in enumerate(stream, 1):
+def stream_blocks(stream: io.BufferedIOBase, name: object) -> Iterator[list[str]]:
+    """Lists of the lines that are ready: one for each line typed, many from a file. Only a line feed ends a line."""
+    count = 0
+    while data := stream.read1(_BYTES_AT_ONCE):
+        if not data.endswith(b"\n"):
+            data += stream.readline()
+        if not count:
+            _check_is_text(data, name)
+        lines = data.removesuffix(b"\n").split(b"\n")
+        yield [_decode(line, name, number) for number, line in enumerate(lines, count + 1)]
+        count += len(lines)
+
+
+def _check_is_text(start: bytes, name: object) -> None:
+    if _ARCHIVE.match(start):
+        raise ValueError(f"{name} is compressed; unpack it, or give a gzip file whose name ends in .gz")
+    if b"\n" not in start and b"\r" in start.rstrip():
+        raise ValueError(f"{name} ends its lines with carriage returns alone; save it with LF or CRLF")
+
+
+def _decode(line: bytes, name: object, number: int) -> str:
+    try:
+        if b"\0" not in line:  # UTF-16 would otherwise pass
+            return line.decode().removeprefix("\ufeff")
+        byte = 0
+    except UnicodeDecodeError as error:
+        byte = line[error.start]
+    raise ValueError(f"{name} is not UTF-8 text: line {number} holds the byte 0x{byte:02x}; save it as UTF-8")
+
+
+def read_blocks(path: Path) -> Iterator[list[str]]:
+    with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
         try:
-            line = raw.decode("utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise _not_utf8(name, number, error.object[error.start]) from None
-        if "\0" in line:  # UTF-16 would otherwise pass
-            raise _not_utf8(name, number, 0)
-        if number == 1 and not line.endswith("\n") and "\r" in line.rstrip():
-            raise ValueError(f"{name} ends its lines with carriage returns alone; save it with LF or CRLF")
-        yield normalize(line)
-
-
-def _not_utf8(name: object, number: int, byte: int) -> ValueError:
-    return ValueError(f"{name} is not UTF-8 text: line {number} holds the byte 0x{byte:02x}; save it as UTF-8")
+            yield from stream_blocks(file, path)
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise ValueError(f"{path} is truncated or is not a gzip file ({error})") from None
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    with path.open("rb") as file:
-        yield from decode_lines(file, path)
+    return itertools.chain.from_iterable(read_blocks(path))
+
+
+def count_lines(path: Path) -> int:
+    """Reads the whole file, and so finds what is wrong with it before any work."""
+    return sum(map(len, read_blocks(path)))
 
 
 def check_aligned(first: object, first_count: int, second: object, second_count: int) -> None:
@@ -46,21 +72,46 @@ def check_aligned(first: object, first_count: int, second: object, second_count:
         raise ValueError(f"{first} and {second} are empty")
 
 
-class ParallelText(NamedTuple):
-    """Two files whose lines translate each other. They are streamed, never held."""
+def _read_tsv(path: Path) -> Iterator[list[str]]:
+    for number, line in enumerate(read_lines(path), 1):
+        columns = line.split("\t")
+        if len(columns) != 2 and normalize(line):
+            raise ValueError(
+                f"{path}: line {number} has {len(columns) - 1} tabs, but a pair is source, one tab, translation"
+            )
+        yield columns if len(columns) == 2 else ["", ""]
 
-    source: Path
-    target: Path
+
+@dataclasses.dataclass(frozen=True)
+class ParallelText:
+    """Two files whose lines translate each other, or one TSV of pairs. They are streamed, never held."""
+
+    paths: tuple[Path, ...]
     line_count: int
+    raw: bool = False  # as runs that began in format 1 read it: invisible characters count, and every line is tokenised
 
     @classmethod
-    def checked(cls, source: Path, target: Path) -> "ParallelText":
-        for path in (source, target):
+    def checked(cls, *paths: Path) -> Self:
+        for path in paths:
             if path.exists() and not path.is_file():
                 raise ValueError(f"{path} is a folder or a pipe, not a file that can be read more than once")
-        source_count, target_count = (sum(1 for _ in read_lines(path)) for path in (source, target))
-        check_aligned(source, source_count, target, target_count)
-        return cls(source, target, source_count)
+        if len(paths) == 2:
+            count = count_lines(paths[0])
+            check_aligned(paths[0], count, paths[1], count_lines(paths[1]))
+        elif not (count := sum(1 for _ in _read_tsv(*paths))):
+            raise ValueError(f"{paths[0]} is empty")
+        return cls(paths, count)
+
+    def __str__(self) -> str:
+        return " and ".join(map(str, self.paths))
 
     def pairs(self) -> Iterator[tuple[str, str]]:
-        return zip(read_lines(self.source), read_lines(self.target), strict=True)
+        """Normalised."""
+        pairs = zip(*map(read_lines, self.paths), strict=True) if len(self.paths) == 2 else _read_tsv(*self.paths)
+        for source, target in pairs:
+            yield normalize(source, keep_invisible=self.raw), normalize(target, keep_invisible=self.raw)
+
+    def source_language(self) -> str:
+        """The code that ends the source file's name, as in train.de or train.de.gz; else English."""
+        named = re.search(r"\.([a-z]{2})$", self.paths[0].name.removesuffix(".gz"))
+        return named[1] if named else "en"

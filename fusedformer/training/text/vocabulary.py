@@ -1,7 +1,7 @@
 """One SentencePiece BPE vocabulary for both languages."""
 
+import hashlib
 import io
-import itertools
 import math
 
 import sentencepiece
@@ -10,7 +10,9 @@ from fusedformer.training.text.files import ParallelText
 
 PAD_ID, BOS_ID, EOS_ID, UNKNOWN_ID = SPECIAL_IDS = range(4)
 WORD_START = "\N{LOWER ONE EIGHTH BLOCK}"
+LONGEST_PIECE = 16  # characters
 
+_RESERVED = "\N{LOWER FIVE EIGHTHS BLOCK}"  # SentencePiece's trainer skips every line that has it
 _SAMPLED_PAIRS = 500_000
 _LONGEST_SAMPLED_LINE = 4096  # characters
 
@@ -23,13 +25,10 @@ class Vocabulary:
     @classmethod
     def learn(cls, text: ParallelText, size: int) -> "Vocabulary":
         """Of `size` pieces: fewer if the text has no more to give, more if its characters alone need them."""
-        pairs = itertools.islice(text.pairs(), 0, None, math.ceil(text.line_count / _SAMPLED_PAIRS))
-        lines = [
-            line for pair in pairs if all(0 < len(line) <= _LONGEST_SAMPLED_LINE for line in pair) for line in pair
-        ]
-        if not lines:
-            raise ValueError(f"every pair of {text.source} and {text.target} has a side that is empty or too long")
-        alphabet = {WORD_START}.union(*lines) - {" "}
+        lines, alphabet = _sample(text)
+        alphabet = (alphabet | {WORD_START}) - {" "}
+        # The trainer aborts on a required character that it never reads.
+        lines += sorted(alphabet.difference(*lines, WORD_START))
         model = io.BytesIO()
         sentencepiece.SentencePieceTrainer.Train(
             sentence_iterator=iter(lines),
@@ -38,8 +37,10 @@ class Vocabulary:
             vocab_size=max(size, len(alphabet) + len(SPECIAL_IDS)),
             hard_vocab_limit=False,
             character_coverage=1.0,
-            required_chars="".join(sorted(alphabet)),  # or those of a literal "<s>" would be left out
+            required_chars="".join(sorted(alphabet - {_RESERVED})),  # or those of a literal "<s>" would be left out
+            user_defined_symbols=sorted(alphabet & {_RESERVED}),
             normalization_rule_name="identity",  # the default, NFKC, would rewrite "m²" and CJK punctuation
+            max_sentencepiece_length=LONGEST_PIECE,
             max_sentence_length=4 * _LONGEST_SAMPLED_LINE,
             pad_id=PAD_ID,
             bos_id=BOS_ID,
@@ -52,6 +53,14 @@ class Vocabulary:
     def __len__(self) -> int:
         return self._processor.GetPieceSize()
 
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.serialized).hexdigest()
+
+    def alphabet(self, ids: list[int] | None = None) -> str:
+        """The characters of these pieces, or of all."""
+        ordinary = [index for index in (range(len(self)) if ids is None else ids) if index not in SPECIAL_IDS]
+        return "".join(sorted({" ", WORD_START}.union(*self.pieces(ordinary))))
+
     def encode(self, lines: str | list[str]) -> list:
         """The ids of a normalised line, or of each in a list, with no start or end token."""
         return self._processor.Encode(lines)
@@ -61,3 +70,19 @@ class Vocabulary:
 
     def pieces(self, ids: list[int]) -> list[str]:
         return self._processor.IdToPiece(ids)
+
+
+def _sample(text: ParallelText) -> tuple[list[str], set[str]]:
+    """The lines of evenly spaced pairs, and the characters of every pair."""
+    lines: list[str] = []
+    alphabet: set[str] = set()
+    spacing, wanted = math.ceil(text.line_count / _SAMPLED_PAIRS), False
+    for index, pair in enumerate(text.pairs()):
+        alphabet.update(*pair)
+        wanted |= index % spacing == 0  # until a usable pair comes: every other line may be blank
+        if wanted and all(0 < len(line) <= _LONGEST_SAMPLED_LINE for line in pair):
+            lines += (line.replace(_RESERVED, " ") for line in pair)
+            wanted = False
+    if not lines:
+        raise ValueError(f"every pair of {text} has a side that is empty or too long")
+    return lines, alphabet

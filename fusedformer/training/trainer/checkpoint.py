@@ -22,7 +22,9 @@ from fusedformer.training.trainer.data import Position
 from fusedformer.training.trainer.recipe import Recipe
 from fusedformer.transformer.model import Transformer
 
-FORMAT_VERSION = 1
+Record = dict[str, Any]
+
+FORMAT_VERSION = 2
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _AVERAGE_POWER = 15  # step t counts as t ** 15, which puts four fifths of the weight on the last tenth of a run
 
@@ -72,26 +74,16 @@ class State:
             partial.write_bytes(safetensors.torch.save(tensors, {"training": json.dumps(description)}))
 
     @classmethod
-    def load(cls, path: Path, choices: dict, device: torch.device) -> "State":
-        """`choices` change the stored recipe."""
-        try:
-            with safetensors.safe_open(path, "pt") as file:
-                description = json.loads((file.metadata() or {})["training"])
-                if description["format_version"] > FORMAT_VERSION:
-                    raise ValueError(
-                        f"{path} has format version {description['format_version']}, newer than this release's "
-                        f"{FORMAT_VERSION}; upgrade fusedformer"
-                    )
-                vocabulary = Vocabulary(file.get_tensor("vocabulary").numpy().tobytes())
-                state = cls(Recipe(**description["recipe"]).resumed(choices), vocabulary, device)
-                state.step, state.position = description["step"], Position(**description["position"])
-                state.best_bleu, state.corpus_fingerprint = description["best_bleu"], description["corpus_fingerprint"]
-                if state.step:
-                    state._make_room_for_moments()
-                for name, tensor in state._tensors().items():
-                    tensor.copy_(file.get_tensor(name))
-        except (safetensors.SafetensorError, KeyError) as error:
-            raise ValueError(f"{path} is truncated or is not a training checkpoint ({error})") from None
+    def load(cls, path: Path, recipe: Recipe, device: torch.device) -> "State":
+        """`recipe` is the stored one, with the user's changes."""
+        with _opened(path) as (file, description):
+            state = cls(recipe, Vocabulary(file.get_tensor("vocabulary").numpy().tobytes()), device)
+            state.step, state.position = description["step"], Position(**description["position"])
+            state.best_bleu, state.corpus_fingerprint = description["best_bleu"], description["corpus_fingerprint"]
+            if state.step:
+                state._make_room_for_moments()
+            for name, tensor in state._tensors().items():
+                tensor.copy_(file.get_tensor(name))
         return state
 
     def _make_room_for_moments(self) -> None:
@@ -100,7 +92,20 @@ class State:
             self.optimizer.state[weight] = moments | {"step": weight.new_full((), self.step)}
 
 
-Record = dict[str, Any]
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """A checkpoint's tensors and its description."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            description = json.loads((file.metadata() or {})["training"])
+            if description["format_version"] > FORMAT_VERSION:
+                raise ValueError(
+                    f"{path} has format version {description['format_version']}, newer than this release's "
+                    f"{FORMAT_VERSION}; upgrade fusedformer"
+                )
+            yield file, description
+    except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is truncated or is not a training checkpoint ({error})") from None
 
 
 class RunFolder:
@@ -108,40 +113,56 @@ class RunFolder:
         self.path = path
         self.checkpoint = path / "checkpoint.safetensors"
         self.metrics, self.plot = path / "metrics.jsonl", path / "loss.png"
-        self.best, self.average, self.last = path / "best", path / "average", path / "last"
+        self._models = self.best, self.average, self.last = path / "best", path / "average", path / "last"
 
     @contextlib.contextmanager
     def claimed(self, resume: bool) -> Iterator[bool]:
-        """Keeps other runs out, and yields whether there is a checkpoint. The lock ends with the process."""
+        """Keeps other runs out, and yields whether there is training to go on from. The lock ends with the process."""
         self.path.mkdir(parents=True, exist_ok=True)
         with (self.path / ".lock").open("w") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise FileExistsError(f"another run is training in {self.path} now; choose another --out") from None
-            if not self.checkpoint.exists():
-                self._check_nothing_in_the_way()
-            elif not resume:
+            trained = self._holds_training()
+            if trained and not resume:
                 raise FileExistsError(
                     f"{self.path} holds another run; continue it with --resume, or choose another --out"
                 )
-            yield self.checkpoint.exists()
+            for folder in (self.path, *self._models):  # with the lock, these can only be a killed run's
+                for partial in folder.glob(".*.partial"):
+                    partial.unlink()
+            yield trained
 
-    def _check_nothing_in_the_way(self) -> None:
-        for path in (self.metrics, self.plot, self.best, self.average, self.last):
+    def _holds_training(self) -> bool:
+        """A run that died before its first save has left nothing to lose."""
+        if self.checkpoint.exists():
+            with _opened(self.checkpoint) as (_, description):
+                return description["step"] > 0 or any(path.exists() for path in self._models)
+        for path in (self.metrics, self.plot, *self._models):
             if path.exists():
                 raise FileExistsError(
                     f"{self.path} holds {path.name}, but no checkpoint to resume; choose another --out"
                 )
+        return False
+
+    def read_recipe(self) -> Recipe:
+        with _opened(self.checkpoint) as (_, description):
+            return Recipe(**description["recipe"])
 
     def append_metrics(self, records: Iterable[Record]) -> None:
         with self.metrics.open("a") as file:
             file.write(_as_lines(records))
 
     def read_metrics(self) -> list[Record]:
-        """Without a last line that a crash left unfinished."""
-        lines = self.metrics.read_text().split("\n")[:-1] if self.metrics.exists() else []
-        return [json.loads(line) for line in lines]
+        """It is only a log, so a line that a crash or an editor has spoilt is passed over."""
+        records = []
+        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
+            with contextlib.suppress(ValueError, AttributeError):
+                record = json.loads(line)
+                if all(isinstance(value, int | float) for value in (record.get("step"), *record.values())):
+                    records.append(record)
+        return records
 
     def forget_metrics_after(self, step: int) -> None:
         kept = [record for record in self.read_metrics() if record["step"] <= step]

@@ -5,6 +5,7 @@ import contextlib
 import math
 import signal
 import statistics
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import NoReturn
@@ -15,14 +16,26 @@ from torch import Tensor
 
 from fusedformer.training.devices import Ranks
 from fusedformer.training.plots import SMOOTHED_STEPS, plot_metrics
-from fusedformer.training.report import Display, bleu
-from fusedformer.training.text.files import ParallelText, read_lines
+from fusedformer.training.report import Display, Scorer, Scores
+from fusedformer.training.text.files import ParallelText
+from fusedformer.training.text.profile import CorpusProfile
 from fusedformer.training.trainer.checkpoint import Record, RunFolder, State
 from fusedformer.training.trainer.data import Batches, Corpus
 from fusedformer.training.trainer.update import Update
-from fusedformer.training.translator import Translator
+from fusedformer.training.translator import Translator, holds_translator
 
 _GPU_STEPS_PER_REPORT = 20  # reading a loss waits for the GPU
+
+
+class Validation:
+    """Scores greedy translations of held-out pairs."""
+
+    def __init__(self, text: ParallelText, bleu_tokenizer: str | None) -> None:
+        self._sources, references = zip(*text.pairs(), strict=True)
+        self._scorer = Scorer(references, bleu_tokenizer)
+
+    def __call__(self, translator: Translator) -> Scores:
+        return self._scorer(translator.translate(self._sources, beam=1, warn=lambda _: None))
 
 
 class Loop:
@@ -32,12 +45,13 @@ class Loop:
         self,
         state: State,
         corpus: Corpus,
-        validation: ParallelText | None,
+        profile: CorpusProfile,
+        validation: Validation | None,
         folder: RunFolder,
         ranks: Ranks,
         display: Display,
     ) -> None:
-        self._state, self._corpus, self._validation = state, corpus, validation
+        self._state, self._corpus, self._profile, self._validation = state, corpus, profile, validation
         self._folder, self._ranks, self._display = folder, ranks, display
         self._unreported: list[tuple[Record, Tensor]] = []
         self._recent: collections.deque[Record] = collections.deque(maxlen=SMOOTHED_STEPS)
@@ -46,6 +60,8 @@ class Loop:
     def run(self, batches: Batches, update: Update, deadline: float, interrupted: Callable[[], bool]) -> None:
         """Until the recipe's last step, the `time.monotonic()` deadline or an interruption."""
         state, recipe, ranks = self._state, self._state.recipe, self._ranks
+        if state.step < recipe.max_steps:
+            self._write(self._review_best)
         started = self._reported_at = time.monotonic()
         upcoming = batches.starting_at(state.position)
         while state.step < recipe.max_steps:
@@ -64,6 +80,18 @@ class Loop:
                 self._save(validate=due)
             if finished or stopping:
                 return
+
+    def _review_best(self) -> None:
+        """`translate` prefers best/, so it is scored again, on this command's validation text, or else set aside."""
+        state, best = self._state, self._folder.best
+        state.best_bleu = None
+        if not holds_translator(best):
+            return
+        if self._validation is not None:
+            state.best_bleu = self._validation(Translator.from_pretrained(best, self._ranks.device)).bleu
+        else:
+            aside = best.rename(best.with_name(f"best-until-step-{state.step}"))
+            self._display.say(f"No validation files: {best} would go stale, so it is now {aside}")
 
     def _step(self, update: Update, pairs: np.ndarray) -> None:
         state, device = self._state, self._ranks.device
@@ -107,18 +135,18 @@ class Loop:
     def _save_files(self, validate: bool) -> None:
         """The checkpoint comes last. If it is not reached, a resumed run writes the others again."""
         state, folder, summary = self._state, self._folder, self._status()
-        longest_source = self._corpus.source.longest - 1  # without the end token
-        last, average = (Translator(model, state.vocabulary, longest_source) for model in (state.model, state.average))
+        last, average = (Translator(model, state.vocabulary, self._profile) for model in (state.model, state.average))
         last.save_pretrained(folder.last)
         average.save_pretrained(folder.average)
         if validate and self._validation is not None:
-            translations = average.translate(read_lines(self._validation.source), beam=1, warn=lambda _: None)
-            score = bleu(translations, list(read_lines(self._validation.target))).score
-            folder.append_metrics([{"step": state.step, "bleu": score}])
-            summary += f"  BLEU {score:.2f}"
-            if state.best_bleu is None or score >= state.best_bleu:
-                state.best_bleu, summary = score, f"{summary} (best)"
+            bleu, chrf, _ = self._validation(average)
+            folder.append_metrics([{"step": state.step, "bleu": bleu, "chrf": chrf}])
+            summary += f"  BLEU {bleu:.2f}  chrF {chrf:.2f}"
+            if state.best_bleu is None or bleu >= state.best_bleu:
+                state.best_bleu, summary = bleu, f"{summary} (best)"
                 average.save_pretrained(folder.best)
+        elif state.best_bleu is not None:
+            summary += "  not validated: best/ is older than average/"
         plot_metrics(folder.read_metrics(), folder.plot)
         state.save(folder.checkpoint)
         self._display.say(summary)
@@ -148,7 +176,11 @@ def deferred_signals() -> Iterator[list[int]]:
             raise KeyboardInterrupt
         received.append(number)
 
-    previous = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, the run goes on
+        numbers.append(signal.SIGHUP)
+    may_handle = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, note) for number in numbers if may_handle}
     try:
         yield received
     finally:

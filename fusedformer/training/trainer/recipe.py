@@ -2,15 +2,19 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fusedformer.training.text.vocabulary import BOS_ID, EOS_ID, PAD_ID
 from fusedformer.transformer.config import TransformerConfig
 
+_SIZES = ("d_model", "num_heads", "num_layers", "d_ff", "vocab_size")
 # These decide the weights' shapes, the token ids or the order of the data.
-_FIXED_FOR_A_RUN = ("preset", "vocab_size", "max_length", "batch_tokens", "seed")
-_POSITIVE = ("vocab_size", "batch_tokens", "learning_rate", "warmup_steps", "max_steps", "save_every", "max_length")
+_FIXED_FOR_A_RUN = ("preset", *_SIZES, "max_length", "batch_tokens", "seed")
+_COUNTS = (*_SIZES, "batch_tokens", "warmup_steps", "max_steps", "save_every", "max_length")
+SETTINGS = (
+    "preset", *_COUNTS, "learning_rate", "dropout", "label_smoothing", "seed", "source_language", "bleu_tokenizer",
+)  # fmt: skip
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,19 +36,31 @@ class Recipe:
     label_smoothing: float = 0.1
     max_length: int = 256
     seed: int = 0
+    source_language: str | None = None
+    bleu_tokenizer: str | None = None
+    validation: Sequence[str] = ()  # absolute paths: a source and a target, or a TSV
     group_by_length: bool = False
+    raw_text: bool = True  # see `ParallelText.raw`
 
     def __post_init__(self) -> None:
-        for name in _POSITIVE:
+        for name in (*_COUNTS, "seed"):
+            if not isinstance(getattr(self, name), int):
+                raise ValueError(f"{_option(name)} must be an int, not {getattr(self, name)!r}")
+        for name in (*_COUNTS, "learning_rate"):
             if not 0 < getattr(self, name) < math.inf:
                 raise ValueError(f"{_option(name)} must be positive and finite, not {getattr(self, name)}")
         for name, bound in (("dropout", 1), ("label_smoothing", 1), ("seed", 2**32)):
             if not 0 <= getattr(self, name) < bound:
                 raise ValueError(f"{_option(name)} must be at least 0 and below {bound}, not {getattr(self, name)}")
+        if self.d_model % self.num_heads:
+            raise ValueError(f"--num-heads is {self.num_heads}, which does not divide --d-model, {self.d_model}")
 
     @staticmethod
     def new(choices: Mapping[str, Any]) -> "Recipe":
-        return dataclasses.replace(PRESETS[choices.get("preset", "tiny")], **choices)
+        preset = choices.get("preset", "tiny")
+        if preset not in PRESETS:
+            raise ValueError(f"--preset must be one of {', '.join(PRESETS)}, not {preset!r}")
+        return dataclasses.replace(PRESETS[preset], raw_text=False, **choices)
 
     def resumed(self, choices: Mapping[str, Any]) -> "Recipe":
         for name in _FIXED_FOR_A_RUN:
@@ -53,6 +69,12 @@ class Recipe:
                     f"the run began with {_option(name)} {getattr(self, name)}, so cannot resume with {choices[name]}"
                 )
         return dataclasses.replace(self, **choices)
+
+    def restarted(self, choices: Mapping[str, Any]) -> "Recipe":
+        """For a run that has saved no step yet, so that anything can change."""
+        if choices.get("preset", self.preset) != self.preset:
+            return Recipe.new({"validation": self.validation, **choices})
+        return dataclasses.replace(self, raw_text=False, **choices)
 
     def config(self, vocab_size: int) -> TransformerConfig:
         return TransformerConfig(

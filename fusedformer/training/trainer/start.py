@@ -1,54 +1,80 @@
-"""Setting up a run, new or resumed."""
+"""`train_translator`: from the user's files and settings to a running loop, new or resumed."""
 
 import contextlib
+import dataclasses
 import math
+import os
+import signal
 import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from fusedformer.ops.checks import check_choice, check_integer
 from fusedformer.training.devices import Ranks, choose_device, is_fast_at_bf16, joined_ranks
 from fusedformer.training.report import Display
-from fusedformer.training.text.files import ParallelText
+from fusedformer.training.text.files import ParallelText, read_lines
 from fusedformer.training.text.vocabulary import Vocabulary
 from fusedformer.training.trainer.checkpoint import RunFolder, State
 from fusedformer.training.trainer.data import Batches, Corpus
-from fusedformer.training.trainer.loop import Loop, deferred_signals
-from fusedformer.training.trainer.recipe import Recipe
+from fusedformer.training.trainer.loop import Loop, Validation, deferred_signals
+from fusedformer.training.trainer.recipe import SETTINGS, Recipe
 from fusedformer.training.trainer.update import Update
 
+File = str | os.PathLike[str]
 
-def run_training(
-    text: ParallelText,
-    validation: ParallelText | None,
-    out: Path,
-    choices: dict[str, Any],
+
+def train_translator(
+    out: File,
     *,
-    resume: bool,
-    max_minutes: float | None,
-    accumulate: int,
-    device: str | None,
-    precision: str,
-) -> int | None:
-    """`choices` are fields of `Recipe`. Returns the signal that stopped the run, if one did."""
+    source: File | None = None,
+    target: File | None = None,
+    pairs: File | None = None,
+    valid_source: File | None = None,
+    valid_target: File | None = None,
+    valid_pairs: File | None = None,
+    resume: bool = False,
+    max_minutes: float | None = None,
+    accumulate: int = 1,
+    device: str | torch.device | None = None,
+    precision: Literal["auto", "bf16", "fp32"] = "auto",
+    **settings: Any,
+) -> None:
+    """`fusedformer train`, with its options as keywords. `Translator.from_pretrained(out)` then loads the result.
+
+    `settings` are `preset`, and what overrides it: `max_steps`, `d_model`, `learning_rate` and so on.
+    After Ctrl-C, SIGTERM or SIGHUP it saves, then raises KeyboardInterrupt or SystemExit.
+    """
+    if unknown := settings.keys() - SETTINGS:
+        raise TypeError(f"train_translator: there is no setting {min(unknown)}, only {', '.join(SETTINGS)}")
+    check_integer("train_translator", "accumulate", accumulate, 1)
+    check_choice("train_translator", "precision", precision, ("auto", "bf16", "fp32"))
     if max_minutes is not None and not max_minutes > 0:
         raise ValueError(f"--max-minutes must be positive, not {max_minutes}")
     deadline = time.monotonic() + 60 * (max_minutes or math.inf)
-    folder = RunFolder(out)
-    with joined_ranks(choose_device(device)) as ranks, contextlib.ExitStack() as stack:
+    choices = {name: value for name, value in settings.items() if value is not None}
+    if valid_source or valid_target or valid_pairs:
+        held_out = _given_text("--valid-", valid_source, valid_target, valid_pairs)
+        choices["validation"] = [str(path.absolute()) for path in held_out.paths]
+    text, folder = _given_text("--", source, target, pairs), RunFolder(Path(out))
+
+    with joined_ranks(choose_device(device)) as ranks, _explaining_memory(), contextlib.ExitStack() as stack:
         display = Display(quiet=ranks.own > 0)
-        if ranks.on_first(lambda: stack.enter_context(folder.claimed(resume))):
-            state, corpus = _resume(text, folder, choices, ranks)
-            display.say(f"Resuming from step {state.step:,}")
-        else:
-            display.say(f"Starting a new run in {out}")
-            state, corpus = _start(text, folder, choices, ranks)
+        if len(text.paths) == 2 and text.paths[0].samefile(text.paths[1]):
+            display.say(f"Both sides are the same file, {text.paths[0]}, so the model will learn to copy")
+        trained = ranks.on_first(lambda: stack.enter_context(folder.claimed(resume)))
+        recipe = ranks.on_first(lambda: _choose_recipe(folder, choices, resume, trained, ranks.device))
+        validation = _load_validation(recipe)
+        text = dataclasses.replace(text, raw=recipe.raw_text)
+        state, corpus = (_resume if trained else _start)(text, folder, recipe, ranks, display)
+        ranks.on_first(lambda: folder.forget_metrics_after(state.step))
         bf16 = is_fast_at_bf16(ranks.device) if precision == "auto" else precision == "bf16"
         display.say(_describe(state, corpus, ranks, bf16))
 
-        recipe = state.recipe
         batches = Batches(corpus, recipe.batch_tokens, recipe.seed, recipe.group_by_length)
         model: nn.Module = state.model
         if ranks.size > 1:
@@ -57,21 +83,69 @@ def run_training(
             model, state.optimizer, corpus, batches.capacities(), ranks,
             passes=accumulate, bf16=bf16, label_smoothing=recipe.label_smoothing,
         )  # fmt: skip
+        profile = corpus.profile(state.vocabulary, recipe.source_language or text.source_language())
+        loop = Loop(state, corpus, profile, validation, folder, ranks, display)
         with deferred_signals() as signals, display:
-            Loop(state, corpus, validation, folder, ranks, display).run(
-                batches, update, deadline, lambda: bool(signals)
-            )
+            loop.run(batches, update, deadline, lambda: bool(signals))
 
-        if state.step < recipe.max_steps:
-            display.say(f"Stopped and saved at step {state.step:,}; --resume goes on from there")
-        else:
-            display.say(f"Finished at step {state.step:,}; to train on, use --resume with a higher --max-steps")
-        return signals[0] if signals else None
+    if state.step < recipe.max_steps:
+        display.say(f"Stopped and saved at step {state.step:,}; --resume goes on from there")
+    else:
+        display.say(f"Finished at step {state.step:,}; to train on, use --resume with a higher --max-steps")
+    if signals:
+        raise KeyboardInterrupt if signals[0] == signal.SIGINT else SystemExit(128 + signals[0])
 
 
-def _start(text: ParallelText, folder: RunFolder, choices: dict[str, Any], ranks: Ranks) -> tuple[State, Corpus]:
+def _given_text(prefix: str, source: File | None, target: File | None, pairs: File | None) -> ParallelText:
+    if pairs and not (source or target):
+        return ParallelText.checked(Path(pairs))
+    if pairs or not (source and target):
+        raise ValueError(f"give both {prefix}source and {prefix}target, or {prefix}pairs alone")
+    text = ParallelText.checked(Path(source), Path(target))
+    if os.path.samefile(source, target) and "\t" in next(read_lines(Path(source))):
+        raise ValueError(f"{source} is given as both sides; give a TSV of pairs as {prefix}pairs")
+    return text
+
+
+@contextlib.contextmanager
+def _explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # torch has a class for this on GPUs only.
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
+            raise
+        raise MemoryError(
+            "out of memory. Split each batch with --accumulate N, which leaves the updates as they are, "
+            "or start with a lower --batch-tokens or a smaller model"
+        ) from error
+
+
+def _choose_recipe(
+    folder: RunFolder, choices: dict[str, Any], resume: bool, trained: bool, device: torch.device
+) -> Recipe:
+    if trained:
+        return folder.read_recipe().resumed(choices)
     # The CPU's attention pads within a batch. The kernels do not, and mixed lengths make a better sample.
-    recipe = Recipe.new({"group_by_length": ranks.device.type == "cpu"} | choices)
+    choices = choices | {"group_by_length": device.type == "cpu"}
+    return folder.read_recipe().restarted(choices) if resume and folder.checkpoint.exists() else Recipe.new(choices)
+
+
+def _load_validation(recipe: Recipe) -> Validation | None:
+    if not recipe.validation:
+        return None
+    try:
+        return Validation(ParallelText.checked(*map(Path, recipe.validation)), recipe.bleu_tokenizer)
+    except FileNotFoundError as error:
+        raise FileNotFoundError(
+            f"the run validates on {error.filename}, which is gone; give the validation files again"
+        ) from None
+
+
+def _start(
+    text: ParallelText, folder: RunFolder, recipe: Recipe, ranks: Ranks, display: Display
+) -> tuple[State, Corpus]:
+    display.say(f"Starting a new run in {folder.path}")
     vocabulary = Vocabulary(ranks.on_first(lambda: Vocabulary.learn(text, recipe.vocab_size).serialized))
     corpus = Corpus(text, vocabulary, recipe.max_length)
     state = State(recipe, vocabulary, ranks.device)
@@ -80,12 +154,14 @@ def _start(text: ParallelText, folder: RunFolder, choices: dict[str, Any], ranks
     return state, corpus
 
 
-def _resume(text: ParallelText, folder: RunFolder, choices: dict[str, Any], ranks: Ranks) -> tuple[State, Corpus]:
-    state = State.load(folder.checkpoint, choices, ranks.device)
-    corpus = Corpus(text, state.vocabulary, state.recipe.max_length)
+def _resume(
+    text: ParallelText, folder: RunFolder, recipe: Recipe, ranks: Ranks, display: Display
+) -> tuple[State, Corpus]:
+    state = State.load(folder.checkpoint, recipe, ranks.device)
+    corpus = Corpus(text, state.vocabulary, recipe.max_length)
     if corpus.fingerprint() != state.corpus_fingerprint:
-        raise ValueError(f"{folder.path} holds another run: it was not trained on {text.source} and {text.target}")
-    ranks.on_first(lambda: folder.forget_metrics_after(state.step))
+        raise ValueError(f"{folder.path} holds another run: it was not trained on {text}")
+    display.say(f"Resuming from step {state.step:,}")
     return state, corpus
 
 
