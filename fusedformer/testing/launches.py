@@ -71,10 +71,12 @@ def compile_for(arch: str) -> Iterator[list[CompiledLaunch]]:
     from fusedformer.testing import offline
 
     launches: list[CompiledLaunch] = []
+    attempts: list[tuple[Any, ...]] = []  # at one launch, which passes the same tuple each time
 
     def run(kernel: Any, programs: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        attempts[:] = [*(earlier for earlier in attempts if earlier is args), args]
         compiled = offline.compile_kernel(kernel, GPUS[arch], args, kwargs)
-        launches.append(CompiledLaunch(kernel.__name__, programs, compiled))
+        launches.append(CompiledLaunch(kernel.__name__, programs, compiled, stages_dropped=len(attempts) - 1))
 
     with simulating(GPUS[arch]), _launching_with(run):
         yield launches

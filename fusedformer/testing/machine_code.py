@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-_INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);", re.MULTILINE)
+from fusedformer.testing import sass, wgmma_faults
 
 
 @dataclasses.dataclass
@@ -18,6 +18,7 @@ class CompiledLaunch:
     name: str
     programs: int
     kernel: Any  # Triton's CompiledKernel
+    stages_dropped: int = 0  # from the tile's pipeline, to fit the shared memory
 
     @property
     def shared_memory(self) -> int:
@@ -33,31 +34,35 @@ class CompiledLaunch:
 
     def count(self, pattern: str) -> int:
         """How many instructions have a name that starts with this regular expression, such as "HGMMA"."""
-        return sum(re.match(pattern, name) is not None for _, name, _ in self._instructions)
+        return sum(re.match(pattern, instruction.name) is not None for instruction in self._instructions)
 
     @property
     def inner_loops(self) -> list[list[str]]:
         """The instruction names of each loop that holds no other, in program order."""
         loops = [
-            (target, address)
-            for address, name, operands in self._instructions
-            if name.startswith("BRA") and (target := int(operands.split()[-1], 16)) < address
+            (target, branch.address)
+            for branch in self._instructions
+            if (target := branch.branch_target) is not None and target < branch.address
         ]
         return [
-            [name for address, name, _ in self._instructions if start <= address <= end]
+            [instruction.name for instruction in self._instructions if start <= instruction.address <= end]
             for start, end in loops
             if not any(start <= first and last < end for first, last in loops)
         ]
 
     @property
     def serialised(self) -> bool:
-        """Whether ptxas gave up overlapping the sm_90 matrix instructions, which it says only in its log."""
+        """Whether ptxas gave up overlapping sm_90's tensor core instructions, which it says only in its log."""
         return "are serialized" in self._run_tool("ptxas", "ptx", "-v", "--gpu-name=sm_90a", "-o", "kernel.o")
 
+    @property
+    def miscompiles(self) -> list[str]:
+        """Each place where ptxas has made one of its known mistakes with sm_90's tensor cores."""
+        return wgmma_faults.find_faults(self._instructions) if "wgmma" in self.kernel.asm["ptx"] else []
+
     @functools.cached_property
-    def _instructions(self) -> list[tuple[int, str, str]]:
-        listing = self._run_tool("cuobjdump", "cubin", "-sass")
-        return [(int(address, 16), name, operands) for address, name, operands in _INSTRUCTION.findall(listing)]
+    def _instructions(self) -> list[sass.Instruction]:
+        return sass.parse(self._run_tool("cuobjdump", "cubin", "-sass"))
 
     def _resource(self, name: str) -> int:
         return int(re.findall(rf"{name}:(\d+)", self._run_tool("cuobjdump", "cubin", "-res-usage"))[0])

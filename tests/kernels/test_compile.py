@@ -60,9 +60,10 @@ def compiled(arch, *calls):
             call()
     assert launches
     for launch in launches:
-        assert launch.shared_memory <= ff.testing.GPUS[arch].shared_memory
+        assert not launch.stages_dropped, f"the shipped tile of {launch.name} does not fit {arch}"
         if arch.startswith("sm_"):
             assert_the_launcher_and_the_kernel_agree_on_arguments(launch)
+            assert not launch.miscompiles, launch.name
     return launches
 
 
@@ -187,8 +188,11 @@ def test_dropout_costs_the_forward_loop_at_most_two_and_a_half_times_the_instruc
 def test_a_pipeline_too_deep_for_the_card_steps_down():
     inputs = ffn_inputs(128, 1024, 128, BF16, device="cpu")
     with tiles.override(ffn_forward=tiles.Tile(64, 64, 4, stages=5, depth=128)):
-        (launch,) = compiled("sm_86", lambda: ff.feed_forward(**inputs))
-    assert launch.kernel.metadata.num_stages == 4
+        with ff.testing.compile_for("sm_86") as launches:
+            ff.feed_forward(**inputs)
+        assert [(launch.kernel.metadata.num_stages, launch.stages_dropped) for launch in launches] == [(4, 1)]
+        with pytest.raises(AssertionError, match="does not fit sm_86"):
+            compiled("sm_86", lambda: ff.feed_forward(**inputs))
 
 
 def random_batches():
