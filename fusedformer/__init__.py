@@ -10,7 +10,7 @@ from fusedformer.ops.attn.packed import varlen_attention
 from fusedformer.ops.attn.padded import attention
 from fusedformer.ops.backends import backend
 from fusedformer.ops.beams import beam_step
-from fusedformer.ops.blocks import feed_forward_block
+from fusedformer.ops.blocks import attention_block, feed_forward_block
 from fusedformer.ops.embedding import embed
 from fusedformer.ops.ffn import feed_forward
 from fusedformer.ops.loss import cross_entropy, linear_cross_entropy
@@ -43,6 +43,7 @@ __all__ = [
     "add_layer_norm",
     "add_rms_norm",
     "attention",
+    "attention_block",
     "backend",
     "beam_step",
     "cross_entropy",

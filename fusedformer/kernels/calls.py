@@ -35,14 +35,23 @@ class NormOutputs(NamedTuple):
     statistics: Tensor | None  # fp32: a row of rstds and, for LayerNorm, a row of means
 
 
-class NormGradients(NamedTuple):
-    """The column sums of each of the partials are a gradient."""
+class NormWanted(NamedTuple):
+    """Which of `NormGradients` to compute; the first two by their dtypes."""
 
+    x: torch.dtype | None
+    residual: torch.dtype | None
+    weight: bool
+    bias: bool
+    x_bias: bool = False
+    sum_dtype: torch.dtype | None = None  # of the last three; None leaves them as fp32 rows of partial sums
+
+
+class NormGradients(NamedTuple):
     x: Tensor | None
     residual: Tensor | None
-    weight_partials: Tensor | None
-    bias_partials: Tensor | None
-    x_partials: Tensor | None  # for a bias that `x` includes
+    weight: Tensor | None
+    bias: Tensor | None
+    x_bias: Tensor | None  # that of a bias which `x` includes
 
 
 class Projection(NamedTuple):
@@ -67,7 +76,13 @@ class Hidden(NamedTuple):
     gate: Tensor | None
 
 
+class HiddenWanted(NamedTuple):
+    hidden: bool
+    bias: bool
+    sum_dtype: torch.dtype | None = None  # as in `NormWanted`
+
+
 class HiddenGradients(NamedTuple):
     hidden: Tensor | None  # recomputed, for the gradient of the down projection's weight
     projected: Tensor  # the gradient of what entered the activation
-    bias_partials: Tensor | None  # its sums over blocks of rows
+    bias: Tensor | None  # its column sums

@@ -4,7 +4,8 @@ This is how a bias or a norm's weight gets its gradient: from the partial sums t
 left, one row each, or straight from the gradient of a projection's output.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 import torch
 import triton
@@ -62,6 +63,24 @@ def sum_columns(totals: Sequence[Tensor], matrices: Sequence[Tensor], _dtype: ob
         _launch(partials, matrices, splits)
         matrices = partials
     _launch(totals, matrices, 1)
+
+
+@contextlib.contextmanager
+def partial_sums(gradients: Sequence[Tensor | None], count: int) -> Iterator[list[Tensor | None]]:
+    """Yields an fp32 [count, width] buffer for each gradient, for a kernel to fill, and then sums its columns.
+
+    A gradient that is a matrix is that buffer already: its owner will sum it, together with others.
+    """
+    buffers = list(gradients)
+    totals, partials = [], []
+    for place, gradient in enumerate(gradients):
+        if gradient is not None and gradient.dim() == 1:
+            buffers[place] = buffer = runtime.empty((count, len(gradient)), gradient, torch.float32)
+            totals.append(gradient)
+            partials.append(buffer)
+    yield buffers
+    if totals:
+        sum_columns(totals, partials)
 
 
 def _launch(totals: Sequence[Tensor], matrices: Sequence[Tensor], splits: int) -> None:

@@ -16,6 +16,7 @@ from fusedformer.kernels import runtime, tiles
 from fusedformer.kernels.activations import activate
 from fusedformer.kernels.addressing import Strided, constant, contiguous, load_tile, rounded_to, store_tile, strided
 from fusedformer.kernels.calls import FeedForwardOptions, Hidden, HiddenGradients, Projection
+from fusedformer.kernels.column_sums import partial_sums
 from fusedformer.kernels.dropout import Dropout, drop, dropout_for, keep_mask
 from fusedformer.kernels.launch import dot_precision, launch
 
@@ -252,17 +253,18 @@ def backward(
     kept_gate: Tensor | None,
     seed: Tensor | None,
     options: FeedForwardOptions,
-    *_wanted: bool,
+    _wanted: object,
 ) -> None:
     """`grad` is that of the down projection's output or, with no `down_weight`, of the hidden layer."""
     gated = kept_gate is not None
     tile = _tile("ffn_backward", grad, down_weight, gated)
-    launch(
-        ffn_backward, _programs(kept_up, tile), tile, grad,
-        _matmul(Projection(grad, None if down_weight is None else down_weight.T)),
-        strided(kept_up), strided(kept_gate), strided(outputs.hidden),
-        *_up_and_gate(outputs.projected, gated, options.gate_first),
-        *_up_and_gate(outputs.bias_partials, gated, options.gate_first),
-        len(grad), dropout_for(options.dropout_p, seed),
-        options.activation, dot_precision(grad.dtype), tile.rows, tile.cols, tile.depth,
-    )  # fmt: skip
+    with partial_sums([outputs.bias], runtime.ceil_div(len(grad), tiles.FFN_ROWS_PER_PARTIAL)) as (partials,):
+        launch(
+            ffn_backward, _programs(kept_up, tile), tile, grad,
+            _matmul(Projection(grad, None if down_weight is None else down_weight.T)),
+            strided(kept_up), strided(kept_gate), strided(outputs.hidden),
+            *_up_and_gate(outputs.projected, gated, options.gate_first),
+            *_up_and_gate(partials, gated, options.gate_first),
+            len(grad), dropout_for(options.dropout_p, seed),
+            options.activation, dot_precision(grad.dtype), tile.rows, tile.cols, tile.depth,
+        )  # fmt: skip

@@ -12,6 +12,7 @@ from torch import Tensor
 from fusedformer.kernels import runtime, tiles
 from fusedformer.kernels.addressing import Strided, contiguous, load_tile, store_tile, strided
 from fusedformer.kernels.calls import Norm, NormGradients, NormOptions, NormOutputs
+from fusedformer.kernels.column_sums import partial_sums
 from fusedformer.kernels.dropout import Dropout, drop, dropout_for, keep_mask
 from fusedformer.kernels.launch import launch
 
@@ -298,9 +299,11 @@ def backward(
     width = like.shape[-1]
     row_count = like.numel() // width
     tile = tiles.for_norm("norm_backward", runtime.gpu_of(like), like.element_size(), width)
-    partials = Partials(gradients.weight_partials, gradients.bias_partials, gradients.x_partials)
-    launch(
-        norm_backward, tiles.norm_backward_programs(row_count, width), tile, like,
-        _rows(summed), _rows(grad_out), _rows(grad_summed), _rows(gradients.x), _rows(gradients.residual),
-        partials, row_count, _vectors(norm, statistics), dropout_for(dropout_p, seed), width, tile.rows, tile.cols,
-    )  # fmt: skip
+    programs = tiles.norm_backward_programs(row_count, width)
+    with partial_sums([gradients.weight, gradients.bias, gradients.x_bias], programs) as partials:
+        launch(
+            norm_backward, programs, tile, like,
+            _rows(summed), _rows(grad_out), _rows(grad_summed), _rows(gradients.x), _rows(gradients.residual),
+            Partials(*partials), row_count, _vectors(norm, statistics), dropout_for(dropout_p, seed),
+            width, tile.rows, tile.cols,
+        )  # fmt: skip

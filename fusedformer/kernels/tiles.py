@@ -8,8 +8,6 @@ import functools
 import itertools
 from collections.abc import Iterator
 
-import torch
-
 from fusedformer.kernels import runtime, tuned
 from fusedformer.kernels.runtime import Gpu, Tile, ceil_div, next_power_of_2
 
@@ -78,7 +76,7 @@ def _norm_class(kernel: str, element_size: int, width: int) -> tuple[str, Tile]:
 
 def norm_backward_programs(rows: int, width: int) -> int:
     """About four for each SM of a large card, and so the rows of partial sums. Not by card: it sets the sums' order."""
-    return torch.sym_min(torch.sym_min(ceil_div(rows, 4), ceil_div(rows * width, 2048)), 512)
+    return min(ceil_div(rows, 4), ceil_div(rows * width, 2048), 512)
 
 
 # Casts and column sums

@@ -10,13 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer.kernels import runtime, tiles
-from fusedformer.kernels.calls import FeedForwardOptions, Hidden, HiddenGradients, Linear, Projection
+from fusedformer.kernels.calls import FeedForwardOptions, Hidden, HiddenGradients, HiddenWanted, Linear, Projection
 from fusedformer.ops.backends import use_kernels
 from fusedformer.ops.checks import check_choice, check_probability, check_rows, check_tensor
 from fusedformer.ops.dropout import seed_for, torch_dropout
 from fusedformer.ops.library import distinct, first_order_only, kernel_op, needs_gradient, run_at_trace_time
 from fusedformer.ops.precision import autocast_inputs, without_autocast
-from fusedformer.ops.projections import as_rows, sum_gradients
+from fusedformer.ops.projections import as_rows, column_sums
 from fusedformer.ops.torch_path.linear import linear as torch_linear
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -52,15 +52,14 @@ def _backward_op(
     gate: Tensor | None,
     seed: Tensor | None,
     options: FeedForwardOptions,
-    wants_hidden: bool,
-    wants_bias: bool,
+    wanted: HiddenWanted,
 ) -> HiddenGradients:
     rows, width = up.shape[0], up.shape[1] * (1 if gate is None else 2)
-    partials = runtime.ceil_div(rows, tiles.FFN_ROWS_PER_PARTIAL), width
+    sums = (width,) if wanted.sum_dtype else (runtime.ceil_div(rows, tiles.FFN_ROWS_PER_PARTIAL), width)
     return HiddenGradients(
-        runtime.empty(up.shape, grad) if wants_hidden else None,
+        runtime.empty(up.shape, grad) if wanted.hidden else None,
         runtime.empty((rows, width), grad),
-        runtime.empty(partials, grad, torch.float32) if wants_bias else None,
+        runtime.empty(sums, grad, wanted.sum_dtype or torch.float32) if wanted.bias else None,
     )
 
 
@@ -102,16 +101,15 @@ def hidden_backward(
     gate: Tensor | None,
     seed: Tensor | None,
     options: FeedForwardOptions,
-    wants_hidden: bool,
-    wants_bias: bool,
+    wanted: HiddenWanted,
 ) -> HiddenGradients:
     """Back from the down projection's output to the outputs of the first projections."""
     is_fused = _fuses_matmul("ffn_backward", grad_out, gate is not None)
     grad, weight = (grad_out, down_weight) if is_fused else (grad_out.mm(down_weight), None)
     if not _keeps_hidden(options, gate is not None):
-        return _backward_op(grad, weight, up, gate, seed, options, wants_hidden, wants_bias)
-    found = _backward_op(grad, weight, up, gate, seed, options, False, wants_bias)
-    return HiddenGradients(up, found.projected, found.bias_partials)
+        return _backward_op(grad, weight, up, gate, seed, options, wanted)
+    found = _backward_op(grad, weight, up, gate, seed, options, HiddenWanted(False, wanted.bias, wanted.sum_dtype))
+    return HiddenGradients(up, found.projected, found.bias)
 
 
 class FeedForward(torch.autograd.Function):
@@ -141,10 +139,8 @@ class FeedForward(torch.autograd.Function):
         wants_x, wants_w_in, wants_b_in, wants_w_out, wants_b_out, wants_w_gate, wants_b_gate, *_ = ctx.needs_input_grad
         rows, grad_out = as_rows(x), as_rows(grad_out).contiguous()
         with without_autocast(x):
-            hidden, grad_up, bias_partials = hidden_backward(
-                grad_out, w_out, up, gate, seed, ctx.options, wants_w_out, wants_b_in or wants_b_gate
-            )
-            grad_b_in, grad_b_out = sum_gradients([bias_partials, grad_out if wants_b_out else None], [x.dtype] * 2)
+            wanted = HiddenWanted(wants_w_out, wants_b_in or wants_b_gate, x.dtype)
+            hidden, grad_up, grad_b_in = hidden_backward(grad_out, w_out, up, gate, seed, ctx.options, wanted)
             grad_x = grad_w_gate = grad_b_gate = None
             if gate is not None:
                 grad_gate, grad_up = grad_up.chunk(2, 1)
@@ -158,7 +154,7 @@ class FeedForward(torch.autograd.Function):
                 grad_up.T @ rows if wants_w_in else None,
                 grad_b_in if wants_b_in else None,
                 grad_out.T @ hidden if wants_w_out else None,
-                grad_b_out,
+                column_sums([grad_out], x.dtype)[0] if wants_b_out else None,
                 grad_w_gate,
                 grad_b_gate if wants_b_gate else None,
                 None,
@@ -183,7 +179,8 @@ class Activation(torch.autograd.Function):
     @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         up, gate, seed = ctx.saved_tensors
-        grad_up, grad_gate = _backward_op(grad, None, up, gate, seed, ctx.options, False, False).projected, None
+        grad_up = _backward_op(grad, None, up, gate, seed, ctx.options, HiddenWanted(False, False)).projected
+        grad_gate = None
         if gate is not None:
             grad_gate, grad_up = grad_up.chunk(2, 1)
         return grad_up, grad_gate, None, None

@@ -1,31 +1,21 @@
 """Dropout, residual add and LayerNorm or RMSNorm as one op."""
 
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, TypedDict, Unpack, overload
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
 
 from fusedformer.kernels import runtime, tiles
-from fusedformer.kernels.calls import Norm, NormGradients, NormOptions, NormOutputs
+from fusedformer.kernels.calls import Norm, NormGradients, NormOptions, NormOutputs, NormWanted
 from fusedformer.ops.backends import use_kernels
 from fusedformer.ops.checks import check_choice, check_probability, check_rows, check_tensor
 from fusedformer.ops.dropout import seed_for, torch_dropout
 from fusedformer.ops.library import distinct, first_order_only, kernel_op, needs_gradient
 from fusedformer.ops.precision import at_least_fp32, cast
-from fusedformer.ops.projections import sum_gradients
+from fusedformer.ops.projections import common_dtype
 
 NO_NORM = Norm(None)
-
-
-class Wanted(NamedTuple):
-    """Which of `NormGradients` to compute; the first two by their dtypes."""
-
-    x: torch.dtype | None
-    residual: torch.dtype | None
-    weight: bool
-    bias: bool
-    x_partials: bool = False
 
 
 @kernel_op("norm_forward", launcher="norm:forward")
@@ -50,18 +40,19 @@ def norm_backward(
     norm: Norm,
     seed: Tensor | None,
     dropout_p: float,
-    wanted: Wanted,
+    wanted: NormWanted,
 ) -> NormGradients:
     like = grad_summed if grad_out is None else grad_out
     assert like is not None
     width = like.shape[-1]
-    partials = tiles.norm_backward_programs(like.numel() // width, width), width
+    sums = (width,) if wanted.sum_dtype else (tiles.norm_backward_programs(like.numel() // width, width), width)
+    sum_dtype = wanted.sum_dtype or torch.float32
     return NormGradients(
         None if wanted.x is None else runtime.empty(like.shape, like, wanted.x),
         None if wanted.residual is None else runtime.empty(like.shape, like, wanted.residual),
-        runtime.empty(partials, like, torch.float32) if wanted.weight else None,
-        runtime.empty(partials, like, torch.float32) if wanted.bias else None,
-        runtime.empty(partials, like, torch.float32) if wanted.x_partials else None,
+        runtime.empty(sums, like, sum_dtype) if wanted.weight else None,
+        runtime.empty(sums, like, sum_dtype) if wanted.bias else None,
+        runtime.empty(sums, like, sum_dtype) if wanted.x_bias else None,
     )
 
 
@@ -101,17 +92,17 @@ class AddNorm(torch.autograd.Function):
             dtype if ctx.needs_input_grad[place] else None for place, dtype in enumerate(ctx.dtypes)
         )
         one_gradient_serves_both = seed is None and x_dtype == residual_dtype
-        wanted = Wanted(
-            x_dtype,
-            None if one_gradient_serves_both else residual_dtype,
-            weight_dtype is not None,
-            bias_dtype is not None,
+        wanted = NormWanted(
+            x=x_dtype,
+            residual=None if one_gradient_serves_both else residual_dtype,
+            weight=weight_dtype is not None,
+            bias=bias_dtype is not None,
+            sum_dtype=common_dtype((weight_dtype, bias_dtype)),
         )
         norm = Norm(weight, None, *ctx.settings)
         found = norm_backward(grad_out, grad_summed, summed, statistics, norm, seed, ctx.dropout_p, wanted)
-        grad_weight, grad_bias = sum_gradients([found.weight_partials, found.bias_partials], [weight_dtype, bias_dtype])
         grad_residual = found.x if one_gradient_serves_both else found.residual
-        return found.x, grad_residual, grad_weight, grad_bias, None, None, None
+        return found.x, grad_residual, found.weight, found.bias, None, None, None
 
 
 class DropoutAdd(torch.autograd.Function):
@@ -125,7 +116,7 @@ class DropoutAdd(torch.autograd.Function):
     @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (seed,) = ctx.saved_tensors
-        wanted = Wanted(ctx.dtype, None, False, False)
+        wanted = NormWanted(ctx.dtype, None, False, False)
         return norm_backward(None, grad, None, None, NO_NORM, seed, ctx.dropout_p, wanted).x, grad, None, None
 
 

@@ -1,6 +1,6 @@
 """What a hand-written backward needs of linear layers: grouped casts, and gradients in the parameters' own dtype."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -33,21 +33,15 @@ def cast_and_stack(tensors: list[Tensor], counts: list[int], dtype: torch.dtype)
 
 
 @kernel_op("column_sums", launcher="column_sums:sum_columns")
-def _column_sums(matrices: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+def column_sums(matrices: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """`matrix.sum(0)` for each, in one launch."""
     return [runtime.empty(matrix.shape[1:], matrix, dtype) for matrix in matrices]
 
 
-def sum_gradients(matrices: Sequence[Tensor | None], dtypes: Sequence[torch.dtype | None]) -> list[Tensor | None]:
-    """The column sums of those that are not None, in one launch, for parameters of these dtypes.
-
-    Where the dtypes differ the sums are fp32, and autograd narrows them.
-    """
-    present = [matrix for matrix in matrices if matrix is not None]
-    if not present:
-        return [None] * len(matrices)
-    wanted = {dtype for matrix, dtype in zip(matrices, dtypes, strict=True) if matrix is not None}
-    sums = iter(_column_sums(present, wanted.pop() if len(wanted) == 1 else torch.float32))  # type: ignore[arg-type]
-    return [None if matrix is None else next(sums) for matrix in matrices]
+def common_dtype(dtypes: Iterable[torch.dtype | None]) -> torch.dtype:
+    """For the gradients of several parameters: theirs if they agree, or else fp32, which autograd then narrows."""
+    distinct = {dtype for dtype in dtypes if dtype is not None}
+    return distinct.pop() if len(distinct) == 1 else torch.float32
 
 
 def matmul(

@@ -14,7 +14,7 @@ from fusedformer.ops.library import distinct, first_order_only, kernel_op, needs
 from fusedformer.ops.torch_path.attention.packed import packed_attention
 from fusedformer.ops.torch_path.attention.padded import padded_attention
 
-_LARGEST_HEAD = 256
+LARGEST_HEAD = 256
 _VECTOR = 8  # 16-bit elements in the widest load
 _LONGEST_UNPADDED = 64  # up to this length, a copy of a mask or bias would cost more than narrow loads
 
@@ -121,8 +121,8 @@ def for_kernels(inputs: Inputs) -> Inputs:
 
 
 def runs_kernels(op: str, q: Tensor, v: Tensor | None) -> bool:
-    fits = q.shape[-1] <= _LARGEST_HEAD and (v is None or v.shape[-1] <= _LARGEST_HEAD)
-    return use_kernels(op, q, None if fits else f"the kernels take head sizes of at most {_LARGEST_HEAD}")
+    fits = q.shape[-1] <= LARGEST_HEAD and (v is None or v.shape[-1] <= LARGEST_HEAD)
+    return use_kernels(op, q, None if fits else f"the kernels take head sizes of at most {LARGEST_HEAD}")
 
 
 def attend(op: str, inputs: Inputs, options: Options, return_lse: bool = False) -> tuple[Tensor, Any]:

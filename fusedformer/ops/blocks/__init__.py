@@ -4,6 +4,7 @@
 `frame.py` checks what surrounds a sublayer and composes it from the single ops, and `function.py` fuses it.
 """
 
+from fusedformer.ops.blocks.attention import attention_block
 from fusedformer.ops.blocks.feed_forward import feed_forward_block
 
-__all__ = ["feed_forward_block"]
+__all__ = ["attention_block", "feed_forward_block"]

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, TypedDict, Unpack, overload
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.calls import FeedForwardOptions, Linear
+from fusedformer.kernels.calls import FeedForwardOptions, HiddenWanted, Linear
 from fusedformer.ops.backends import use_kernels
 from fusedformer.ops.blocks.frame import (
     Frame,
@@ -47,12 +47,10 @@ class _Core(NamedTuple):
     def backward(self, grad_branch: Tensor, out: Stack, saved: Tensors, gradients: Gradients) -> Tensor:
         (stack,), (down_weight,) = self.stacks, out.saved_weights(saved)
         seed = saved["seed"] if self.options.dropout_p else None
-        found = hidden_backward(
-            grad_branch, down_weight, saved["ups"], saved["gates"], seed, self.options,
-            gradients.wants_any(out.weights), gradients.wants_any(stack.biases),
-        )  # fmt: skip
+        wanted = HiddenWanted(hidden=gradients.wants_any(out.weights), bias=gradients.wants_any(stack.biases))
+        found = hidden_backward(grad_branch, down_weight, saved["ups"], saved["gates"], seed, self.options, wanted)
         gradients.of_weights(out, grad_branch, found.hidden)
-        gradients.sum_biases(stack, found.bias_partials)
+        gradients.sum_biases(stack, found.bias)
         return found.projected
 
 

@@ -19,11 +19,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedformer.kernels.calls import Linear, Norm, NormOptions
+from fusedformer.kernels.calls import Linear, Norm, NormOptions, NormWanted
 from fusedformer.ops.blocks.frame import Frame
 from fusedformer.ops.blocks.stacks import Gradients, Stack, Tensors, add_stack, prepare
 from fusedformer.ops.library import first_order_only, needs_gradient
-from fusedformer.ops.norm import NO_NORM, Wanted, norm_backward, norm_forward
+from fusedformer.ops.norm import NO_NORM, norm_backward, norm_forward
 from fusedformer.ops.precision import cast, without_autocast
 from fusedformer.ops.projections import as_rows
 
@@ -132,21 +132,21 @@ def _backward_through_add(
 
     is_normed = grad_out is not None
     shares_gradient = not plan.dropout_p and residual_dtype == plan.dtype
-    wanted = Wanted(
+    wanted = NormWanted(
         x=plan.dtype,
         residual=residual_dtype if is_normed and not shares_gradient else None,
         weight=is_normed and gradients.wants("post_norm.weight"),
         bias=is_normed and gradients.wants("post_norm.bias"),
-        x_partials=gradients.wants_any(plan.out.biases),
+        x_bias=gradients.wants_any(plan.out.biases),
     )
     norm = _find_norm(saved, "post_norm", plan.post_norm) if plan.post_norm else NO_NORM
     found = norm_backward(
         grad_out, grad_summed, saved.get("summed"), saved.get("post_norm.statistics"), norm,
         saved["seed"] if plan.dropout_p else None, plan.dropout_p, wanted,
     )  # fmt: skip
-    gradients.sum_columns("post_norm.weight", found.weight_partials)
-    gradients.sum_columns("post_norm.bias", found.bias_partials)
-    gradients.sum_biases(plan.out, found.x_partials)
+    gradients.sum_columns("post_norm.weight", found.weight)
+    gradients.sum_columns("post_norm.bias", found.bias)
+    gradients.sum_biases(plan.out, found.x_bias)
     assert found.x is not None
     return as_rows(found.x), grad_summed if not is_normed else found.x if shares_gradient else found.residual
 
@@ -167,14 +167,14 @@ def _backward(
     gradients.of_weights(first, grad_projected, saved.get("rows"))
 
     if plan.pre_norm:
-        wanted = Wanted(x_dtype, None, gradients.wants("pre_norm.weight"), gradients.wants("pre_norm.bias"))
+        wanted = NormWanted(x_dtype, None, gradients.wants("pre_norm.weight"), gradients.wants("pre_norm.bias"))
         if any(wanted):
             grad_normed = first.source_gradient(grad_projected, saved, plan.dtype)
             norm, statistics = _find_norm(saved, "pre_norm", plan.pre_norm), saved["pre_norm.statistics"]
             found = norm_backward(grad_normed, grad_residual, saved["x"], statistics, norm, None, 0.0, wanted)
             gradients.found["x"] = found.x
-            gradients.sum_columns("pre_norm.weight", found.weight_partials)
-            gradients.sum_columns("pre_norm.bias", found.bias_partials)
+            gradients.sum_columns("pre_norm.weight", found.weight)
+            gradients.sum_columns("pre_norm.bias", found.bias)
     elif x_dtype:
         add = None if grad_residual is None else as_rows(cast(grad_residual, x_dtype))
         is_ours = grad_residual is not grad_summed  # an incoming gradient is not ours to overwrite

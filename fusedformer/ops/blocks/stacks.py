@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusedformer.kernels.calls import Linear
-from fusedformer.ops.projections import cast_and_stack, matmul, sum_gradients
+from fusedformer.ops.projections import cast_and_stack, column_sums, common_dtype, matmul
 
 Tensors = dict[str, Any]
 
@@ -125,10 +125,11 @@ class Gradients:
             self._pending.append(((name,), (), partials))
 
     def finish(self) -> Tensors:
-        matrices = [matrix for *_, matrix in self._pending]
-        dtypes = [self.dtypes.get(names[0], torch.float32) for names, *_ in self._pending]
-        for (names, widths, _), total in zip(self._pending, sum_gradients(matrices, dtypes), strict=True):
-            self._enter(names, widths, total)
+        if self._pending:
+            dtype = common_dtype([self.dtypes.get(name) for names, _, _ in self._pending for name in names])
+            totals = column_sums([matrix for _, _, matrix in self._pending], dtype)
+            for (names, widths, _), total in zip(self._pending, totals, strict=True):
+                self._enter(names, widths, total)
         return self.found
 
     def _enter(self, names: Sequence[str], widths: Sequence[int], stacked: Any) -> None:
