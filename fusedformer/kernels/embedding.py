@@ -4,7 +4,7 @@ A table row's gradient is the sum over the tokens that read it. Sorting the toke
 side, so that one program can add it up in a fixed order. Only the rows that were read are touched.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -18,14 +18,6 @@ from fusedformer.kernels.launch import launch
 
 _NO_ROW = tl.constexpr(2**31 - 1)  # for a token that reads nothing; it sorts last
 _MOST_SORTED = 8192  # tokens at a time, since our sort takes time in the square of their number
-
-
-class Lookup(NamedTuple):
-    """A table, and the indices into it."""
-
-    table: Strided
-    indices: Any  # [B, L], or None for positions that the kernel counts
-    rows_read: Any  # [B * L] int32, kept for backward; may be None
 
 
 @triton.jit
@@ -46,31 +38,23 @@ def _sequence_starts(offsets: Strided, sequences: tl.tensor, tokens: tl.tensor) 
 
 
 @triton.jit
-def _look_up(
-    lookup: Lookup,
-    table_rows: tl.tensor,
-    rows: tl.tensor,
-    tokens: tl.tensor,
-    count: tl.tensor,
-    live: tl.tensor,
-    first_col: tl.tensor,
-    COLS: tl.constexpr,
-) -> tl.tensor:
-    """A tile of `table[rows]`: zeros for a token that is not live, and NaN for a row that the table lacks."""
-    cols = first_col + tl.arange(0, COLS)[None, :]
+def _look_up(table: Strided, table_rows: tl.tensor, rows: tl.tensor, cols: tl.tensor, live: tl.tensor) -> tuple:
+    """A tile of `table[rows]`, and the rows read. Zeros where a token is not live, and NaN for a row out of range."""
     found = live & (rows >= 0) & (rows < table_rows)
-    if lookup.rows_read is not None:
-        tl.store(lookup.rows_read + tokens, tl.where(found, rows, _NO_ROW), (tokens < count) & (first_col == 0))
-    tile = load_tile(lookup.table, rows, cols, found & (cols < lookup.table.width)).to(tl.float32)
-    return tl.where(live & ~found, float("nan"), tile)
+    tile = load_tile(table, rows, cols, found & (cols < table.width)).to(tl.float32)
+    return tl.where(live & ~found, float("nan"), tile), tl.where(found, rows, _NO_ROW)
 
 
 @triton.jit(do_not_specialize=["count", "length", "sequences", "vocabulary", "max_positions"])
 def embed_forward(
-    words: Lookup,
-    places: Lookup,
+    weight: Strided,
+    position_table: Strided,
+    ids: Strided,
+    positions: Strided,
     offsets: Strided,
     out: Strided,
+    words_read: tl.tensor,
+    places_read: tl.tensor,
     count: tl.tensor,
     length: tl.tensor,
     sequences: tl.tensor,
@@ -81,28 +65,37 @@ def embed_forward(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
-    """One program writes COLS columns of `dropout(scale * word + place)` for ROWS of the `count` tokens."""
+    """One program writes COLS columns of `dropout(scale * word + place)` for ROWS of the `count` tokens.
+
+    `ids` and `positions` are [B, length]. For backward, it notes which row of each table each token read.
+    """
     col_tiles = tl.cdiv(out.width, COLS)
     first_token = (tl.program_id(0) // col_tiles).to(tl.int64) * ROWS
     first_col = tl.program_id(0) % col_tiles * COLS
     tokens = first_token + tl.arange(0, ROWS)[:, None]
+    cols = first_col + tl.arange(0, COLS)[None, :]
     live = tokens < count
+    notes_rows = live & (first_col == 0)
     if offsets is not None:
         live &= tokens < tl.load(offsets.pointer + tl.cast(sequences, tl.int64) * offsets.col_stride)
 
-    ids = _load_indices(words.indices, tokens, length, live)
-    tile = _look_up(words, vocabulary, ids, tokens, count, live, first_col, COLS) * scale
-    if places is not None:
-        if places.indices is not None:
-            positions = _load_indices(places.indices, tokens, length, live)
+    tile, rows = _look_up(weight, vocabulary, _load_indices(ids, tokens, length, live), cols, live)
+    tile *= scale
+    if words_read is not None:
+        tl.store(words_read + tokens, rows, notes_rows)
+    if position_table is not None:
+        if positions is not None:
+            rows = _load_indices(positions, tokens, length, live)
         elif offsets is not None:
-            positions = tokens - _sequence_starts(offsets, sequences, tokens)
+            rows = tokens - _sequence_starts(offsets, sequences, tokens)
         else:
-            positions = tokens % length
-        tile += _look_up(places, max_positions, positions, tokens, count, live, first_col, COLS)
+            rows = tokens % length
+        places, rows = _look_up(position_table, max_positions, rows, cols, live)
+        tile += places
+        if places_read is not None:
+            tl.store(places_read + tokens, rows, notes_rows)
     if dropout is not None:
         tile = drop(tile, keep_mask(dropout, 0, first_token + tl.arange(0, ROWS), first_col, COLS, False), dropout)
-    cols = first_col + tl.arange(0, COLS)[None, :]
     store_tile(out, tokens, cols, (tokens < count) & (cols < out.width), tile)
 
 
@@ -196,15 +189,12 @@ def forward(
     if count == 0:
         return
     tile = tiles.for_embedding("embed_forward", runtime.gpu_of(out))
-    words = Lookup(strided(weight), _indices(ids, ids.shape), words_read)
-    places, max_positions = None, 0
-    if position_table is not None:
-        places = Lookup(strided(position_table), _indices(positions, ids.shape), places_read)
-        max_positions = len(position_table)
+    max_positions = 0 if position_table is None else len(position_table)
     sequences = 0 if cu_seqlens is None else len(cu_seqlens) - 1
     launch(
         embed_forward, runtime.ceil_div(count, tile.rows) * runtime.ceil_div(width, tile.cols), tile, out,
-        words, places, strided(cu_seqlens, fixed_width=False), strided(out.view(count, width)),
+        strided(weight), strided(position_table), _indices(ids, ids.shape), _indices(positions, ids.shape),
+        strided(cu_seqlens, fixed_width=False), strided(out.view(count, width)), words_read, places_read,
         count, ids.shape[-1], sequences, len(weight), max_positions,
         options.scale, dropout_for(options.dropout_p, seed), tile.rows, tile.cols,
     )  # fmt: skip

@@ -29,11 +29,11 @@ class Heads(NamedTuple):
 
     source: Strided  # forward: the input; backward: the incoming gradient
     target: Strided
-    count: tl.constexpr
     unnormed: Any  # for the norm's backward pass: forward's input
     weight: Any
     weight_offset: Any
     eps: Any  # None without a norm
+    count: tl.constexpr  # Triton 3.6 loses the type of a nested tuple unless a constant comes last
 
 
 class Rows(NamedTuple):
@@ -239,8 +239,8 @@ def _by_token(heads: Tensor | None) -> Strided | None:
 def _heads(
     source: Tensor, target: Tensor, unnormed: Tensor | None, weight: Tensor | None, offset: float, eps: float | None
 ) -> Heads:
-    tensors = _by_token(source), _by_token(target)
-    return Heads(*tensors, constant(source.shape[1]), _by_token(unnormed), contiguous(weight), offset, eps)
+    tensors = _by_token(source), _by_token(target), _by_token(unnormed)
+    return Heads(*tensors, contiguous(weight), offset, eps, constant(source.shape[1]))
 
 
 def _plan(kernel: str, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, options: Any) -> tuple[runtime.Tile, int, tuple]:
