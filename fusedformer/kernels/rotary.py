@@ -6,14 +6,15 @@ beyond the rotary width are paired up too, and pass through.
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from fusedformer.kernels import runtime, tiles
 from fusedformer.kernels.addressing import Strided, col_offset, constant, contiguous, offset, strided
+from fusedformer.kernels.column_sums import sum_columns
 from fusedformer.kernels.launch import launch
-from fusedformer.kernels.partial_sums import PartialSums
 
 
 class Angles(NamedTuple):
@@ -25,7 +26,7 @@ class Angles(NamedTuple):
 
 
 class Heads(NamedTuple):
-    """The queries or the keys. The tensors are [B, L, count, D], and `target` may be `source`."""
+    """The queries, keys or values. The tensors are [B, L, count, D], and `target` may be `source`."""
 
     source: Strided  # forward: the input; backward: the incoming gradient
     target: Strided
@@ -151,7 +152,13 @@ def _times_weight(first: tl.tensor, second: tl.tensor, rows: Rows, heads: Heads,
 
 @triton.jit
 def _forward(
-    heads: Heads, angles: Angles, tokens: tl.tensor, length: tl.tensor, ROWS: tl.constexpr, PAIRS: tl.constexpr
+    heads: Heads,
+    angles: Angles,
+    tokens: tl.tensor,
+    length: tl.tensor,
+    TURNS: tl.constexpr,
+    ROWS: tl.constexpr,
+    PAIRS: tl.constexpr,
 ) -> None:
     first_row = tl.program_id(0).to(tl.int64) * ROWS
     if first_row < tl.cast(tokens, tl.int64) * heads.count:
@@ -160,17 +167,27 @@ def _forward(
         if heads.eps is not None:
             first, second, _ = _standardise(first, second, rows, heads)
             first, second = _times_weight(first, second, rows, heads, angles)
-        first, second = _turn(first, second, rows, angles, 1)
+        if TURNS:
+            first, second = _turn(first, second, rows, angles, 1)
         _store_heads(heads.target, rows, angles, first, second)
 
 
 @triton.jit(do_not_specialize=["tokens", "length"])
 def rope_forward(
-    q: Heads, k: Heads, angles: Angles, tokens: tl.tensor, length: tl.tensor, ROWS: tl.constexpr, PAIRS: tl.constexpr
+    q: Heads,
+    k: Heads,
+    v: Heads,
+    angles: Angles,
+    tokens: tl.tensor,
+    length: tl.tensor,
+    ROWS: tl.constexpr,
+    PAIRS: tl.constexpr,
 ) -> None:
-    """One program normalises and turns ROWS heads of the queries, and ROWS of the keys."""
-    _forward(q, angles, tokens, length, ROWS, PAIRS)
-    _forward(k, angles, tokens, length, ROWS, PAIRS)
+    """One program normalises and turns ROWS heads of `q` and ROWS of `k`, and copies ROWS of `v` if it is given."""
+    _forward(q, angles, tokens, length, True, ROWS, PAIRS)
+    _forward(k, angles, tokens, length, True, ROWS, PAIRS)
+    if v is not None:
+        _forward(v, angles, tokens, length, False, ROWS, PAIRS)
 
 
 @triton.jit
@@ -262,12 +279,20 @@ def forward(
     q_weight: Tensor | None,
     k_weight: Tensor | None,
     options: Any,
+    values: Heads | None = None,
 ) -> None:
     q_out, k_out = outputs
     tile, programs, shared = _plan("rope_forward", q, k, cos, sin, options)
     queries = _heads(q, q_out, None, q_weight, options.q_weight_offset, options.q_eps)
     keys = _heads(k, k_out, None, k_weight, options.k_weight_offset, options.k_eps)
-    launch(rope_forward, programs, tile, q, queries, keys, *shared)
+    launch(rope_forward, programs, tile, q, queries, keys, values, *shared)
+
+
+def forward_stacked(out: Tensor, stacked: Tensor, kv_heads: int, *arguments: Any) -> None:
+    counts = stacked.shape[1] - 2 * kv_heads, kv_heads, kv_heads
+    (q, k, v), (q_out, k_out, v_out) = stacked.split(counts, 1), out.split(counts, 1)
+    cos, sin, q_weight, k_weight, options = arguments
+    forward((q_out, k_out), q, k, cos, sin, q_weight, k_weight, options, _heads(v, v_out, None, None, 0.0, None))
 
 
 def backward(
@@ -283,15 +308,19 @@ def backward(
     options: Any,
     *_allocation_options: object,
 ) -> None:
-    grad_q, grad_k, grad_q_weight, grad_k_weight = outputs
+    grad_q, grad_k, *grad_weights = outputs
     tile, programs, shared = _plan("rope_backward", grad_q, grad_k, cos, sin, options)
-    if grad_q_weight is not None or grad_k_weight is not None:
+    totals = [total for total in grad_weights if total is not None]
+    if totals:
         programs = min(programs, _PROGRAMS_PER_SM * runtime.gpu_of(grad_q).processors)
-    partials = PartialSums(programs, grad_q_weight, grad_k_weight)
+    partials = [
+        None if total is None else runtime.empty((programs, len(total)), total, torch.float32) for total in grad_weights
+    ]
     queries = _heads(grad_q_out, grad_q, q, q_weight, options.q_weight_offset, options.q_eps)
     keys = _heads(grad_k_out, grad_k, k, k_weight, options.k_weight_offset, options.k_eps)
-    launch(rope_backward, programs, tile, grad_q, queries, keys, partials.first, partials.second, *shared)
-    partials.finish()
+    launch(rope_backward, programs, tile, grad_q, queries, keys, *partials, *shared)
+    if totals:
+        sum_columns(totals, [matrix for matrix in partials if matrix is not None])
 
 
 def backward_in_place(outputs: tuple[Tensor | None, Tensor | None], grad_q: Tensor, grad_k: Tensor, *rest: Any) -> None:

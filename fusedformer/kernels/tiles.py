@@ -101,7 +101,7 @@ def for_rope(kernel: str, gpu: Gpu, element_size: int, head_size: int, is_normed
 
 _EMBEDDING = {
     "embed_forward": Tile(8, 256, warps=4),
-    "embed_sort": Tile(8, 512, warps=4),
+    "embed_sort": Tile(8, 512, warps=4, registers=128),
     "embed_backward": Tile(32, 128, warps=4),
 }
 

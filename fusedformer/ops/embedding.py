@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusedformer import _torch_compat
 from fusedformer.kernels import runtime
 from fusedformer.ops import tied
 from fusedformer.ops.backends import KERNEL_DTYPES, can_read_values, use_kernels
@@ -236,7 +237,7 @@ def embed(
     kernels = use_kernels(_OP, weight, None if options.out_dtype in KERNEL_DTYPES else "out_dtype is torch.float64")
     if ids.is_cpu or not kernels:
         tokens = _locate(ids, positions, cu_seqlens, position_table is not None)
-        if ids.is_cpu and can_read_values(ids):
+        if ids.is_cpu and can_read_values(ids) and not _torch_compat.dispatcher_has_listeners():  # fakes, vmap
             _check_contents(tokens, weight, position_table, cu_seqlens)
         if not kernels:
             out = _torch_embed(tokens, weight, position_table, options)

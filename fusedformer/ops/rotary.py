@@ -1,25 +1,18 @@
 """Rotary position embeddings (RoPE), fused with the per-head RMSNorm that may come before them (QK-norm)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fusedformer.kernels import runtime
+from fusedformer.ops.attn.function import empty_like_heads
 from fusedformer.ops.backends import use_kernels
 from fusedformer.ops.checks import check_tensor
 from fusedformer.ops.library import distinct, first_order_only, kernel_op, needs_gradient
+from fusedformer.ops.norm import Norm, normalise
 from fusedformer.ops.precision import at_least_fp32, cast
-
-
-class Norm(NamedTuple):  # TRANSITION: kernels.calls.Norm
-    weight: Tensor | None
-    bias: Tensor | None = None
-    eps: float = 1e-5
-    rms: bool = False
-    weight_offset: float = 0.0
-
 
 HeadNorm = Norm | Callable[[Tensor], Tensor]
 _LARGEST_HEAD = 1024
@@ -50,11 +43,7 @@ def _unpack(norm: Norm | None) -> tuple[Tensor | None, float | None, float]:
 
 
 def _empty_like_heads(heads: Tensor) -> Tensor:
-    """If the heads were split off a projection by a view, merging them again is a view too."""
-    if heads.dim() == 4 and heads.stride(1) < heads.stride(2):
-        _, count, length, size = heads.shape
-        return runtime.fresh(heads.new_empty_strided(heads.shape, (length * count * size, size, count * size, 1)))
-    return runtime.empty(heads.shape, heads)
+    return empty_like_heads(heads, heads.shape[-1])
 
 
 def _empty_gradient(weight: Tensor | None, wanted: bool) -> Tensor | None:
@@ -72,6 +61,20 @@ def rope_forward(
     options: RopeOptions,
 ) -> tuple[Tensor, Tensor]:
     return _empty_like_heads(q), _empty_like_heads(k)
+
+
+@kernel_op("rope_forward_stacked", launcher="rotary:forward_stacked")
+def rope_forward_stacked(
+    stacked: Tensor,
+    kv_heads: int,
+    cos: Tensor,
+    sin: Tensor,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    options: RopeOptions,
+) -> Tensor:
+    """For the heads of q, k and v side by side. The values are copied."""
+    return _empty_like_heads(stacked)
 
 
 @kernel_op("rope_backward", launcher="rotary:backward")
@@ -157,14 +160,22 @@ def _torch_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: boo
     return (turn(q), turn(k)) if 2 * pairs == size else (turn_leading_features(q), turn_leading_features(k))
 
 
-def check_rope(op: str, q: Tensor, cos: Tensor, sin: Tensor, q_norm: HeadNorm | None, k_norm: HeadNorm | None) -> None:
-    """Check the tables and norms against the queries."""
-    size, is_packed = q.shape[-1], q.dim() == 3
-    shape: tuple[int | str, ...] = q.shape[0 if is_packed else 2], "pairs"
+def check_rope(
+    op: str,
+    q_shape: Sequence[int],
+    device: torch.device,
+    cos: Tensor,
+    sin: Tensor,
+    q_norm: HeadNorm | None,
+    k_norm: HeadNorm | None,
+) -> None:
+    """Check the tables and norms against queries of this shape."""
+    size, is_packed = q_shape[-1], len(q_shape) == 3
+    shape: tuple[int | str, ...] = q_shape[0 if is_packed else 2], "pairs"
     if not is_packed and isinstance(cos, Tensor) and cos.dim() == 3:
-        shape = 1 if cos.shape[0] == 1 else q.shape[0], *shape
-    check_tensor(op, "cos", cos, shape=shape, device=q.device)
-    check_tensor(op, "sin", sin, shape=cos.shape, device=q.device)
+        shape = 1 if cos.shape[0] == 1 else q_shape[0], *shape
+    check_tensor(op, "cos", cos, shape=shape, device=device)
+    check_tensor(op, "sin", sin, shape=cos.shape, device=device)
     if not 0 < 2 * cos.shape[-1] <= size:
         raise ValueError(
             f"{op}: cos has {cos.shape[-1]} columns, but takes one for each pair of features that turns, and a head "
@@ -172,12 +183,19 @@ def check_rope(op: str, q: Tensor, cos: Tensor, sin: Tensor, q_norm: HeadNorm | 
         )
     for name, norm in ("q_norm", q_norm), ("k_norm", k_norm):
         if isinstance(norm, Norm):
-            if norm.weight is not None:
-                check_tensor(op, f"{name}'s weight", norm.weight, shape=(size,), device=q.device)
-            if not norm.eps >= 0:
-                raise ValueError(f"{op}: {name}'s eps must not be negative, but is {norm.eps}")
+            _check_head_norm(op, name, norm, size, device)
         elif not (norm is None or callable(norm)):
             raise TypeError(f"{op}: {name} must be an ff.Norm or a callable, not {type(norm).__name__}")
+
+
+def _check_head_norm(op: str, name: str, norm: Norm, size: int, device: torch.device) -> None:
+    for field, tensor in ("weight", norm.weight), ("bias", norm.bias):
+        if tensor is not None:
+            check_tensor(op, f"{name}.{field}", tensor, shape=(size,), device=device)
+    if norm.weight is None and norm.weight_offset:
+        raise ValueError(f"{op}: {name}.weight_offset was given without a weight")
+    if not norm.eps >= 0:
+        raise ValueError(f"{op}: {name}.eps must not be negative, but is {norm.eps}")
 
 
 def kernel_obstacle(head_size: int, cos: Tensor, sin: Tensor) -> str | None:
@@ -190,7 +208,7 @@ def kernel_obstacle(head_size: int, cos: Tensor, sin: Tensor) -> str | None:
 
 
 def _normed(heads: Tensor, norm: HeadNorm | None) -> Tensor:
-    return heads if norm is None else cast(norm(heads), heads.dtype)
+    return heads if norm is None else cast(normalise("rope", norm, heads), heads.dtype)
 
 
 def rope(
@@ -217,7 +235,7 @@ def rope(
     if q.dim() not in (3, 4):
         raise ValueError(f"{op}: q has shape {list(q.shape)}, expected [B, H, L, D] or packed [T, H, D]")
     check_tensor(op, "k", k, dtypes=(q.dtype,), shape=(q.shape[0], "Hkv", *q.shape[2:]), device=q.device)
-    check_rope(op, q, cos, sin, q_norm, k_norm)
+    check_rope(op, q.shape, q.device, cos, sin, q_norm, k_norm)
     if not use_kernels(op, q, kernel_obstacle(q.shape[-1], cos, sin)):
         return _torch_rope(_normed(q, q_norm), _normed(k, k_norm), cos, sin, interleaved)
     if not is_fusable(q_norm):

@@ -11,8 +11,10 @@ from torch import Tensor
 from fusedformer.ops.attn.cached import decode_attention
 from fusedformer.ops.attn.packed import varlen_attention
 from fusedformer.ops.attn.padded import attention
+from fusedformer.ops.embedding import embed
 from fusedformer.ops.ffn import feed_forward
-from fusedformer.ops.norm import add_layer_norm
+from fusedformer.ops.norm import Norm, add_layer_norm
+from fusedformer.ops.rotary import rope
 
 _ROWS = 16_381
 _HEADS = 8
@@ -67,6 +69,22 @@ def _decode_inputs(device: torch.device, size: int) -> dict[str, Any]:
     return {name: _random(device, *shape).detach() for name, shape in shapes.items()} | {"lengths": lengths}
 
 
+def _rope_inputs(device: torch.device, size: int, normed: bool) -> dict[str, Any]:
+    angles = torch.randn(_ROWS, size // 2, device=device)
+    heads = {"q": _random(device, _ROWS, 4 * _HEADS, size), "k": _random(device, _ROWS, _HEADS, size)}
+    return heads | {"cos": angles.cos(), "sin": angles.sin(), "weight": _random(device, size) if normed else None}
+
+
+def _turned_queries(weight: Tensor | None, **inputs: Any) -> Tensor:
+    norm = None if weight is None else Norm(weight, rms=True)
+    return rope(**inputs, q_norm=norm, k_norm=norm)[0]
+
+
+def _embed_inputs(device: torch.device) -> dict[str, Any]:
+    ids = (8000 ** torch.rand(_ROWS, device=device)).long() - 1  # by Zipf's law, as words come
+    return {"ids": ids, "weight": _random(device, 8000, 512), "dropout_p": 0.1}
+
+
 def all_workloads() -> Iterator[Workload]:
     bind = functools.partial
     for width in 512, 1024, 2048, 4096:
@@ -81,3 +99,6 @@ def all_workloads() -> Iterator[Workload]:
         yield Workload(f"ragged {size}", varlen_attention, bind(_ragged_inputs, size=size, dropout_p=0.0))
         yield Workload(f"ragged {size} dropout", varlen_attention, bind(_ragged_inputs, size=size, dropout_p=0.1))
         yield Workload(f"decode {size}", decode_attention, bind(_decode_inputs, size=size))
+        yield Workload(f"rope {size}", _turned_queries, bind(_rope_inputs, size=size, normed=False))
+        yield Workload(f"rope {size} normed", _turned_queries, bind(_rope_inputs, size=size, normed=True))
+    yield Workload("embedding", embed, _embed_inputs)

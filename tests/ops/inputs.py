@@ -69,9 +69,11 @@ def decode_inputs(
     return inputs
 
 
-def rope_inputs(length=5, dtype=torch.float32, size=16, pairs=8, tables="shared", norms="", device=DEVICE):
+def rope_inputs(
+    length=5, dtype=torch.float32, size=16, pairs=8, tables="shared", norms="", heads=(3, 1), device=DEVICE
+):
     """`tables` serve the whole batch ("shared", or with an axis of "one"), "each" sequence, or "packed" tokens."""
-    q, k = (randn(2, length, heads, size, dtype=dtype, device=device).transpose(1, 2) for heads in (3, 1))
+    q, k = (randn(2, length, count, size, dtype=dtype, device=device).transpose(1, 2) for count in heads)
     if tables == "packed":
         q, k = q[0].transpose(0, 1), k[0].transpose(0, 1)
     angles = randn(*{"one": (1,), "each": (2,)}.get(tables, ()), length, pairs, scale=3, trainable=False, device=device)

@@ -12,7 +12,17 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 import fusedformer as ff
 from tests.helpers import DEVICE, OpCalls, randn, saved_for_backward
 from tests.ops.dropout_masks import seeded
-from tests.ops.inputs import attention_inputs, decode_inputs, ffn_inputs, norm_inputs, random_mask, varlen_inputs
+from tests.ops.inputs import (
+    attention_inputs,
+    decode_inputs,
+    embed_inputs,
+    ffn_inputs,
+    norm_inputs,
+    random_mask,
+    rope_inputs,
+    varlen_inputs,
+    with_rms_norms,
+)
 
 
 @dataclasses.dataclass
@@ -20,13 +30,14 @@ class Example:
     function: Callable
     make_inputs: Callable  # of a dtype
     options: dict
+    has_dropout: bool = True
 
     def __call__(self, **inputs):
         result = self.function(**inputs, **self.options)
         return result if isinstance(result, tuple) else (result,)
 
     def with_dropout(self):
-        return dataclasses.replace(self, options=self.options | {"dropout_p": 0.25})
+        return dataclasses.replace(self, options=self.options | {"dropout_p": 0.25}) if self.has_dropout else self
 
 
 def masked_inputs(length, dtype):
@@ -47,6 +58,8 @@ TRAINABLE = {
     "long attention": Example(ff.attention, lambda dtype: attention_inputs(66, 66, dtype), {"causal": True}),
     "varlen": Example(ff.varlen_attention, lambda dtype: varlen_inputs([9, 0, 35], None, dtype), {"causal": True}),
     "sdpa": Example(ff.scaled_dot_product_attention, sdpa_inputs, {"is_causal": True}),
+    "rope": Example(with_rms_norms(ff.rope), lambda dtype: rope_inputs(dtype=dtype, norms="qk"), {}, has_dropout=False),
+    "embed": Example(ff.embed, lambda dtype: embed_inputs(dtype=dtype), {"scale": 2.0}),
 }
 EXAMPLES = TRAINABLE | {
     "decode": Example(ff.decode_attention, lambda dtype: decode_inputs([9, 4], 12, dtype=dtype, beams=True), {})
@@ -141,6 +154,8 @@ def test_an_incoming_gradient_of_stride_zero(backend, op):
             {},
         ),
         Example(ff.varlen_attention, lambda dtype: varlen_inputs([4, 1], None, dtype, (4, 4), (5, 5)), {}),
+        Example(ff.rope, lambda dtype: rope_inputs(3, dtype, 6, 3, heads=(3, 2)), {}),
+        Example(ff.embed, lambda dtype: embed_inputs(dtype=dtype, width=3), {}),
         Example(ff.decode_attention, lambda dtype: decode_inputs([5] * 4, 5, 4, dtype, (4, 4), (5, 5)), {}),
     ],
     ids=lambda op: op.function.__name__,
@@ -177,7 +192,7 @@ def test_nothing_is_overwritten_and_backward_can_run_twice(backend, op):
     assert_identical(watched, before)
 
 
-@pytest.mark.parametrize("name", ["rms norm", "relu ffn", "gated ffn"])
+@pytest.mark.parametrize("name", ["rms norm", "relu ffn", "gated ffn", "rope", "embed"])
 def test_a_result_may_be_changed_in_place(backend, name):
     op = EXAMPLES[name]
     inputs = op.make_inputs(torch.float32)
@@ -246,7 +261,7 @@ def test_checkpointing_draws_the_same_masks(backend, op, style):
 @every_op
 def test_autocast_narrows_products_but_not_norms(backend, op):
     inputs = op.make_inputs(torch.float32)
-    is_norm = "weight" in inputs
+    is_norm = "weight" in inputs or "cos" in inputs  # or an embedding, or RoPE
 
     def by_hand(**inputs):
         kept = inputs if is_norm else ("bias",)
@@ -328,20 +343,25 @@ def test_compiles_with_one_tensor_in_several_places(launches, compiler, function
         (ff.feed_forward, lambda length: ffn_inputs(length)),
         (ff.attention, lambda length: attention_inputs(length, length + 1)),
         (ff.varlen_attention, lambda length: varlen_inputs([length, 3, 4])),
+        (ff.rope, lambda length: rope_inputs(length)),
+        (ff.embed, lambda length: {"ids": torch.arange(length, device=DEVICE) % 13, "weight": randn(13, 48)}),
     ],
-    ids=["norm", "ffn", "attention", "varlen"],
+    ids=["norm", "ffn", "attention", "varlen", "rope", "embed"],
 )
 def test_one_dynamic_graph_serves_every_length(launches, compiler, op, sized):
-    compiled = compiler(lambda **inputs: (op(**inputs),), dynamic=True)
+    op = Example(op, sized, {})
+    compiled = compiler(op.__call__, dynamic=True)
     for length, stance in (7, "default"), (70, "fail_on_recompile"):
         inputs = sized(length)
         with torch.compiler.set_stance(stance):
-            assert_identical(results(compiled, inputs), results(lambda **inputs: (op(**inputs),), inputs))
+            assert_identical(results(compiled, inputs), results(op, inputs))
 
 
 @pytest.mark.slow
 def test_inductor(launches, compiler):
-    ops = [EXAMPLES[name] for name in ("layer norm", "gated ffn", "short attention", "varlen", "decode")]
+    ops = [
+        EXAMPLES[name] for name in ("layer norm", "gated ffn", "short attention", "varlen", "rope", "embed", "decode")
+    ]
     groups = [op.make_inputs(torch.float16) for op in ops]
     inputs = {f"{index} {name}": value for index, group in enumerate(groups) for name, value in group.items()}
 
