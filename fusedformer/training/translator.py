@@ -23,7 +23,8 @@ from fusedformer.transformer.model import Transformer
 from fusedformer.transformer.packing import Packed
 
 _VOCABULARY, _DESCRIPTION = "vocabulary.model", "translator.json"
-_TOKENS_AT_ONCE = 16_384  # source tokens times beams
+# Source tokens times beams. On a CPU, more rows would push the logits out of its cache.
+_TOKENS_AT_ONCE = {"cpu": 8_192, "cuda": 16_384}
 
 
 class Alignment(NamedTuple):
@@ -137,8 +138,8 @@ class Translator:
         while len(outputs) < len(sources):
             start = len(outputs)
             longest = len(sources[waiting[start]])
-            room = max(longest, (limit or self.profile.output_limit(longest)) // 3)
-            chosen = waiting[start : start + max(1, _TOKENS_AT_ONCE // (beam * room))]
+            room = max(longest, (limit or self.profile.output_limit(longest)) // 3)  # long outputs need a long KV cache
+            chosen = waiting[start : start + max(1, _TOKENS_AT_ONCE[device.type] // (beam * room))]
             batch = Packed.from_sequences([sources[index] for index in chosen]).to(device)
             limits = limit or [self.profile.output_limit(len(sources[index])) for index in chosen]
             with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda" and is_fast_at_bf16(device)):

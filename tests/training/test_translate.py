@@ -57,7 +57,7 @@ def test_batching_keeps_the_order(translator, monkeypatch):
     lines = toy.sentences(30, seed=2)
     together = translator.translate(iter(lines))
     assert sum(ours == true for ours, true in zip(together, toy.translated(lines), strict=True)) >= 25
-    monkeypatch.setattr("fusedformer.training.translator._TOKENS_AT_ONCE", 70)
+    monkeypatch.setattr("fusedformer.training.translator._TOKENS_AT_ONCE", {"cpu": 70, "cuda": 70})
     assert translator.translate(lines) == together
 
 
