@@ -11,7 +11,7 @@ from fusedformer.kernels.launch import launch
 
 
 @triton.jit
-def cast_together(sources: tuple, targets: tuple, sizes: tuple, BLOCK: tl.constexpr) -> None:
+def cast_together(sources: tl.tuple, targets: tl.tuple, sizes: tl.tuple, BLOCK: tl.constexpr) -> None:
     """One program copies BLOCK elements of one source to its target, in the target's dtype."""
     block = tl.program_id(0).to(tl.int64)
     for index in tl.static_range(len(sources)):

@@ -38,9 +38,9 @@ def _sum_tile(
 
 @triton.jit(do_not_specialize=["splits"])
 def column_sums(
-    matrices: tuple,
-    totals: tuple,
-    row_counts_times_16: tuple,
+    matrices: tl.tuple,
+    totals: tl.tuple,
+    row_counts_times_16: tl.tuple,
     splits: tl.tensor,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,

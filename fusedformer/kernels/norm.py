@@ -186,7 +186,7 @@ def _write_partial(
 
 @triton.jit
 def _write_partials(
-    partials: Partials, shares: tuple, cols: tl.tensor, WIDTH: tl.constexpr, add_to_previous: tl.tensor
+    partials: Partials, shares: tl.tuple, cols: tl.tensor, WIDTH: tl.constexpr, add_to_previous: tl.tensor
 ) -> None:
     _write_partial(partials.weight, shares[0], cols, WIDTH, add_to_previous)
     _write_partial(partials.bias, shares[1], cols, WIDTH, add_to_previous)
