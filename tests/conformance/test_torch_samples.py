@@ -21,6 +21,7 @@ DTYPES = [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)]
 @functools.cache
 def databases():
     """Torch's lists of ops and modules by name. Importing them is slow, and freezes `torch.backends`' flags."""
+    pytest.importorskip("expecttest")
     with torch.backends.__allow_nonbracketed_mutation():
         from torch.testing._internal.common_methods_invocations import op_db
         from torch.testing._internal.common_modules import module_db

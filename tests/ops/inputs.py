@@ -65,7 +65,7 @@ def decode_inputs(
     inputs = {name: tensor.detach() for name, tensor in tensors.items()}
     inputs["lengths"] = torch.tensor(lengths, dtype=torch.int32, device=device)
     if beams:
-        inputs["ancestors"] = torch.randint(len(lengths), (len(lengths), capacity), device=device)
+        inputs["ancestors"] = torch.randint(len(lengths), (len(lengths), capacity)).to(device)
     return inputs
 
 
@@ -100,7 +100,7 @@ def embed_inputs(shape=(2, 9), dtype=torch.float32, width=48, device=DEVICE):
 
 
 def random_mask(*shape, shown=0.7, device=DEVICE):
-    return torch.rand(shape, device=device) < shown
+    return (torch.rand(shape) < shown).to(device)
 
 
 def filled(tensor, index, value):

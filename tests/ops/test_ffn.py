@@ -37,6 +37,14 @@ def product_by(who):
     return tiles.override(ffn_forward=tile, ffn_backward=tile)
 
 
+@torch.no_grad()
+def keep_clear_of_the_kink(inputs, layer):
+    """Redraws the tokens for which a rounding could change the sign of a ReLU's input, and so its whole gradient."""
+    x, weight, bias = inputs["x"], inputs[f"w_{layer}"].float(), inputs[f"b_{layer}"]
+    while (near := (x.float() @ weight.T + (0 if bias is None else bias)).abs().amin(1) < 0.015).any():
+        x.copy_(torch.where(near[:, None], randn(*x.shape, dtype=x.dtype), x))
+
+
 @pytest.mark.parametrize("setting", SETTINGS, ids=describe)
 def test_every_pair_of_options(backend, setting):
     inputs = ffn_inputs(70, 40, 136, setting["dtype"], setting["gated"])
@@ -45,6 +53,8 @@ def test_every_pair_of_options(backend, setting):
             inputs[name] = None
         if name.startswith("w_") and setting["transposed"]:
             inputs[name] = tensor.detach().T.contiguous().T.requires_grad_()
+    if setting["activation"] == "relu":
+        keep_clear_of_the_kink(inputs, "gate" if setting["gated"] else "in")
     rate = setting["dropout_p"]
     keep = ffn_mask(inputs["x"], 136, rate) if rate else None
     with product_by(setting["product"]):
