@@ -71,6 +71,8 @@ _TRAIN_EXTRA = {"Translator": "translator", "train_translator": "trainer.start"}
 def __getattr__(name: str) -> Any:
     if name in _TRAIN_EXTRA:
         return getattr(importlib.import_module(f"fusedformer.training.{_TRAIN_EXTRA[name]}"), name)
+    if name in ("restore", "swap"):
+        return getattr(importlib.import_module("fusedformer.adapters.swapping"), name)
     if name in _LAZY_MODULES:
         return importlib.import_module(f"fusedformer.{name}")
     raise AttributeError(f"module 'fusedformer' has no attribute {name!r}")
