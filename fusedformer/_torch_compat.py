@@ -69,7 +69,7 @@ def current_stream(device: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device)
 
 
-def empty_on_current_gpu(shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def empty_on_current_gpu(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch._C._dynamo.guards._empty_strided_cuda(shape, strides, dtype)  # type: ignore[attr-defined]
 
 

@@ -28,7 +28,7 @@ _PLAIN_TENSORS = Tensor, torch.nn.Parameter
 class _Recording(NamedTuple):
     """Memory is named by its place in a list: the call's tensors, then its buffers."""
 
-    buffers: list[tuple[torch.Size, tuple[int, ...], torch.dtype]]
+    buffers: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]
     launches: list[DirectLaunch]
     distances: list[tuple[int, int, int]]  # (place, other place, bytes between them), where the recording needs that
     outputs: list[int | None]  # each an index into `buffers`
@@ -89,7 +89,7 @@ class Recordings(threading.local):
             return
         if len(self._recordings) >= _MOST_RECORDINGS:
             del self._recordings[next(iter(self._recordings))]
-        layouts = [(buffer.shape, buffer.stride(), buffer.dtype) for buffer in trace.buffers]
+        layouts = [(tuple(buffer.shape), buffer.stride(), buffer.dtype) for buffer in trace.buffers]
         self._recordings[key] = _Recording(layouts, launches, list(memory.distances), indices, pack_outputs)
 
 
