@@ -1,6 +1,7 @@
 """Every private name of torch that we use. Each is looked up when called, so a rename cannot break import."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -93,3 +94,44 @@ def has_hooks(module: nn.Module) -> bool:
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """A module's parameters by name, without `Module.__getattr__`, which costs a microsecond each time."""
     return module._parameters
+
+
+def forward_hooks_alone(module: nn.Module) -> list[Any] | None:
+    """The module's own forward hooks, or None if a hook of any other kind applies to it."""
+    others = (
+        module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or all_modules._global_forward_hooks
+        or all_modules._global_forward_pre_hooks
+        or all_modules._global_backward_hooks
+        or all_modules._global_backward_pre_hooks
+    )
+    return None if others else list(module._forward_hooks.values())
+
+
+def edit_count(tensor: Tensor) -> int:
+    """Rises with each change in place. Tensors made in inference mode have none."""
+    return tensor._version
+
+
+@contextlib.contextmanager
+def ops_called(namespace: str) -> Iterator[list[str]]:
+    """Yields the names of the ops of this namespace that are dispatched inside."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    names = []
+
+    class Listener(TorchDispatchMode):
+        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if op.namespace == namespace:
+                names.append(op.overloadpacket.__name__)
+            return op(*args, **(kwargs or {}))
+
+    with Listener():
+        yield names
+
+
+def autocast_covers(op: str) -> bool:
+    """Whether CUDA's autocast has a rule for this ATen op."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{op}", "AutocastCUDA")

@@ -27,7 +27,7 @@ class Adapter:
     """
 
     method: str = "forward"
-    members: ClassVar[tuple[str, ...]] = ()  # these methods of the adapter become methods of the module
+    saves_host_time: ClassVar[bool] = False  # then even the smallest call gains
 
     def fusions(self, module: Any) -> Fusions:
         """The module's rows in the report."""
@@ -39,7 +39,7 @@ class Adapter:
 
     def takes(self, module: Any, x: Any) -> bool:
         """Whether to try this call, whose first argument is `x`. Small calls pay for this, so it must be quick."""
-        return engages(type(module).__name__, x)
+        return engages(type(module).__name__, x, self.saves_host_time)
 
     def run(self, module: Any, x: Any, arguments: dict[str, Any]) -> Any:
         """The method's result, or None to let the stock method run.
@@ -47,6 +47,23 @@ class Adapter:
         The other `arguments` come by name, so that they can be passed on whatever a library's version calls them.
         """
         raise NotImplementedError
+
+    def adapt(self, recognised: Any, beneath: Any) -> Callable[..., Any]:
+        """The new method: `run` if `takes` agrees, and otherwise `beneath`. `recognised` is the stock one."""
+        first, *others = positional_names(recognised)
+        takes, run = self.takes, self.run
+
+        def method(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            x = args[0] if args else kwargs.get(first)
+            if takes(module, x) and len(args) <= len(others) + 1:
+                arguments = {name: value for name, value in kwargs.items() if name != first}
+                arguments.update(zip(others, args[1:], strict=False))
+                result = run(module, x, arguments)
+                if result is not None:
+                    return result
+            return beneath(module, *args, **kwargs)
+
+        return method
 
     def proceed(self, module: Any, *args: Any, **kwargs: Any) -> Any:
         """Call what this adapter lies over: one that was installed earlier, or else the stock method."""
@@ -63,7 +80,16 @@ def install(module: Any, adapter: Adapter, undo: ExitStack) -> None:
 
 def stock_class(module: nn.Module) -> Any:
     """The class that `module` had before the swap."""
-    return STOCK_CLASSES.get(type(module), type(module))
+    cls = type(module)
+    if cls in STOCK_CLASSES:
+        return STOCK_CLASSES[cls]
+    return STOCK_CLASSES.get(cls.__bases__[-1], cls) if cls.__name__.startswith("FSDP") else cls  # it derives a class
+
+
+def positional_names(method: Any) -> list[str]:
+    """Without `self`."""
+    parameters = inspect.signature(method).parameters.values()
+    return [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD][1:]
 
 
 def fall_back(module: nn.Module, reason: str) -> None:
@@ -93,8 +119,7 @@ def _fused_class(stock: type, adapters: tuple[Adapter, ...], methods: tuple[Any,
     }
     for adapter, recognised in zip(adapters, methods, strict=True):
         beneath = members[f"_beneath_{type(adapter).__name__}"] = members.get(adapter.method, recognised)
-        members[adapter.method] = _adapted(stock, adapter, recognised, beneath)
-        members |= {name: _method(getattr(adapter, name)) for name in adapter.members}
+        members[adapter.method] = adapted_method(stock, adapter, recognised, beneath)
     fused = type(stock.__name__, (stock,), members)
     STOCK_CLASSES[fused] = stock
     return fused
@@ -114,29 +139,16 @@ def _identity(function: Any) -> tuple[Any, ...]:
     return own + _identity(function.__wrapped__) if hasattr(function, "__wrapped__") else own
 
 
-def _method(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda module, *arguments: function(module, *arguments)
-
-
-def _adapted(stock: type, adapter: Adapter, recognised: Any, beneath: Any) -> Callable[..., Any]:
+def adapted_method(stock: type, adapter: Adapter, recognised: Any, beneath: Any) -> Callable[..., Any]:
     """The method, with the stock signature: `Trainer` and `generate` read it."""
-    parameters = inspect.signature(recognised).parameters.values()
-    names = [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
-    first, others, method_name, takes = names[1], names[2:], adapter.method, adapter.takes
+    name, adapted = adapter.method, adapter.adapt(recognised, beneath)
 
     @functools.wraps(recognised)
     def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        current = getattr(stock, method_name)
-        if current is not recognised:
-            fall_back(self, f"its {method_name} has changed since the swap; swap again to fuse the new one")
-            return current(self, *args, **kwargs)
-        x = args[0] if args else kwargs.get(first)
-        if takes(self, x) and len(args) < len(names):
-            arguments = {name: value for name, value in kwargs.items() if name != first}
-            arguments.update(zip(others, args[1:], strict=False))
-            result = adapter.run(self, x, arguments)
-            if result is not None:
-                return result
-        return beneath(self, *args, **kwargs)
+        current = getattr(stock, name)
+        if current is recognised:
+            return adapted(self, *args, **kwargs)
+        fall_back(self, f"its {name} has changed since the swap; swap again to fuse the new one")
+        return current(self, *args, **kwargs)
 
     return method

@@ -7,6 +7,7 @@ To print digests:  python -m fusedformer.adapters.known_code llama.LlamaDecoderL
 """
 
 import ast
+import dataclasses
 import functools
 import hashlib
 import inspect
@@ -25,11 +26,15 @@ _IDLE_FIELDS = {"annotation", "returns", "type_comment", "ctx", "kind", "simple"
 _JUDGED_APART = {"eager_attention_forward"}  # it runs only if the model chooses it
 
 
+@dataclasses.dataclass(frozen=True, init=False)
 class KnownCode:
     """One class of transformers, such as "llama.LlamaAttention", and its digests in the versions that we have read."""
 
+    example: str
+    digests: tuple[str, ...]
+
     def __init__(self, example: str, *digests: str) -> None:
-        self.example, self.digests = example, digests
+        vars(self).update(example=example, digests=digests)
 
     def matches(self, module: Any) -> bool:
         """Whether the `forward` of the module's class is this code, right now. Quick enough to ask on each call."""
@@ -69,7 +74,7 @@ def _read(cls: type, function: Any) -> _Reading:
     texts, callees, pending = [], [], [function]
     for wrapped in pending:
         inner = undecorated(wrapped)
-        tree = None if inner is None else _parse(inner)
+        tree = None if inner is None else parse(inner)
         if inner is None or tree is None:
             return _Reading(None, callees)
         texts.append(_spell(tree, _local_names(tree)))
@@ -86,6 +91,12 @@ def _read(cls: type, function: Any) -> _Reading:
             elif not home.startswith(("torch", "transformers.")):
                 texts.append(f"{name} is foreign")
     return _Reading(hashlib.sha256("\n".join(texts).encode()).hexdigest()[:10], callees)
+
+
+@run_at_trace_time
+def is_own_code(cls: type, method: Any) -> bool:
+    """Whether `method` was written in the file of `cls`, and so is no patch."""
+    return getattr(method, "__globals__", {}).get("__name__") == cls.__module__
 
 
 def _behind_hub_kernel(callee: Any) -> Any:
@@ -124,7 +135,7 @@ def redecorated(function: Any, inner: Callable[..., Any]) -> Callable[..., Any]:
     return copy
 
 
-def _parse(function: FunctionType) -> ast.FunctionDef | None:
+def parse(function: FunctionType) -> ast.FunctionDef | None:
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(function.__code__))).body[0]
     except (OSError, SyntaxError):

@@ -1,96 +1,205 @@
-"""The modules of a feed-forward block as one op, or as much of it as can be fused without skipping anything."""
+"""Any module that computes an MLP, plain or gated, on the feed-forward op."""
 
+import itertools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedformer.adapters.adapter import Fusions
+from fusedformer.adapters.adapter import Adapter, Fusions, fall_back
 from fusedformer.adapters.conditions import class_path, is_bare, is_plain
+from fusedformer.adapters.known_code import is_own_code
 from fusedformer.adapters.norms import Dropout, drop, dropout_rate
-from fusedformer.ops.ffn import FeedForwardOptions, activate, feed_forward
+from fusedformer.adapters.symbols import Symbol, Untraceable
+from fusedformer.adapters.tracing import ALL_DTYPES, Path, Recogniser, Trace, follow
+from fusedformer.ops.backends import KERNEL_DTYPES
+from fusedformer.ops.ffn import ACTIVATIONS, FeedForwardOptions, activate, feed_forward
+from fusedformer.ops.library import run_at_trace_time
+from fusedformer.ops.modules import read_linear
 from fusedformer.ops.precision import autocast_dtype
-
-_ACTIVATION_FUNCTIONS = ((F.relu, "relu"), (torch.relu, "relu"), (F.gelu, "gelu"), (F.silu, "silu"))
-_ACTIVATION_MODULES = {
-    class_path(nn.ReLU): "relu",
-    class_path(nn.SiLU): "silu",
-    "transformers.activations.GELUActivation": "gelu",
-    "transformers.activations.GELUTanh": "gelu_tanh",
-    "transformers.activations.NewGELUActivation": "gelu_tanh",
-    "transformers.activations.FastGELUActivation": "gelu_tanh",
-    "transformers.activations.AccurateGELUActivation": "gelu_tanh",
-    "transformers.activations.SiLUActivation": "silu",
-}
-
-
-def _activation_name(activation: Callable[..., Tensor]) -> str | None:
-    """The kernels' name for an activation, or None if it has to be called."""
-    if not isinstance(activation, nn.Module):
-        for function, name in _ACTIVATION_FUNCTIONS:
-            if activation is function:
-                return name
-        return None
-    if not is_bare(activation):
-        return None
-    if type(activation) is nn.GELU:
-        return "gelu_tanh" if activation.approximate == "tanh" else "gelu"
-    return _ACTIVATION_MODULES.get(class_path(type(activation)))
 
 
 def linear_parameters(layer: Any) -> tuple[Tensor, Tensor | None] | None:
-    """(weight, bias) as `nn.Linear` holds them, or None if the layer has to be called.
-
-    The class must match exactly: a LoRA layer shows its base's weight, and reading that would drop the adapter.
-    """
-    transposed = class_path(type(layer)) == "transformers.pytorch_utils.Conv1D"
-    if not ((transposed or type(layer) is nn.Linear) and is_bare(layer)):
-        return None
+    """(weight, bias) as `nn.Linear` holds them, also of GPT-2's Conv1D. None if the layer has to be called."""
+    cls = type(layer)
+    if cls is nn.Linear or class_path(cls) != "transformers.pytorch_utils.Conv1D":
+        return read_linear(layer)
     weight, bias = layer.weight, layer.bias
-    if not (is_plain(weight) and is_plain(bias)):
-        return None
-    return weight.T if transposed else weight, bias
+    readable = is_bare(layer) and is_own_code(cls, cls.forward) and is_plain(weight) and is_plain(bias)
+    return (weight.T, bias) if readable else None
 
 
 class Mlp(NamedTuple):
-    """`down(dropout(activation(up(x))))`, or with a gate `down(dropout(activation(gate(x)) * up(x)))`."""
+    """`output_dropout(down(dropout(activation(up(x)))))`, or with a gate `activation(gate(x)) * up(x)` inside."""
 
     up: nn.Module
-    activation: Callable[..., Tensor]
+    activation: str | Callable[..., Tensor]  # the kernels' name for it, or the model's own
     down: Any
     dropout: Dropout = 0.0
     gate: nn.Module | None = None
-    casts_for_down: bool = False  # T5 keeps `down` in fp32 in a half-precision model
+    gate_first: bool | None = None  # if `up` yields the gate too: whether in its first half
+    output_dropout: Dropout = 0.0
 
     def run(self, x: Tensor) -> Tensor:
-        name, rate = _activation_name(self.activation), dropout_rate(self.dropout)
+        name, rate = activation_name(self.activation), dropout_rate(self.dropout)
         up, down = linear_parameters(self.up), linear_parameters(self.down)
         gate = (None, None) if self.gate is None else linear_parameters(self.gate)
-        if name is None or rate is None or up is None or down is None or gate is None:
-            return self._call_layers(x, name, rate)
-        if down[0].dtype != x.dtype and autocast_dtype(x) is None:
-            return self._call_layers(x, name, rate)
-        return feed_forward(x, *up, *down, activation=name, w_gate=gate[0], b_gate=gate[1], dropout_p=rate)
+        readable = not (name is None or rate is None or up is None or down is None or gate is None)
+        if readable and (down[0].dtype == x.dtype or autocast_dtype(x) is not None):
+            if self.gate_first is not None:
+                gate, up = zip(*(self._halves(tensor, 0) for tensor in up), strict=True)
+            out = feed_forward(x, *up, *down, activation=name, w_gate=gate[0], b_gate=gate[1], dropout_p=rate)
+        else:
+            out = self._call_layers(x, name, rate)
+        return drop(self.output_dropout, out)
+
+    def _halves(self, stacked: Tensor | None, dim: int) -> Any:
+        """(the gate's, the other)"""
+        return (None, None) if stacked is None else stacked.chunk(2, dim)[:: 1 if self.gate_first else -1]
 
     def _call_layers(self, x: Tensor, name: str | None, rate: float | None) -> Tensor:
         gate = None if self.gate is None else self.gate(x)
         linear = self.up(x)
+        if self.gate_first is not None:
+            gate, linear = self._halves(linear, -1)
         if name is None or rate is None or not is_plain(linear) or (gate is not None and gate.dtype != linear.dtype):
-            hidden = drop(self.dropout, self.activation(linear) if gate is None else self.activation(gate) * linear)
+            function: Any = self.activation if name is None else ACTIVATIONS[name]
+            hidden = drop(self.dropout, function(linear) if gate is None else function(gate) * linear)
         else:
             hidden = activate(linear, gate, FeedForwardOptions(name, float(rate)))
-        if self.casts_for_down and isinstance(self.down.weight, Tensor) and self.down.weight.dtype != torch.int8:
-            hidden = hidden.to(self.down.weight.dtype)
+        weight = getattr(self.down, "weight", None)  # T5 keeps it in fp32 in a half-precision model
+        if type(weight) in (Tensor, nn.Parameter) and weight.dtype in KERNEL_DTYPES and autocast_dtype(x) is None:
+            hidden = hidden.to(weight.dtype)
         return self.down(hidden)
 
     def fusions(self) -> Fusions:
-        if _activation_name(self.activation) is None:
+        if activation_name(self.activation) is None:
             name = getattr(self.activation, "__name__", type(self.activation).__name__)
-            return {"feed-forward": f"the activation {name} is unknown or has hooks"}
+            return {"feed-forward": f"the activation {name} has hooks, or is none of {', '.join(ACTIVATIONS)}"}
         if dropout_rate(self.dropout) is None:
             return {"feed-forward": "its dropout is replaced or has hooks"}
         if all(layer is None or linear_parameters(layer) for layer in (self.up, self.gate, self.down)):
             return {"feed-forward": None}
-        return {"activation": None, "projections": "a linear layer is wrapped, sharded or has hooks"}
+        return {"activation": None, "projections": "a linear layer has LoRA or hooks, or is sharded, so it is called"}
+
+
+def _activate(name: str, x: Symbol) -> Symbol:
+    return Trace(ACTIVATIONS[name]).apply(x)
+
+
+def _match_activation(trace: Trace) -> tuple[str]:
+    runs = [trace.run(dtypes) for dtypes in ALL_DTYPES]
+    for name in ACTIVATIONS:
+        if all(out.formula == _activate(name, x).formula for x, out in runs):
+            return (name,)
+    raise Untraceable("computes an activation that has no kernel")
+
+
+_activation_of = Recogniser(_match_activation)
+
+
+def activation_name(activation: Any) -> str | None:
+    """The kernels' name for an activation, or None if it has to be called."""
+    if isinstance(activation, str):
+        return activation
+    if not isinstance(activation, nn.Module):
+        return _function_name(activation) if type(activation) in _FUNCTIONS else None
+    found = _activation_of(activation)
+    return None if isinstance(found, str) or not is_bare(activation) else found[0]
+
+
+@run_at_trace_time
+def _function_name(function: Any) -> str | None:
+    found = _activation_of(function)
+    return None if isinstance(found, str) else found[0]
+
+
+_FUNCTIONS = type(activation_name), type(torch.relu)
+_DropoutSite = Path | tuple[float, Path] | None  # a module; or a rate, and the path of the flag that turns it on
+
+
+class _Plan(NamedTuple):
+    up: Path
+    activation: str
+    down: Path
+    dropout: _DropoutSite
+    gate: Path | None
+    gate_first: bool | None
+    output_dropout: _DropoutSite
+
+
+def _match(trace: Trace) -> _Plan:
+    plan = _plan_in(*trace.run(ALL_DTYPES[0]))
+    if trace.calls != sum(isinstance(part, tuple) and isinstance(part[0], str) for part in plan):
+        raise Untraceable("calls a layer twice, or for nothing")
+    for dtypes in ALL_DTYPES:
+        x, out = trace.run(dtypes)
+        if (dtypes.autocast or dtypes.x == dtypes.weight) and (_plan_in(x, out), out.dtype) != (plan, dtypes.matmul):
+            raise Untraceable("computes or returns something else in another dtype")
+    return plan
+
+
+def _plan_in(x: Symbol, out: Symbol) -> _Plan:
+    """Peels the formula from the outside, and tries each activation on what is left."""
+    output_dropout, out = _peel(out, "dropout")
+    down, hidden = _peel(out, "projection")
+    dropout, hidden = _peel(hidden, "dropout")
+    layers = {atom.detail: x.through("projection", atom.detail) for atom in hidden.atoms("projection")}
+    # (up's path, gate's path, gate_first, what the activation takes, what multiplies its result)
+    forms: list[Any] = [(up, gate, None, layers[gate], layers[up]) for up, gate in itertools.permutations(layers, 2)]
+    for up, linear in layers.items():
+        first, second = linear.chunk(2, -1)
+        forms += [(up, None, None, linear, 1), (up, None, True, first, second), (up, None, False, second, first)]
+    for (up, gate, gate_first, inner, factor), name in itertools.product(forms, ACTIVATIONS):
+        if down is not None and (_activate(name, inner) * factor).formula == hidden.formula:
+            return _Plan(up, name, down, dropout, gate, gate_first, output_dropout)
+    raise Untraceable("computes something other than linear, activation, linear")
+
+
+def _peel(symbol: Symbol, kind: str) -> tuple[Any, Symbol]:
+    atom = symbol.as_atom(kind)
+    return (None, symbol) if atom is None else (atom.detail, atom.operand)
+
+
+_plan_of = Recogniser(_match)
+
+
+def _read(module: nn.Module) -> Mlp | str:
+    plan = _plan_of(module)
+    if isinstance(plan, str):
+        return plan
+    up, down, gate = follow(module, plan.up), follow(module, plan.down), plan.gate and follow(module, plan.gate)
+    dropout, output_dropout = _dropout(module, plan.dropout), _dropout(module, plan.output_dropout)
+    return Mlp(up, plan.activation, down, dropout, gate, plan.gate_first, output_dropout)
+
+
+def _dropout(module: nn.Module, site: Any) -> Dropout:
+    if site is None:
+        return 0.0
+    if isinstance(site[0], str):
+        return follow(module, site)
+    return site[0] if follow(module, site[1]) else 0.0
+
+
+def read_mlp(module: nn.Module) -> Mlp | None:
+    """An MLP module's parts, for a block to fuse. None if it has to be called."""
+    mlp = _read(module)
+    return None if isinstance(mlp, str) or not is_bare(module) else mlp
+
+
+@dataclass(frozen=True)
+class MlpAdapter(Adapter):
+    def fusions(self, module: Any) -> Fusions:
+        mlp = _read(module)
+        return {"feed-forward": mlp} if isinstance(mlp, str) else mlp.fusions()
+
+    def run(self, module: Any, x: Tensor, arguments: dict[str, Any]) -> Any:
+        mlp = _read(module)
+        return fall_back(module, mlp) if isinstance(mlp, str) else mlp.run(x)
+
+
+def recognise_mlp(module: nn.Module) -> MlpAdapter | str:
+    plan = _plan_of(module)
+    return plan if isinstance(plan, str) else MlpAdapter()

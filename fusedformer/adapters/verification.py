@@ -1,19 +1,22 @@
-"""Comparing a model's outputs before and after a swap."""
+"""Comparing a model before and after a swap: its outputs and, on request, its speed."""
 
 import contextlib
 import copy
+import statistics
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fusedformer.adapters.conditions import fusing_small_calls
+from fusedformer.adapters.conditions import fusing_every_size
 from fusedformer.ops.precision import autocast_dtype
 
 # On an output's relative error, by the coarsest dtype in use: a deep model's rounding, with room to spare.
 _TOLERANCES = {torch.bfloat16: 5e-2, torch.float16: 1e-2}
 _TF32_TOLERANCE, _FP32_TOLERANCE = 1e-2, 1e-4
+_WARM_UP_STEPS, _TIMED_STEPS = 3, 9
 
 
 def observe(model: nn.Module, inputs: Any, language_models: Sequence[nn.Module]) -> dict[str, Tensor]:
@@ -42,7 +45,7 @@ def _comparable(model: nn.Module) -> Iterator[None]:
     for module in modes:
         module.training = False
     try:
-        with torch.no_grad(), fusing_small_calls():
+        with torch.no_grad(), fusing_every_size():
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(shortcut)
@@ -60,6 +63,35 @@ def _call(model: nn.Module, inputs: Any) -> Any:
         if isinstance(inputs, Mapping):
             return model(**{name: fresh(value) for name, value in inputs.items()})
         return model(*map(fresh, [inputs] if isinstance(inputs, Tensor) else inputs))
+
+
+def seconds_per_step(model: nn.Module, inputs: Any) -> float:
+    """Forward, and in training mode backward too. It leaves the gradients and the buffers as they were."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad and model.training]
+    gradients, buffers = [x.grad for x in trained], [(x, x.clone()) for x in model.buffers()]
+    gpus = {x.device for x in model.parameters() if x.is_cuda}
+    times = []
+    try:
+        for _ in range(_WARM_UP_STEPS + _TIMED_STEPS):
+            for parameter in trained:
+                parameter.grad = None
+            for gpu in gpus:
+                torch.cuda.synchronize(gpu)
+            times.append(time.perf_counter())
+            with torch.set_grad_enabled(bool(trained)):
+                outputs = [x for _, x in _tensors(_call(model, inputs), "") if x.requires_grad]
+                if trained and outputs:
+                    outputs[0].sum().backward()
+            del outputs
+            for gpu in gpus:
+                torch.cuda.synchronize(gpu)
+            times[-1] = time.perf_counter() - times[-1]
+    finally:
+        for parameter, gradient in zip(trained, gradients, strict=True):
+            parameter.grad = gradient
+        for buffer, value in buffers:
+            buffer.detach().copy_(value)
+    return statistics.median(times[_WARM_UP_STEPS:])
 
 
 def _tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:

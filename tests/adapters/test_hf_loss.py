@@ -1,6 +1,5 @@
 import pytest
 import torch
-from torch import nn
 
 import fusedformer as ff
 from tests.adapters.models import FAMILIES, RELATIVES, assert_same, batch, build, swapped_copy
@@ -98,7 +97,7 @@ def test_an_error_leaves_the_head_working():
         ("llama", lambda model: setattr(model, "loss_function", lambda logits, **_: logits.sum())),
         ("llama", lambda model: model.lm_head.register_forward_hook(lambda _, __, logits: logits * 2)),
         ("bert", lambda model: model.cls.register_forward_hook(lambda _, __, logits: logits * 2)),
-        ("distilbert", lambda model: setattr(model, "mlm_loss_fct", nn.CrossEntropyLoss(label_smoothing=0.3))),
+        ("distilbert", lambda model: model.mlm_loss_fct.register_forward_hook(lambda _, __, loss: loss * 2)),
     ],
 )
 def test_a_customised_loss_is_kept(family, customise):
@@ -110,6 +109,5 @@ def test_a_customised_loss_is_kept(family, customise):
     assert [entry.part for entry in ff.swap(models[0], fuse_loss=True).left] == ["loss"]
 
 
-@pytest.mark.parametrize("family", ["vit", "opt"])
-def test_an_unknown_loss_is_reported(family):
-    assert [entry.part for entry in ff.swap(build(family), fuse_loss=True).left] == ["loss"]
+def test_a_model_with_no_language_model_says_so():
+    assert [entry.part for entry in ff.swap(build("vit"), fuse_loss=True).left] == ["loss"]

@@ -10,12 +10,9 @@ import peft
 import pytest
 import torch
 from torch import nn
-from torch._subclasses import FakeTensorMode
 
 import fusedformer as ff
-from fusedformer.adapters import conditions as gates
-from fusedformer.adapters import mlp
-from fusedformer.adapters.hf import loss as hf_loss
+from fusedformer.adapters import logits, norms
 from tests.adapters.models import attention_forwards, batch, build, kernels_in, swapped_copy
 from tests.helpers import DEVICE, kernels_running
 
@@ -232,26 +229,6 @@ def test_fully_shard_after_the_swap(shard, launches, tmp_path):
     assert kernels_in(launches) == ALL_KERNELS
 
 
-def test_what_is_unknown_is_left_and_reported(launches):
-    class Doubling(nn.LayerNorm):
-        def forward(self, input):
-            return 2 * super().forward(input)
-
-    stock = build("gpt2", activation_function="quick_gelu")
-    stock.transformer.h[0].ln_2 = Doubling(32, device=DEVICE)
-    model = copy.deepcopy(stock)
-    assert str(ff.swap(model)).splitlines() == [
-        "Module         Count  Part          Outcome",
-        "GPT2Attention  1      attention     fused",
-        "LayerNorm      2      norm          fused",
-        "GPT2Block      1      add + norm    left: the norm is not a fused one",
-        "Doubling       1      its own code  left: it is a subclass of LayerNorm",
-        "GPT2MLP        1      feed-forward  left: the activation QuickGELUActivation is unknown or has hooks",
-    ]
-    assert_close(model(**batch(stock)).logits, stock(**batch(stock)).logits)
-    assert kernels_in(launches) == {"attention", "norm"}
-
-
 @pytest.mark.parametrize(
     "activation", ["gelu_fast", "gelu_python", "gelu_pytorch_tanh", "gelu_accurate", "relu", "silu", "swish"]
 )
@@ -289,28 +266,15 @@ def test_verify_runs_the_kernels_where_torch_has_a_shortcut(launches):
 
 @pytest.mark.parametrize("fault", ["output", "training loss"])
 def test_verify_rolls_back(fault, launches, monkeypatch):
-    if fault == "output":
-        monkeypatch.setitem(mlp._ACTIVATION_MODULES, "transformers.activations.GELUActivation", "silu")
-    else:
-        monkeypatch.setattr(hf_loss, "_shifted_right", lambda labels, config: labels)
+    place, name = (norms, "add_layer_norm") if fault == "output" else (logits, "linear_cross_entropy")
+    right = getattr(place, name)
+    monkeypatch.setattr(place, name, lambda *args, **kwargs: right(*args, **kwargs) * 1.1)
     model = build("bart")
     before, config = state_of(model), model.config
     with pytest.raises(RuntimeError, match=f"undone, because {fault}.* relative error"):
         ff.swap(model, fuse_loss=True, verify=batch(model, labels=True))
     assert state_of(model) == before
     assert model.config is config
-
-
-def test_small_gpu_calls_step_down(monkeypatch):
-    monkeypatch.setattr(gates, "use_kernels", lambda op, x: True)
-    monkeypatch.setattr(gates, "is_plain", lambda x: True)
-    with FakeTensorMode():
-        small, large = torch.empty(1, 768, device="cuda"), torch.empty(4096, 768, device="cuda")
-    assert gates.engages("op", large)
-    assert not gates.engages("op", small)
-    for scope in (ff.backend("kernels"), gates.fusing_small_calls()):
-        with scope:
-            assert gates.engages("op", small)
 
 
 def test_torch_models_need_neither_transformers_nor_triton():

@@ -1,171 +1,346 @@
-"""Fused attention behind Hugging Face's attention interface, registered on import.
+"""Fused attention for every model that uses Hugging Face's attention interface.
 
-The masks are the stock ones, so a model may treat them as it likes. A mask that is only padding and causality
-carries a note that says so, and the kernels then never read it.
+A swapped attention module runs its own code, but for two names in it: the table of attention functions, and the
+rotary function. The config, and so the implementation's name and the masks, stay as they were.
 """
 
+import dis
+import functools
+import sys
 from collections.abc import Callable
-from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
+import transformers
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from fusedformer.adapters.conditions import engages, is_plain
-from fusedformer.adapters.hf.source import branches_on_sdpa, eager_function, has_own_attention
-from fusedformer.kernels import runtime
-from fusedformer.ops.attn.function import runs_kernels
+from fusedformer._torch_compat import forward_hooks_alone
+from fusedformer.adapters.adapter import Adapter, Fusions, fall_back, stock_class
+from fusedformer.adapters.conditions import engages, is_idle, is_ordinary, is_plain
+from fusedformer.adapters.hf.masks import Documents, documents_in, structure_of, within_documents
+from fusedformer.adapters.hf.rope import apply_rotary, rotation_of
+from fusedformer.adapters.known_code import digest, redecorated, undecorated
+from fusedformer.ops.attn import runs_kernels, torch_is_faster
+from fusedformer.ops.attn.packed import varlen_attention
 from fusedformer.ops.attn.padded import attention
-from fusedformer.ops.backends import log_step_down
+from fusedformer.ops.library import run_at_trace_time
+from fusedformer.ops.precision import product_dtype
 
 NAME = "fusedformer"
-NAMES = {"sdpa": NAME, "eager": f"{NAME}_eager"}  # by what they stand in for, whose masks differ
+_TABLE, _ROTARY = "ALL_ATTENTION_FUNCTIONS", "apply_rotary_pos_emb"
 
-_HONOURED = {"dropout", "scaling", "is_causal", "position_bias", "softcap"}
-# Bookkeeping, and what only flash attention reads because the mask says it too.
-_HARMLESS = {
+
+class Meaning(NamedTuple):
+    """What a stock attention function computes."""
+
+    eager: bool  # it returns the weights, drops out only in training, and takes causality from the mask alone
+    extras: tuple[str, ...] = ()  # the keywords that it honours, beyond dropout and scaling
+
+
+SDPA = Meaning(False, ("position_bias",))
+_PLAIN_EAGER = "9646ea6abb", "2d4f03944c", "1bb4d28a33", "a83099c70a", "e068b0c548", "1755ef1dbf", "98972780c2"
+_MEANINGS = {
+    **dict.fromkeys(("8adc1785bf", "917d61a23d"), SDPA),  # of 5.17 and of 5.27
+    **dict.fromkeys(_PLAIN_EAGER, Meaning(True)),  # Llama's, BERT's, ModernBERT's, CLIP's, ViT's, BLIP-2's, GPT-2's
+    "48b7cdf158": Meaning(True, ("position_bias",)),  # T5's
+    "a400732cf4": Meaning(True, ("softcap",)),  # Gemma 2's
+    "c972505c99": Meaning(True, ("s_aux",)),  # GPT-OSS's
+}
+_TESTED = (5, 17) <= tuple(map(int, transformers.__version__.split(".")[:2])) <= (5, 27)
+
+_UNDERSTOOD = {
+    *("dropout", "scaling", "is_causal", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
+    # Bookkeeping, and what only flash attention reads because the mask says it too.
     *("use_cache", "return_dict", "num_items_in_batch", "shift_labels", "ignore_index", "labels", "logits_to_keep"),
     *("output_attentions", "output_hidden_states", "output_router_logits", "encoder_hidden_states"),
-    *("position_ids", "cache_position", "sliding_window", "deterministic", "seq_idx"),
-    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
+    *("position_ids", "cache_position", "sliding_window", "deterministic", "seq_idx", "token_type_ids"),
 }
 
 
-class Replaced(NamedTuple):
-    """What a swapped attention module ran before. Unpickling one imports this file, which registers the names."""
-
-    name: str
-    function: Callable[..., Any]
-
-
-class _MaskNote(NamedTuple):
-    key_mask: Tensor | None
-    causal: bool | str
-    version: int  # an edit in place voids the note
+@run_at_trace_time
+def _digest(function: Any) -> str | None:
+    found = digest(function)
+    is_stock_sdpa = function is sdpa_attention_forward and function.__globals__["__name__"] == _SDPA_FILE
+    return next(iter(_MEANINGS)) if found not in _MEANINGS and is_stock_sdpa and _TESTED else found
 
 
-def _version(mask: Tensor) -> int:
-    return 0 if torch.compiler.is_compiling() else mask._version
+_SDPA_FILE = "transformers.integrations.sdpa_attention"
 
 
-def _noted_mask(**request: Any) -> Tensor | None:
-    if has_own_attention(type(request.get("config")).__module__):
-        return masking_utils.eager_mask(**request)
-    if str(request.get("device")) == "cpu" and runtime.simulated_gpu is None:  # no kernel would read the note
-        return masking_utils.sdpa_mask(**request)
-    with nullcontext() if torch.compiler.is_compiling() else torch.inference_mode(False):  # so that edits are counted
-        mask = masking_utils.sdpa_mask(**request)
-    pattern, offset = request.get("mask_function"), request.get("q_offset", 0)
-    if mask is None or request.get("kv_offset", 0) != 0:
-        return mask
-    query_count, key_count = mask.shape[2:]
-    causal: bool | str = False
-    if pattern is not masking_utils.bidirectional_mask_function:
-        if pattern is not masking_utils.causal_mask_function or isinstance(offset, Tensor):
-            return mask
-        if offset != 0 and offset != key_count - query_count:
-            return mask
-        causal = "top_left" if offset == 0 else "bottom_right"
-    padding = masking_utils.prepare_padding_mask(request.get("attention_mask"), key_count, 0)
-    key_mask = None if padding is None else padding[:, :key_count].bool().expand(mask.shape[0], key_count)
-    mask.fusedformer_note = _MaskNote(key_mask, causal, _version(mask))
-    return mask
+def meaning_of(function: Any) -> Meaning | None:
+    return _MEANINGS.get(_digest(function) or "")
 
 
-def _mask_options(mask: Tensor | None, bias: Tensor | None, q: Tensor, k: Tensor, causal: bool) -> dict[str, Any]:
-    """Their mask and position bias, as arguments of `attention`."""
-    if mask is None:
-        return {"causal": "top_left" if causal else False, "bias": bias}
-    if mask.dtype != torch.bool:
-        return {"bias": mask if bias is None else bias + mask}
-    if mask.shape == (q.shape[0], 1, 1, k.shape[2]):
-        return {"key_mask": mask[:, 0, 0], "bias": bias}
-    note = getattr(mask, "fusedformer_note", None)
-    if note is not None and (note.version != _version(mask) or mask.shape != (q.shape[0], 1, q.shape[2], k.shape[2])):
-        note = None
-    if note is not None and (bias is None or not note.causal or note.key_mask is None):
-        return {"key_mask": note.key_mask, "causal": note.causal, "bias": bias}
-    if bias is None:
-        return {"mask": mask}
-    # Beside a bias they hide keys with a finite score, so a query that sees none takes the mean of all values.
-    return {"bias": torch.where(mask, bias, max(torch.finfo(k.dtype).min, torch.finfo(bias.dtype).min))}
+@dataclass(frozen=True)
+class AttentionAdapter(Adapter):
+    file: str  # the Python module that holds its `forward`
+    eager_name: str  # of the attention function that the file falls back on
+    rotates: bool
+
+    def stock_function(self, module: Any) -> Any:
+        file = sys.modules[self.file]
+        return getattr(file, _TABLE).get_interface(module.config._attn_implementation, getattr(file, self.eager_name))
+
+    def fusions(self, module: Any) -> Fusions:
+        fusions = {"attention": self._obstacle(module)}
+        if self.rotates:
+            known = rotation_of(getattr(sys.modules[self.file], _ROTARY))
+            fusions["RoPE"] = None if known else f"its {_ROTARY} is not code that we know; ff.rope may replace it"
+        return fusions
+
+    def _obstacle(self, module: Any) -> str | None:
+        name, meaning = module.config._attn_implementation, meaning_of(self.stock_function(module))
+        if name == NAME:
+            return None
+        if meaning is None:
+            return f"its attention function, {name!r}, is not code that we know; load the model with 'sdpa'"
+        if meaning.eager and module.config.output_attentions:
+            return "the config asks for attention weights; turn output_attentions off"
+        if meaning.eager and getattr(module, "reorder_and_upcast_attn", False):
+            return "reorder_and_upcast_attn is on; load the model with 'sdpa'"
+        return None
+
+    def adapt(self, recognised: Any, beneath: Any) -> Callable[..., Any]:
+        """The code looks the two names up under new ones. They are added to its file, where nothing else reads them."""
+        forward: Any = undecorated(recognised)
+        file = sys.modules[self.file]
+        ours = {
+            _TABLE: _Table(file),
+            _ROTARY: lambda *args, **kwargs: apply_rotary(getattr(file, _ROTARY), *args, **kwargs),
+        }
+        renamed = {name: f"_fusedformer_{name}" for name in ([_TABLE, _ROTARY] if self.rotates else [_TABLE])}
+        for name, new_name in renamed.items():
+            vars(file).setdefault(new_name, ours[name])
+        code = forward.__code__.replace(co_names=tuple(renamed.get(name, name) for name in forward.__code__.co_names))
+        copy = FunctionType(code, forward.__globals__, forward.__name__, forward.__defaults__, forward.__closure__)
+        copy.__kwdefaults__ = forward.__kwdefaults__
+        return redecorated(recognised, copy)
 
 
-def _eager_attention(
-    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, keywords: dict[str, Any]
-) -> Any:
-    function = eager_function(module)
-    if function is None:
-        raise NotImplementedError(f"{NAME}: {type(module).__name__} needs attn_implementation='eager' for this call")
-    if causal:
-        mask = torch.ones(1, 1, q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril()
-    if mask is not None and mask.dtype == torch.bool:
-        mask = torch.where(mask, q.new_zeros(()), torch.finfo(q.dtype).min)
-    return function(module, q, k, v, mask, **keywords)
+def recognise_attention(module: nn.Module) -> AttentionAdapter | None:
+    return _recognise(stock_class(module).forward) if hasattr(module, "config") else None
 
 
-def _fits(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
-    """Their functions also broadcast, as for learned queries that serve a whole batch."""
-    return (
-        q.dim() == k.dim() == 4
-        and k.shape[:-1] == v.shape[:-1]
-        and q.shape[0] == k.shape[0]
-        and q.shape[1] % k.shape[1] == 0
-        and is_plain(mask)
-        and runs_kernels(NAME, q, v)
-    )
+@functools.cache
+def _recognise(method: Any) -> AttentionAdapter | None:
+    forward = undecorated(method)
+    if forward is None or _TABLE not in forward.__code__.co_names:
+        return None
+    uses = [(step.argval, step.opname) for step in dis.get_instructions(forward) if step.opcode in dis.hasname]
+    names = {name for name, _ in uses} - {name for name, how in uses if how != "LOAD_GLOBAL"}
+    eager_names = [name for name in names if name.endswith("eager_attention_forward")]
+    file = forward.__globals__.get("__name__", "")
+    if (
+        _TABLE not in names
+        or len(eager_names) != 1
+        or getattr(sys.modules.get(file), "__dict__", 0) is not forward.__globals__
+    ):
+        return None
+    return AttentionAdapter(file, eager_names[0], [name for name in names if name.startswith(_ROTARY)] == [_ROTARY])
 
 
-def _fused_attention(
-    stands_in_for: str,
+@run_at_trace_time
+def _eager_name(method: Any) -> tuple[str, str] | None:
+    adapter = _recognise(method)
+    return adapter and (adapter.file, adapter.eager_name)
+
+
+def eager_function(method: Any) -> Any:
+    """The attention function that a module's `forward` falls back on."""
+    found = _eager_name(method)
+    return found and getattr(sys.modules[found[0]], found[1])
+
+
+def knows_keywords(keywords: dict[str, Any]) -> bool:
+    """Whether "sdpa" honours all that these ask for."""
+    return _unknown_keyword(SDPA, keywords) is None
+
+
+class _Table:
+    """A file's table of attention functions, each of which tries the kernels first."""
+
+    def __init__(self, file: ModuleType) -> None:
+        self.file = file
+
+    def get_interface(self, name: str, default: Any) -> Any:
+        return partial(attend, getattr(self.file, _TABLE).get_interface(name, default))
+
+    def __getitem__(self, name: str) -> Any:
+        return partial(attend, getattr(self.file, _TABLE)[name])
+
+
+def _stock_function(module: Any) -> Any:
+    return module.fused_by[0].stock_function(module)
+
+
+def attention_function(module: nn.Module) -> Callable[..., Any]:
+    """What a swapped attention module calls, with the arguments of Hugging Face's attention interface."""
+    return partial(attend, _stock_function(module))
+
+
+def kernel_options(
+    module: nn.Module, mask: Any, x: Tensor, q_shape: tuple[int, ...], key_count: int, keywords: dict[str, Any]
+) -> dict[str, Any] | None:
+    """For a block that is yet to project `x` to queries: the options of its attention, but for scale and dropout.
+
+    None if it should call `attention_function` instead.
+    """
+    meaning = meaning_of(_stock_function(module))
+    if meaning is None or "read_index" in keywords or _obstacle(meaning, module, mask, keywords) is not None:
+        return None
+    shape = q_shape[0], q_shape[2], key_count
+    documents = documents_in(keywords, shape[0] * shape[1], shape[0] * shape[2])
+    options = _options(meaning, module, mask, documents, shape, product_dtype(x), keywords)
+    if x.is_cuda:
+        like = x.new_empty((), dtype=product_dtype(x))
+        q, k = like.expand(q_shape), like.expand(*q_shape[:2], key_count, q_shape[3])
+        return None if _stock_is_faster(meaning, q, k, options, keywords) else options
+    return options
+
+
+def attend(
+    stock: Any,
     module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None,
+    attention_mask: Any,
+    *others: Any,
     **keywords: Any,
-) -> tuple[Tensor, Tensor | None]:
-    call = module, query, key, value, attention_mask
-    replaced = getattr(module, "replaced_attention", None)
-    if replaced is not None and replaced.name != stands_in_for:
-        replaced = None  # like a model that was never swapped, this one has since been set to our name
-    if replaced is None and branches_on_sdpa(type(module).__module__):
-        raise NotImplementedError(
-            f"{NAME}: the code of {type(module).__name__} depends on the name of its attention implementation; "
-            "load it with 'sdpa' or 'eager', and ff.swap will fuse what it can"
-        )
-    fuses = engages(NAME, query) and _fits(*call[1:])
-    if replaced is not None and not fuses:
-        return replaced.function(*call, **keywords)
+) -> Any:
+    """`stock`'s result, from the kernels where they are the faster. Packed documents stay apart either way."""
+    call = module, query, key, value
+    packed = keywords.get("cu_seq_lens_q") is not None and "read_index" not in keywords  # a paged KV cache has a mask
+    wanted = packed or (query.dim() == 4 and engages("attention", query, width=query.shape[1] * query.shape[3]))
+    meaning = meaning_of(stock) if wanted else None
+    if meaning is None:
+        return stock(*call, attention_mask, *others, **keywords)
+    shape = query.shape[0], query.shape[-2], key.shape[-2]
+    documents = documents_in(keywords, shape[0] * shape[1], shape[0] * shape[2]) if packed else None
+    obstacle = _obstacle(meaning, module, attention_mask, keywords)
+    if obstacle is not None:
+        fall_back(module, obstacle)
+    elif not others and _fits(query, key, value) and (packed or runs_kernels("attention", query, value)):
+        options = _options(meaning, module, attention_mask, documents, shape, key.dtype, keywords)
+        if not _stock_is_faster(meaning, query, key, options, keywords):
+            rate = keywords.get("dropout", 0.0) if module.training or not meaning.eager else 0.0
+            return _run(query, key, value, scale=keywords.get("scaling"), dropout_p=rate, **options), None
+    if documents is not None:
+        attention_mask = _dense(meaning, module, attention_mask, documents, shape, query.dtype, keywords)
+    return stock(*call, attention_mask, *others, **keywords)
 
-    was = None if replaced is None else replaced.name
-    unknown = [name for name, x in keywords.items() if not (x is None or name in _HONOURED or name in _HARMLESS)]
-    softcap = keywords.get("softcap")
-    wants_weights = keywords.get("output_attentions") or (was == "eager" and len(module._forward_hooks) > 0)
+
+def _run(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None = None, max_seqlen: int = 0, **options: Any
+) -> Tensor:
+    """[B, H, L, D] in, and [B, L, H, D] out."""
+    if cu_seqlens is None:
+        return attention(q, k, v, **options).transpose(1, 2).contiguous()
+    rows = [x.transpose(1, 2).flatten(0, 1) for x in (q, k, v)]
+    out = varlen_attention(*rows, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, **options)
+    return out.unflatten(0, (q.shape[0], q.shape[2]))
+
+
+def _fits(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Their functions also broadcast, as for learned queries that serve a whole batch."""
+    return (
+        q.dim() == k.dim() == 4
+        and is_ordinary(q)
+        and k.shape[:-1] == v.shape[:-1]
+        and q.shape[0] == k.shape[0]
+        and q.shape[1] % k.shape[1] == 0
+    )
+
+
+def _unknown_keyword(meaning: Meaning, keywords: dict[str, Any]) -> str | None:
+    for name, value in keywords.items():
+        if value is not None and name not in _UNDERSTOOD and name not in meaning.extras:
+            return name
+    return None
+
+
+def _obstacle(meaning: Meaning, module: Any, mask: Any, keywords: dict[str, Any]) -> str | None:
+    unknown = _unknown_keyword(meaning, keywords)
+    if unknown is not None:
+        return f"its attention was given {unknown}, which we do not know"
+    if not is_plain(mask):
+        return f"its mask is a {type(mask).__name__}"
+    if keywords.get("output_attentions") or (
+        meaning.eager and (module.config.output_attentions or _is_watched(module))
+    ):
+        return "the attention weights are wanted"
+    return None
+
+
+def _is_watched(module: nn.Module) -> bool:
+    hooks = forward_hooks_alone(module)
+    return hooks is None or not all(is_idle(hook) for hook in hooks)
+
+
+def _is_causal(meaning: Meaning, module: Any, query_count: int, keywords: dict[str, Any]) -> bool:
+    """Where there is no mask."""
     causal = keywords.get("is_causal")
-    causal = getattr(module, "is_causal", True) if causal is None else causal
-    causal = was != "eager" and attention_mask is None and query.shape[2] > 1 and causal
-
-    if fuses:
-        if unknown:
-            log_step_down(NAME, f"attention was given the unknown argument {unknown[0]}")
-        elif not (wants_weights or (was == "sdpa" and softcap is not None)):  # sdpa drops or refuses a soft cap
-            rate = keywords.get("dropout", 0.0) if module.training or was != "eager" else 0.0
-            options = _mask_options(attention_mask, keywords.get("position_bias"), query, key, causal)
-            out = attention(
-                query, key, value, scale=keywords.get("scaling"), softcap=softcap, dropout_p=rate, **options
-            )
-            return out.transpose(1, 2).contiguous(), None
-    if replaced is not None:
-        return replaced.function(*call, **keywords)
-    if unknown or wants_weights or softcap is not None:
-        return _eager_attention(*call, causal, keywords)
-    return sdpa_attention_forward(*call, **keywords)
+    return not meaning.eager and query_count > 1 and (getattr(module, "is_causal", True) if causal is None else causal)
 
 
-for _stock, _mask in (("sdpa", _noted_mask), ("eager", masking_utils.eager_mask)):
-    AttentionInterface.register(NAMES[_stock], partial(_fused_attention, _stock))
-    AttentionMaskInterface.register(NAMES[_stock], _mask)
+def _dense(
+    meaning: Meaning,
+    module: Any,
+    mask: Tensor | None,
+    documents: Documents,
+    shape: tuple[int, int, int],
+    dtype: torch.dtype,
+    keywords: dict[str, Any],
+) -> Tensor:
+    """The mask that keeps packed documents apart, in the form that the stock function takes."""
+    whole = within_documents(mask, documents, shape)
+    if mask is None and _is_causal(meaning, module, shape[1], keywords):
+        return whole.tril()
+    if mask is None and meaning.eager:
+        return torch.where(whole, whole.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
+    return whole
+
+
+def _options(
+    meaning: Meaning,
+    module: Any,
+    mask: Tensor | None,
+    documents: Documents | None,
+    shape: tuple[int, int, int],
+    dtype: torch.dtype,
+    keywords: dict[str, Any],
+) -> dict[str, Any]:
+    """Their mask and keywords, as options of `attention`, or with `cu_seqlens` of `varlen_attention`."""
+    bias = keywords.get("position_bias")
+    extras = {"softcap": keywords.get("softcap"), "sinks": module.sinks if "s_aux" in meaning.extras else None}
+    extras = {name: value for name, value in extras.items() if value is not None}
+    if mask is None:
+        causal = _is_causal(meaning, module, shape[1], keywords)
+        if documents is None:
+            return extras | {"causal": "top_left" if causal else False} | ({} if bias is None else {"bias": bias})
+        if bias is None and documents.query_offsets is documents.key_offsets and shape[1] == shape[2]:
+            return extras | {"causal": causal, "cu_seqlens": documents.query_offsets, "max_seqlen": documents.longest}
+    else:
+        found = structure_of(mask, documents, shape, finite=mask.dtype != torch.bool or bias is not None)
+        if found is not None and (bias is None or "cu_seqlens" not in found):
+            return extras | found | ({} if bias is None else {"bias": bias})
+    if documents is not None:
+        mask = _dense(meaning, module, mask, documents, shape, dtype, keywords)
+    assert mask is not None
+    if mask.dtype != torch.bool:
+        return extras | {"bias": mask if bias is None else bias + mask}
+    if bias is None:
+        return extras | {"mask": mask}
+    return extras | {"bias": torch.where(mask, bias, max(torch.finfo(dtype).min, torch.finfo(bias.dtype).min))}
+
+
+def _stock_is_faster(meaning: Meaning, q: Tensor, k: Tensor, options: dict[str, Any], keywords: dict[str, Any]) -> bool:
+    """Packed and windowed calls do less work in the kernels, and eager attention stores its scores."""
+    if meaning.eager or "cu_seqlens" in options or "window" in options:
+        return False
+    masked = not options.keys() <= {"causal"} or options.get("causal") == "bottom_right"
+    return torch_is_faster(q, k, masked=masked, dropout_p=keywords.get("dropout", 0.0))

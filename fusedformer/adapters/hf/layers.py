@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from fusedformer.adapters.adapter import Adapter, Fusions
-from fusedformer.adapters.conditions import is_bare
+from fusedformer.adapters.conditions import class_path, is_bare
 from fusedformer.adapters.mlp import Mlp
-from fusedformer.adapters.norms import Dropout, NormSettings, add_and_norm, drop, run_norm_kernel
+from fusedformer.adapters.norms import Dropout, add_and_norm, drop
 from fusedformer.adapters.residual import Sublayer, block_fusions, run_block
 
 
@@ -45,23 +45,6 @@ def _dropout(owner: nn.Module, path: str | None) -> Dropout:
 
 
 @dataclass(frozen=True)
-class RmsNorm(Adapter):
-    members = ("norm_settings",)
-    follows_weight: bool = False  # the output has the weight's dtype, even where the input's is wider
-
-    def fusions(self, module: Any) -> Fusions:
-        return {"norm": None}
-
-    def norm_settings(self, module: Any, x: Tensor, dtype: torch.dtype) -> NormSettings:
-        weight = module.weight
-        out_dtype = weight.dtype if self.follows_weight else torch.promote_types(weight.dtype, dtype)
-        return NormSettings(weight, None, module.variance_epsilon, False, out_dtype, weight.shape)
-
-    def run(self, module: Any, x: Tensor, arguments: dict[str, Any]) -> Any:
-        return run_norm_kernel(module, x)
-
-
-@dataclass(frozen=True)
 class FeedForward(Adapter):
     up: str
     activation: str
@@ -69,13 +52,12 @@ class FeedForward(Adapter):
     gate: str | None = None
     hidden_dropout: str | None = None
     output_dropout: str | None = None
-    casts_for_down: bool = False
     method: str = "forward"
 
     def of(self, module: nn.Module) -> Mlp:
         up, activation, down = follow(module, self.up), follow(module, self.activation), follow(module, self.down)
         gate = None if self.gate is None else follow(module, self.gate)
-        return Mlp(up, activation, down, _dropout(module, self.hidden_dropout), gate, self.casts_for_down)
+        return Mlp(up, activation, down, _dropout(module, self.hidden_dropout), gate)
 
     def fusions(self, module: Any) -> Fusions:
         return self.of(module).fusions()
@@ -101,6 +83,9 @@ class BertFeedForward(Adapter):
 
     method = "feed_forward_chunk"
     mlp = FeedForward("intermediate.dense", "intermediate.intermediate_act_fn", "output.dense")
+
+    def covers(self, module: Any) -> tuple[str, ...]:
+        return ("intermediate",)
 
     def fusions(self, module: Any) -> Fusions:
         if not can_skip(module, ("intermediate", "output")):
@@ -206,4 +191,6 @@ class T5Block(Adapter):
 
 def recognise(module: nn.Module) -> Adapter | None:
     """The adapter of a whole layer, if `module` is one that we know."""
-    return None
+    from fusedformer.adapters.hf.families import ADAPTERS
+
+    return ADAPTERS.get(class_path(type(module)))

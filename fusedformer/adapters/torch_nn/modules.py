@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.transformer import _detect_is_causal_mask, _get_seq_len
@@ -12,16 +11,13 @@ from torch.nn.modules.transformer import _detect_is_causal_mask, _get_seq_len
 from fusedformer.adapters.adapter import STOCK_CLASSES, Fusions
 from fusedformer.adapters.conditions import engages, is_bare
 from fusedformer.adapters.mlp import Mlp
-from fusedformer.adapters.norms import NormSettings, run_norm_kernel
+from fusedformer.adapters.norms import NormAdapter
 from fusedformer.adapters.residual import Sublayer, block_fusions, run_block
 from fusedformer.adapters.torch_nn import attention as torch_attention
-from fusedformer.ops.precision import autocast_dtype
 
 Class = TypeVar("Class", bound=type[nn.Module])
 
 FUSED_CLASSES: dict[type, Any] = {}
-
-_AUTOCAST_COVERS_RMS_NORM = torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA")  # not 2.11
 
 
 def _stands_in(cls: Class) -> Class:
@@ -40,26 +36,18 @@ def _stands_in(cls: Class) -> Class:
     return cls
 
 
-def _norm_fusions(norm: nn.LayerNorm | nn.RMSNorm) -> Fusions:
-    return {"norm": None if len(norm.normalized_shape) == 1 else "it normalises over several axes"}
-
-
-def _norm_dtype(x: Tensor, dtype: torch.dtype) -> torch.dtype:
-    """Autocast runs a norm in fp32 on a GPU, and leaves it alone on the CPU."""
-    return torch.float32 if x.is_cuda and autocast_dtype(x) is not None else dtype
+_NORM = NormAdapter(saves_host_time=False)
 
 
 @_stands_in
 class LayerNorm(nn.LayerNorm):
     """`torch.nn.LayerNorm` on the norm kernel."""
 
-    fusions = _norm_fusions
-
-    def norm_settings(self, x: Tensor, dtype: torch.dtype) -> NormSettings:
-        return NormSettings(self.weight, self.bias, self.eps, True, _norm_dtype(x, dtype), self.normalized_shape)
+    def fusions(self) -> Fusions:
+        return _NORM.fusions(self)
 
     def forward(self, input: Tensor) -> Tensor:
-        out = run_norm_kernel(self, input) if engages("LayerNorm", input) else None
+        out = _NORM.run(self, input, {}) if engages("LayerNorm", input) else None
         return nn.LayerNorm.forward(self, input) if out is None else out
 
 
@@ -67,15 +55,11 @@ class LayerNorm(nn.LayerNorm):
 class RMSNorm(nn.RMSNorm):
     """`torch.nn.RMSNorm` on the norm kernel."""
 
-    fusions = _norm_fusions
-
-    def norm_settings(self, x: Tensor, dtype: torch.dtype) -> NormSettings:
-        eps = torch.finfo(torch.float32).eps if self.eps is None else self.eps
-        out_dtype = _norm_dtype(x, dtype) if _AUTOCAST_COVERS_RMS_NORM else dtype
-        return NormSettings(self.weight, None, eps, False, out_dtype, self.normalized_shape)
+    def fusions(self) -> Fusions:
+        return _NORM.fusions(self)
 
     def forward(self, x: Tensor) -> Tensor:
-        out = run_norm_kernel(self, x) if engages("RMSNorm", x) else None
+        out = _NORM.run(self, x, {}) if engages("RMSNorm", x) else None
         return nn.RMSNorm.forward(self, x) if out is None else out
 
 
