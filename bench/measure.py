@@ -12,6 +12,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -176,7 +177,7 @@ def _replayed(step: Step, repeats: int, device: torch.device) -> Step:
         for _ in range(repeats):
             step()
 
-    return graphs.Replayed(steps, device)
+    return partial(graphs.Graph(device).run, steps)
 
 
 def peak_memory(step: Callable[[], Any], device: torch.device) -> int:

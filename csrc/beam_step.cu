@@ -8,14 +8,16 @@ namespace fusedformer {
 namespace {
 
 constexpr uint32_t kSignBit = 0x80000000u;
-constexpr uint64_t kNoKey = 0;  // below every candidate's
+constexpr uint32_t kNanBits = 0x7fc00000u;
+constexpr uint64_t kNoKey = 0;                    // below every candidate's
+constexpr uint64_t kAboveAllKeys = ~uint64_t(0);  // NaN's too, since `kNanBits` has zeros
 constexpr int kTokensPerThread = 16;
 constexpr int kLoadsInFlight = 8;
 constexpr int kMergeThreads = 128;
 
 __device__ __forceinline__ uint64_t make_key(float score, uint32_t index) {
   // NaN, whatever its sign, ranks first. Adding 0 turns -0 into +0.
-  const uint32_t bits = score != score ? ~kSignBit : __float_as_uint(score + 0.0f);
+  const uint32_t bits = score != score ? kNanBits : __float_as_uint(score + 0.0f);
   return uint64_t(bits & kSignBit ? ~bits : bits | kSignBit) << 32 | ~index;
 }
 
@@ -60,7 +62,7 @@ __global__ void __launch_bounds__(kMaxThreads) beam_shortlist_kernel(BeamStepArg
       }
     }
   };
-  scan_below(~uint64_t(0));
+  scan_below(kAboveAllKeys);
 
   uint64_t* shortlist = args.shortlists + int64_t(blockIdx.x) * args.per_beam;
   for (int rank = 0; rank < args.per_beam; rank++) {

@@ -17,10 +17,11 @@ from fusedformer.ops.loss import cross_entropy, linear_cross_entropy
 from fusedformer.ops.norm import add_layer_norm, add_rms_norm
 from fusedformer.ops.rotary import rope
 from fusedformer.transformer.config import TransformerConfig
-from fusedformer.transformer.model import DecoderOnlyTransformer, EncoderOnlyTransformer, Transformer
+from fusedformer.transformer.graphed_step import GraphedStep
+from fusedformer.transformer.model import Transformer
 from fusedformer.transformer.non_autoregressive import NonAutoregressiveTransformer
 from fusedformer.transformer.packing import Capacity, Packed
-from fusedformer.transformer.step import GraphedStep
+from fusedformer.transformer.variants import DecoderOnlyTransformer, EncoderOnlyTransformer
 
 if TYPE_CHECKING:
     from fusedformer import nn, optim, reference, testing

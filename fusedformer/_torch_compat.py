@@ -1,6 +1,7 @@
 """Every private name of torch that we use. Each is looked up when called, so a rename cannot break import."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -55,6 +56,10 @@ def norm_of_each(tensors: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
     return torch._foreach_norm(tensors, 2, dtype=dtype)
 
 
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
 def divide_each(tensors: list[Tensor], divisor: Tensor) -> None:
     torch._foreach_div_(tensors, divisor)
 
@@ -72,6 +77,17 @@ def current_stream(device: int) -> int:
 
 def empty_on_current_gpu(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch._C._dynamo.guards._empty_strided_cuda(shape, strides, dtype)  # type: ignore[attr-defined]
+
+
+def end_capture(graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> None:
+    """`graph.capture_end()`. When that fails, torch 2.11 goes on allocating for it, and `empty_cache` frees nothing."""
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        with contextlib.suppress(RuntimeError):  # later versions have seen to it
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+            torch._C._cuda_releasePool(torch.cuda.current_device(), pool)
+        raise
 
 
 # Modules
@@ -135,3 +151,34 @@ def ops_called(namespace: str) -> Iterator[list[str]]:
 def autocast_covers(op: str) -> bool:
     """Whether CUDA's autocast has a rule for this ATen op."""
     return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{op}", "AutocastCUDA")
+
+
+def own_tensors(module: nn.Module) -> list[Tensor]:
+    """Its parameters and buffers, but not its children's."""
+    return [tensor for tensor in (*module._parameters.values(), *module._buffers.values()) if tensor is not None]
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """In place, by `module.compile()`."""
+    return module._compiled_call_impl is not None
+
+
+def parameters_replaced(module: nn.Module, parameters: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
+    """`functional_call` as a scope, so that it also covers what backward recomputes."""
+    return torch.nn.utils.stateless._reparametrize_module(module, parameters, tie_weights=True)
+
+
+def update_has_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """On its step, or on the gradient of one of its parameters."""
+    everyones: Any = sys.modules[torch.optim.Optimizer.__module__]
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or everyones._global_optimizer_pre_hooks
+        or everyones._global_optimizer_post_hooks
+        or any(
+            parameter._backward_hooks or parameter._post_accumulate_grad_hooks
+            for group in optimizer.param_groups
+            for parameter in group["params"]
+        )
+    )

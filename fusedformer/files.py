@@ -28,6 +28,20 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Takes turns with other writers, so that files which belong together all come from one of them."""
+    import fcntl  # only here, since Windows has none
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # some network file systems cannot lock a folder
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
 def _remove_abandoned(path: Path) -> None:
     """A killed writer cannot remove its partial file, which may be as large as a checkpoint."""
     for partial in path.parent.glob(f".{glob.escape(path.name)}.*partial"):

@@ -1,86 +1,117 @@
-"""Replaying a step as a CUDA graph. `Recorder` holds the model's only lines that need a GPU."""
+"""Replaying a step as a CUDA graph."""
 
 import contextlib
 import functools
+import gc
+import logging
 import threading
 from collections.abc import Callable, Iterator
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.cuda import CUDAGraph
 
-Step = Callable[[], None]
+from fusedformer import _torch_compat
+
+Step = Callable[[], object]
+
+_one_capture_at_a_time = threading.Lock()
 
 
-def can_capture(device: torch.device) -> bool:
-    return device.type == "cuda"
+class Graph:
+    """Runs a step eagerly at the first call, which compiles its kernels, records it at the second, and then replays.
 
-
-class Replayed:
-    """Calls `step`, which must work in place on tensors that stay where they are, and never read their values.
-
-    On a GPU the first call compiles the kernels, the second records a graph, and from then on that graph runs.
-    A `brief` graph is small, must be quick to record, and is dropped before this thread makes another.
+    The step must work in place on tensors that stay where they are, and never read their values. One that cannot
+    be recorded goes on eagerly. It is given at each call, so that a graph keeps neither a model nor its owner alive.
     """
 
-    def __init__(self, step: Step, device: torch.device, brief: bool = False) -> None:
-        self._step, self._warm = step, False
-        self._recorder = recorder_for(device, brief) if can_capture(device) else None
-        self._replay: Step | None = None
+    def __init__(self, device: torch.device) -> None:
+        self.reserved_bytes = 0  # for the step's intermediate tensors
+        self._device, self._calls = device, 0
+        self._graph: CUDAGraph | None = None
 
-    def __call__(self) -> None:
-        if self._recorder is None:
-            self._step()
-        elif not self._warm:
-            self._recorder.warm_up(self._step)
-            self._warm = True
-        else:
-            self._replay = self._replay or self._recorder.capture(self._step)
-            self._replay()
-
-
-class Recorder:
-    """Records graphs that will replay on `stream`. It works on a side stream, as the default one cannot be captured.
-
-    Its graphs share one memory pool, which the first keeps alive: a pool for each would stay reserved until the
-    allocator's cache is emptied, and that is slow. Only its newest graph may be replayed, and none may be dropped
-    meanwhile, since dropping a graph frees its stream's cuBLAS workspace.
-    """
-
-    def __init__(self, stream: torch.cuda.Stream) -> None:
-        self._stream, self._side = stream, torch.cuda.Stream(stream.device)
-        self._first: torch.cuda.CUDAGraph | None = None
-
-    def warm_up(self, step: Step) -> None:
-        with self._on_side_stream():
+    def run(self, step: Step) -> None:
+        self._calls += 1
+        if self._calls == 2:
+            self._try_to_record(step)
+        if self._graph is None:
             step()
-
-    def capture(self, step: Step) -> Step:
-        graph, pool = torch.cuda.CUDAGraph(), None
-        if self._first is None:
-            torch.cuda.empty_cache()  # a new pool cannot use what the warm-up left cached
         else:
-            pool = self._first.pool()
-        with self._on_side_stream():
+            self._graph.replay()
+
+    def _try_to_record(self, step: Step) -> None:
+        with _one_capture_at_a_time, _no_garbage_collection(), torch.cuda.device(self._device):
+            try:
+                self._graph, self.reserved_bytes = _recorder_for(torch.cuda.current_stream()).record(step)
+            except RuntimeError as error:
+                cause = str(error.__context__ or error).partition("\n")[0]
+                logging.getLogger("fusedformer").warning(f"running eagerly, because CUDA graph capture failed: {cause}")
+
+
+class _Recorder:
+    """Records the graphs that will replay on one stream, and so never at the same time.
+
+    They share cuBLAS's workspaces, whose addresses they hold, but which torch may free when any graph is dropped.
+    So the workspaces are allocated just before each capture, in a memory pool that lasts and serves nothing else.
+    """
+
+    def __init__(self) -> None:
+        # The default stream cannot be captured. Of high priority, because torch hands the others to everyone in turn.
+        self._stream = torch.cuda.Stream(priority=-1)
+        self._workspace_pool = torch.cuda.graph_pool_handle()
+        self._pool_owner: CUDAGraph | None = None
+
+    def record(self, step: Step) -> tuple[CUDAGraph, int]:
+        """The graph, and the bytes that its own pool has reserved."""
+        _use_cublas()  # a thread's handle cannot be created during a capture
+        workspaces = self._capture(_use_cublas, self._workspace_pool)
+        self._pool_owner = self._pool_owner or workspaces
+        torch.cuda.empty_cache()  # a new pool cannot use what eager calls left cached
+        pool, reserved = torch.cuda.graph_pool_handle(), torch.cuda.memory_reserved()
+        try:
+            return self._capture(step, pool), max(torch.cuda.memory_reserved() - reserved, 0)
+        except RuntimeError:
+            self._capture(_use_cublas, self._workspace_pool)  # torch 2.11 refuses random ops until a capture succeeds
+            raise
+
+    def _capture(self, step: Step, pool: tuple[int, int]) -> CUDAGraph:
+        graph = CUDAGraph()
+        with torch.cuda.stream(self._stream):
             graph.capture_begin(pool, capture_error_mode="thread_local")  # a loader's thread may go on pinning memory
             try:
                 step()
             finally:
-                graph.capture_end()
-        self._first = self._first or graph
-        return graph.replay
-
-    @contextlib.contextmanager
-    def _on_side_stream(self) -> Iterator[None]:
-        self._side.wait_stream(self._stream)
-        with torch.cuda.stream(self._side):
-            yield
-        self._stream.wait_stream(self._side)
-
-
-def recorder_for(device: torch.device, brief: bool) -> Recorder:
-    stream = torch.cuda.current_stream(device)
-    return _shared_recorder(stream, threading.get_ident()) if brief else Recorder(stream)
+                _torch_compat.end_capture(graph, pool)
+        return graph
 
 
 @functools.cache
-def _shared_recorder(stream: torch.cuda.Stream, _thread: int) -> Recorder:
-    return Recorder(stream)
+def _recorder_for(_replay_stream: torch.cuda.Stream) -> _Recorder:
+    return _Recorder()
+
+
+def _use_cublas() -> None:
+    """Call cuBLAS and cuBLASLt on this thread and, unless gradients are off, on autograd's."""
+
+    def matmuls(square: Tensor) -> None:
+        F.linear(square @ square, square, square[0])
+
+    ones = torch.ones(16, 16, dtype=torch.float32, device="cuda")
+    matmuls(ones)
+    if torch.is_grad_enabled():
+        leaf = ones.clone().requires_grad_()
+        leaf.register_hook(matmuls)
+        leaf.backward(ones)
+
+
+@contextlib.contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Destroying a dead graph during a capture makes the capture fail."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -107,16 +107,15 @@ def count_decoding(num_beams: int) -> dict[str, Any]:
 
     sizes = {"vocab_size": 64, "d_model": 64, "num_heads": 1, "d_ff": 64, "num_encoder_layers": 1}
     model = ff.Transformer(dataclasses.replace(sentences.BASE, norm_first=True, **sizes)).eval()  # type: ignore[arg-type]
-    model.register_forward_hook(lambda *_: None)  # which keeps generation out of a CUDA graph
 
-    def per_token(model: Any) -> dict[str, float]:
+    def per_token(model: Any, **options: Any) -> dict[str, float]:
         source = torch.full((2, 4), 3, device="cuda")
-        generate = partial(model.to("cuda", torch.bfloat16).generate, source, num_beams=num_beams)
+        generate = partial(model.to("cuda", torch.bfloat16).generate, source, num_beams=num_beams, **options)
         _, short, long = (_counted(partial(generate, min_new_tokens=n, max_new_tokens=n)) for n in (2, 2, 4))
         return {"launches": (long - short).launches / 2}
 
     with arithmetic.computing():
-        stock, ours = per_token(stock_model(model)), per_token(model)
+        stock, ours = per_token(stock_model(model)), per_token(model, cuda_graph=False)
     search = "greedy search" if num_beams == 1 else f"beam {num_beams}"
     return {"work": f"A token of {search}, 6 layers", "peer": "transformers", "ours": ours, "stock": stock}
 

@@ -39,11 +39,12 @@ class _Model(nn.Module):
             x, real = self._embed(source, self.source_embedding)
         return self.encoder(x, real), real
 
-    def _output(self, hidden: Tensor, labels: Tensor | None, smoothing: float, reduction: str) -> Tensor:
+    def _output(self, hidden: Tensor, real: Tensor, labels: Tensor | None, smoothing: float, reduction: str) -> Tensor:
         logits = hidden @ self.embedding.weight.T
         if labels is None:
             return logits
         logits, pad_id = logits.to(torch.promote_types(logits.dtype, torch.float32)), self.config.pad_id
+        labels = labels.masked_fill((labels == -100) | ~real, pad_id)
         losses = F.cross_entropy(
             logits.mT, labels.long(), ignore_index=pad_id, reduction="none", label_smoothing=smoothing
         )
@@ -65,8 +66,9 @@ class Transformer(_Model):
         *,
         source_lengths: Tensor | None = None,
     ) -> Tensor:
-        hidden = self.decoder(*self._embed(decoder_input), True, *self._encode(source, source_lengths))[-1]
-        return self._output(hidden, labels, label_smoothing, reduction)
+        x, real = self._embed(decoder_input)
+        hidden = self.decoder(x, real, True, *self._encode(source, source_lengths))[-1]
+        return self._output(hidden, real, labels, label_smoothing, reduction)
 
 
 class EncoderOnlyTransformer(_Model):
@@ -79,7 +81,8 @@ class EncoderOnlyTransformer(_Model):
         *,
         source_lengths: Tensor | None = None,
     ) -> Tensor:
-        return self._output(self._encode(source, source_lengths)[0][-1], labels, label_smoothing, reduction)
+        encoded, real = self._encode(source, source_lengths)
+        return self._output(encoded[-1], real, labels, label_smoothing, reduction)
 
 
 class DecoderOnlyTransformer(_Model):
@@ -90,7 +93,8 @@ class DecoderOnlyTransformer(_Model):
     def forward(
         self, ids: Tensor, labels: Tensor | None = None, label_smoothing: float = 0.0, reduction: str = "mean"
     ) -> Tensor:
-        return self._output(self.decoder(*self._embed(ids), True)[-1], labels, label_smoothing, reduction)
+        x, real = self._embed(ids)
+        return self._output(self.decoder(x, real, True)[-1], real, labels, label_smoothing, reduction)
 
 
 class NonAutoregressiveTransformer(_Model):
@@ -114,6 +118,7 @@ class NonAutoregressiveTransformer(_Model):
     ) -> Tensor:
         config, (encoded, real) = self.config, self._encode(source, source_lengths)
         counts, length_logits = real.sum(1), None
+        labels = None if labels is None else labels.masked_fill(labels == -100, config.pad_id)
         lengths = torch.full_like(counts, config.max_output_length)
         if config.output_length == "predicted":
             mean = encoded[-1].sum(1) / counts.clamp(min=1)[:, None]
@@ -121,14 +126,14 @@ class NonAutoregressiveTransformer(_Model):
             lengths = length_logits.argmax(1) if labels is None else (labels != config.pad_id).sum(1)
         if labels is None:
             hidden = self._decode(encoded, real, lengths if output_lengths is None else output_lengths)
-            return self._output(hidden, None, label_smoothing, reduction)
+            return hidden @ self.embedding.weight.T
 
         counted = (counts > 0) | (labels != config.pad_id).any(1)
         hidden = self._decode(encoded, real, lengths)
         labels = F.pad(labels, (0, hidden.shape[1] - labels.shape[1]), value=config.pad_id)
         if length_logits is None:
             labels = labels.masked_fill((labels == config.pad_id) & counted[:, None], config.eos_id)
-        total = self._output(hidden, labels, label_smoothing, "sum")
+        total = self._output(hidden, labels != config.pad_id, labels, label_smoothing, "sum")
         if length_logits is not None:
             total = total + F.cross_entropy(length_logits[counted].to(total.dtype), lengths[counted], reduction="sum")
         return total if reduction == "sum" else total / max((labels != config.pad_id).sum(), 1)

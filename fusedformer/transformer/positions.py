@@ -1,11 +1,21 @@
-"""Sinusoidal and rotary positions, computed from the positions themselves so that length has no limit."""
+"""Sinusoidal positions, and rotary ones (RoPE; Su et al., 2021), from tables that grow at need."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from fusedformer.ops.precision import at_least_fp32
+from fusedformer.transformer.batch import Batch
+from fusedformer.transformer.config import TransformerConfig
 
 _LONGEST_WAVE = 10_000.0
+_SHORTEST_TABLE = 256
+
+Encoding = Callable[[Tensor, int, torch.dtype], Tensor]
+
+# Never dropped, since a CUDA graph may read one. Lengths double, so all together take twice the longest's memory.
+_tables: dict[tuple[Encoding, int, int, torch.dtype, torch.device], Tensor] = {}
 
 
 def _angles(positions: Tensor, width: int, dtype: torch.dtype) -> Tensor:
@@ -19,14 +29,35 @@ def sinusoids(positions: Tensor, width: int, dtype: torch.dtype) -> Tensor:
     return torch.stack([angles.sin(), angles.cos()], 2).flatten(1)[:, :width].to(dtype)
 
 
-def rotations(positions: Tensor, head_size: int, dtype: torch.dtype) -> Tensor:
-    """[T, 2, D]: the factors of a head's features, and of their partners."""
+def _rotations(positions: Tensor, head_size: int, dtype: torch.dtype) -> Tensor:
+    """[T, 2, head_size / 2]: cosines and sines."""
     angles = _angles(positions, head_size, dtype)
-    cos, sin = angles.cos(), angles.sin()
-    return torch.cat([cos, cos, -sin, sin], 1).unflatten(1, (2, head_size))
+    return torch.stack([angles.cos(), angles.sin()], 1)
 
 
-def rotate(heads: Tensor, turns: Tensor) -> Tensor:
-    """Turn feature i and i + D / 2 of [T, H, D] queries or keys, as a pair, by their `rotations`."""
-    cos, sin = turns.chunk(2, 1)
-    return torch.addcmul(heads * cos, heads.roll(heads.shape[2] // 2, 2), sin).to(heads.dtype)
+def table_of(encoding: Encoding, length: int, width: int, like: Tensor) -> Tensor:
+    """The encoding of at least `length` positions, for activations like these."""
+    dtype, device = at_least_fp32(like.dtype), like.device
+    if torch.compiler.is_compiling() or type(like) not in (Tensor, torch.nn.Parameter):
+        return encoding(torch.arange(length + 1, device=device), width, dtype)
+    length = max(1 << int(length).bit_length(), _SHORTEST_TABLE)
+    key = encoding, length, width, dtype, device
+    if key in _tables:
+        return _tables[key]
+    with torch.inference_mode(False):  # training may use it later
+        table = encoding(torch.arange(length, device=device), width, dtype)
+    if like.is_cuda:
+        if torch.cuda.is_current_stream_capturing():  # it holds nothing until that graph is replayed
+            return table
+        torch.cuda.current_stream(device).synchronize()  # other streams may read it
+    return _tables.setdefault(key, table)
+
+
+def rope_for(config: TransformerConfig, batch: Batch, like: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The cosines and sines that turn each token's queries and keys, if positions are rotary."""
+    if config.positions != "rotary":
+        return None
+    cos, sin = (
+        table_of(_rotations, batch.max_length, config.head_size, like).index_select(0, batch.positions()).unbind(1)
+    )
+    return cos, sin

@@ -5,14 +5,14 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import safetensors
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fusedformer.files import replacing
+from fusedformer.files import locked, replacing
 from fusedformer.transformer.config import DROPOUTS, TransformerConfig
 
 FORMAT_VERSION = 1
@@ -20,6 +20,39 @@ _CONFIG = "config.json"
 # Two files cannot be replaced at once. So under a new config the weights take the name that the old one does not use.
 _WEIGHTS = ("model.safetensors", "model.1.safetensors")
 _TRAINING_FIELDS = (*DROPOUTS, "checkpoint_activations")
+
+
+class Pretrained(nn.Module):
+    """A model that its config describes, and that can so be saved and loaded."""
+
+    unused_fields: ClassVar[tuple[str, ...]] = ()  # of the config: they are for other models
+
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        name = type(self).__name__
+        if not isinstance(config, TransformerConfig):
+            raise TypeError(f"{name}: config must be a TransformerConfig, not {type(config).__name__}")
+        for field in self.unused_fields:
+            if getattr(config, field) != getattr(TransformerConfig, field):
+                raise ValueError(f"{name}: config sets {field}={getattr(config, field)!r}, which only other models use")
+        self.config = config
+
+    def save_pretrained(self, folder: str | os.PathLike[str], state_dict: dict[str, Tensor] | None = None) -> None:
+        """Write the config and the weights. If that is interrupted, an earlier save in `folder` stays whole."""
+        folder, state = Path(folder), _checked_state(self, state_dict)
+        folder.mkdir(parents=True, exist_ok=True)
+        with locked(folder):
+            _save(folder, _kind(type(self)), self.config, state)
+
+    @classmethod
+    def from_pretrained(cls, folder: str | os.PathLike[str], **changes: Any) -> Self:
+        """The saved model, on the CPU and in eval mode. `changes` may set dropouts and `checkpoint_activations`."""
+        folder = Path(folder)
+        if not (folder / _CONFIG).is_file():
+            raise FileNotFoundError(f"from_pretrained: {folder} holds no saved model: there is no {_CONFIG}")
+        if fixed := changes.keys() - _TRAINING_FIELDS:
+            raise TypeError(f"from_pretrained: {min(fixed)} cannot be changed; only {', '.join(_TRAINING_FIELDS)} can")
+        return _load(folder, cls, changes)
 
 
 def _kind(model_class: type) -> str:
@@ -36,9 +69,7 @@ def _checked_state(model: Any, state: Mapping[str, Tensor] | None) -> Mapping[st
     return state
 
 
-def save(folder: str | os.PathLike[str], model: Any, state: Mapping[str, Tensor] | None) -> None:
-    folder, kind, config, state = Path(folder), _kind(type(model)), model.config, _checked_state(model, state)
-    folder.mkdir(parents=True, exist_ok=True)
+def _save(folder: Path, kind: str, config: TransformerConfig, state: Mapping[str, Tensor]) -> None:
     fields = json.dumps(dataclasses.asdict(config))
     description = {
         "format_version": FORMAT_VERSION,
@@ -88,12 +119,7 @@ def _read_description(folder: Path) -> dict[str, Any]:
     return description
 
 
-def load(folder: str | os.PathLike[str], model_class: Any, changes: Mapping[str, Any]) -> Any:
-    folder = Path(folder)
-    if not (folder / _CONFIG).is_file():
-        raise FileNotFoundError(f"from_pretrained: {folder} holds no saved model: there is no {_CONFIG}")
-    if fixed := changes.keys() - _TRAINING_FIELDS:
-        raise TypeError(f"from_pretrained: {min(fixed)} cannot be changed; only {', '.join(_TRAINING_FIELDS)} can")
+def _load(folder: Path, model_class: Any, changes: Mapping[str, Any]) -> Any:
     description = _read_description(folder)
     if description["model"] != _kind(model_class):
         raise ValueError(f"{folder} holds a {description['model']}, not a {model_class.__name__}")
@@ -104,8 +130,9 @@ def load(folder: str | os.PathLike[str], model_class: Any, changes: Mapping[str,
 
     path = folder / description["weights"]
     state = _read_weights(path, config)
+    defaults = {field: getattr(TransformerConfig, field) for field in model_class.unused_fields}  # a file may set them
     with torch.device("meta"):
-        model = model_class(dataclasses.replace(config, **changes))
+        model = model_class(dataclasses.replace(config, **defaults, **changes))
     try:
         model.load_state_dict(state, assign=True)
     except RuntimeError as error:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fusedformer as ff
+from fusedformer.ops.torch_path import beams as torch_path
 from tests.helpers import DEVICE, DTYPES, OpCalls, randn
 
 pytest_plugins = ["tests.emulator.fixtures"]
@@ -65,14 +66,27 @@ def test_dead_beams_and_banned_tokens(vocabulary):
 
 
 @on_both
+@pytest.mark.parametrize("beam", [0, 2])
 @pytest.mark.parametrize("poison", [math.nan, -math.nan, math.inf])
-def test_nan_ranks_first(poison):
+def test_nan_ranks_first(poison, beam):
     logits, beam_scores = inputs_for(2, 4, 1500)
-    logits[0, 2, 700] = poison
+    logits[0, beam, 700] = poison
     scores, beams, tokens = ff.beam_step(logits, beam_scores, 8)
     assert scores[0].isnan().all()
     assert scores[1].isfinite().all()
-    assert (beams[0].tolist(), tokens[0].tolist()) == ([2] * 8, list(range(8)))
+    assert (beams[0].tolist(), tokens[0].tolist()) == ([beam] * 8, list(range(8)))
+
+
+@on_both
+def test_nan_everywhere_names_only_candidates_that_exist():
+    logits, beam_scores = inputs_for(1, 2, 3)
+    _, beams, tokens = ff.beam_step(logits.fill_(math.nan), beam_scores, 6)
+    assert (beams * 3 + tokens).tolist() == [list(range(6))]
+
+
+def test_many_sentences_on_the_cpu_are_taken_in_parts(monkeypatch):
+    monkeypatch.setattr(torch_path, "_CPU_SCORES_AT_ONCE", 2 * 3 * 50)
+    assert_matches(*(tensor.cpu() for tensor in inputs_for(5, 3, 50)), 6)
 
 
 @on_both
@@ -114,7 +128,7 @@ def test_bad_input(change, message):
         ff.beam_step(**{"logits": torch.ones(2, 3, 20), "beam_scores": torch.ones(2, 3), "k": 4} | change)
 
 
-@pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
+@pytest.mark.gpu
 @on_both
 def test_a_cuda_graph_follows_the_ban():
     inputs = inputs_for(2, 4, 3000)

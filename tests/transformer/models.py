@@ -47,7 +47,15 @@ def scrambled(model, scale=0.2):
     """Fresh biases are 0 and fresh norm weights 1, which would hide their mix-ups."""
     with torch.no_grad():
         for parameter in model.parameters():
-            parameter += scale * torch.randn_like(parameter)
+            parameter += scale * torch.randn(parameter.shape).to(parameter)
+    return model
+
+
+def talkative(variant="post-norm", **options):
+    """With small embeddings, a random model does more than repeat its last token."""
+    model = scrambled(build(variant, **{"num_decoder_layers": 2} | options), 0.3)
+    with torch.no_grad():
+        model.embedding.weight *= 0.3
     return model
 
 
@@ -67,6 +75,15 @@ def sentences(lengths, vocab_size=11):
 
 def translation_batch(sources, targets, bos_id=BOS):
     return padded(sources), padded([[bos_id, *ids] for ids in targets]), padded([[*ids, EOS] for ids in targets])
+
+
+def uneven_batch():
+    return translation_batch(sentences([5, 1, 7]), sentences([3, 6, 0]))
+
+
+def packed_batch(source_lengths, target_lengths):
+    batch = translation_batch(sentences(source_lengths), sentences(target_lengths))
+    return [ff.Packed.from_padded(ids, PAD) for ids in batch]
 
 
 def source_for(model, sources):

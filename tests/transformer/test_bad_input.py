@@ -1,8 +1,10 @@
+import dataclasses
+
 import pytest
 import torch
 
 import fusedformer as ff
-from tests.transformer.models import build, tiny_config
+from tests.transformer.models import build, packed_batch, tiny_config, translation_batch
 
 IDS = torch.tensor([[3, 4, 5], [6, 7, 0]])
 PACKED = ff.Packed(torch.tensor([3, 4, 5]), torch.tensor([0, 2, 3], dtype=torch.int32), 2)
@@ -72,8 +74,13 @@ def test_bad_calls(variant, inputs, options, message):
     ("variant", "options", "message"),
     [
         ("post-norm", {"num_beams": 0}, "num_beams must be an int from 1"),
-        ("post-norm", {"beams": 2}, "beams"),
-        ("post-norm", {"max_new_tokens": -1}, "max_new_tokens must be at least"),
+        ("post-norm", {"beams": 2}, r"generate\(\) got an unexpected keyword argument 'beams'"),
+        ("post-norm", {"max_new_tokens": -1}, "max_new_tokens must be an int from 0"),
+        ("post-norm", {"max_new_tokens": 10**30}, "max_new_tokens must be an int from 0 to 1048576"),
+        ("post-norm", {"max_new_tokens": [1, 10**9]}, "max_new_tokens must be at most 1048576"),
+        ("post-norm", {"min_new_tokens": 10**9}, "min_new_tokens must be an int from 0 to 1048576"),
+        ("post-norm", {"num_beams": 100_000}, "num_beams must be an int from 1 to 1024"),
+        ("predicted-length", {"length_factor": 1e9}, "length_factor must be positive and at most"),
         ("post-norm", {"max_new_tokens": 2.5}, "max_new_tokens has dtype"),
         ("post-norm", {"max_new_tokens": [1, 2, 3]}, "max_new_tokens has shape"),
         ("post-norm", {"max_new_tokens": 2, "min_new_tokens": 3}, "at least min_new_tokens"),
@@ -92,6 +99,37 @@ def test_bad_calls(variant, inputs, options, message):
 def test_bad_generation_options(variant, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         build(variant, device="cpu").generate(IDS, **options)
+
+
+@pytest.mark.parametrize(
+    ("variant", "options"),
+    [
+        ("post-norm", {"output_length": "fixed"}),
+        ("post-norm", {"max_output_length": 8}),
+        ("encoder-only", {"cross_attention_layers": [0]}),
+        ("decoder-only", {"cross_attention_layers": [0]}),
+        ("decoder-only", {"source_features": 80}),
+        ("decoder-only", {"source_vocab_size": 80}),
+    ],
+)
+def test_a_field_that_the_model_would_ignore_is_refused_but_loads(variant, options, tmp_path):
+    with pytest.raises(ValueError, match=f"config sets {min(options)}=.*only other models use"):
+        build(variant, **options)
+    model = build(variant)
+    config, model.config = model.config, dataclasses.replace(model.config, **options)
+    model.save_pretrained(tmp_path)
+    assert type(model).from_pretrained(tmp_path).config == config
+
+
+def test_the_step_refuses_what_it_cannot_serve():
+    model = build()
+    step = ff.GraphedStep(model, ff.optim.AdamW(model.parameters()), ff.Capacity(8, 2, 8))
+    with pytest.raises(ValueError, match="needs tokens=9, but the capacity has tokens=8"):
+        step(*packed_batch([4, 5], [1, 1]))
+    with pytest.raises(ValueError, match="pass the labels"):
+        step(*packed_batch([4], [1])[:2])
+    with pytest.raises(TypeError, match=r"each an ff\.Packed"):
+        step(*translation_batch([[3]], [[4]]))
 
 
 def test_an_empty_prompt_is_refused():

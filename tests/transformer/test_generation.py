@@ -5,9 +5,8 @@ import pytest
 import torch
 
 import fusedformer as ff
-from fusedformer.transformer import generation
+from fusedformer.transformer.generation import loop
 from tests.helpers import DEVICE, OpCalls, kernels_running, names
-from tests.transformer.graph_stand_in import graphs_in_use
 from tests.transformer.models import (
     BOS,
     EOS,
@@ -17,20 +16,12 @@ from tests.transformer.models import (
     padded,
     reference_for,
     rows_of,
-    scrambled,
     sentences,
     source_for,
+    talkative,
 )
 
 DECODING = [name for name, (kind, _) in VARIANTS.items() if kind in ("Transformer", "DecoderOnlyTransformer")]
-
-
-def talkative(variant="post-norm", **options):
-    """With small embeddings, a random model does more than repeat its last token."""
-    model = scrambled(build(variant, num_decoder_layers=2, **options), 0.3)
-    with torch.no_grad():
-        model.embedding.weight *= 0.3
-    return model
 
 
 @torch.no_grad()
@@ -70,7 +61,7 @@ def test_the_kernels_decode_as_the_torch_path_does(variant, num_beams):
         expected = model.generate(source, **options)
     with kernels_running() as launches:
         assert torch.equal(model.generate(source, **options), expected)
-    assert "attention_decode" in names(launches)
+    assert {"attention_decode", "greedy_step" if num_beams == 1 else "beam_search_step"} <= set(names(launches))
 
 
 @pytest.mark.parametrize("variant", ["post-norm", "decoder-only"])
@@ -109,7 +100,7 @@ def test_finished_sentences_cost_no_work():
         model.embedding.weight[EOS] = 0
         tokens = model.generate(source, max_new_tokens=[1, 5, 0, 3])
     assert [len(ids) for ids in rows_of(tokens)] == [1, 5, 0, 3]
-    assert rows == [3, 2, 2, 1, 1]
+    assert rows == [4, 2, 2, 1, 1]  # the first step reads every prompt
 
 
 def test_generation_leaves_the_mode_and_the_arguments_alone():
@@ -121,13 +112,25 @@ def test_generation_leaves_the_mode_and_the_arguments_alone():
     assert model.generate(source, max_new_tokens=0).shape == (2, 0)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
-def test_other_precisions(dtype):
-    model, source = talkative(), padded(sentences([3, 4]))
-    options = {"max_new_tokens": 3, "min_new_tokens": 3, "num_beams": 2}
-    with torch.autocast(DEVICE, torch.bfloat16):
-        assert model.generate(source, **options).shape == (2, 3)
-    assert model.to(dtype).generate(source, **options).shape == (2, 3)
+def test_another_thread_sees_the_model_in_its_own_mode():
+    model, modes = talkative(dropout=0.5), set()
+    model.decoder.register_forward_hook(lambda *_: modes.update(module.training for module in model.modules()))
+    model.generate(padded([[3]]), max_new_tokens=2)
+    assert modes == {True}
+
+
+@pytest.mark.parametrize("variant", ["post-norm", "pre-norm", "decoder-only"])
+@pytest.mark.parametrize("precision", ["autocast", "bfloat16", "float64"])
+def test_other_precisions_choose_the_likeliest_tokens_up_to_rounding(variant, precision):
+    model, sentence = talkative(variant), sentences([4])[0]
+    model = model if precision == "autocast" else model.to(getattr(torch, precision))
+    reference = reference_for(model).double()
+    with torch.autocast(DEVICE, torch.bfloat16, enabled=precision == "autocast"):
+        (tokens,) = model.generate(padded([sentence]), max_new_tokens=6, min_new_tokens=6).tolist()
+        assert model.generate(padded([sentence]), max_new_tokens=3, min_new_tokens=3, num_beams=2).shape == (1, 3)
+    for index, token in enumerate(tokens):
+        scores = log_probabilities(reference, sentence, tokens[:index])
+        assert scores[token] >= scores[[BOS, *range(3, 11)]].max() - (0 if precision == "float64" else 0.05)
 
 
 @pytest.mark.parametrize(
@@ -156,32 +159,48 @@ def test_a_generator_makes_sampling_repeatable():
     assert first == again != other
 
 
-@pytest.mark.parametrize(
-    ("variant", "options"),
-    [("post-norm", {}), ("learned", {"num_beams": 2}), ("decoder-only", {"do_sample": True, "top_p": 0.9})],
-)
-def test_a_replayed_graph_gives_the_same_tokens(variant, options, monkeypatch):
-    model, source = talkative(variant, num_heads=1), padded(sentences([4, 2, 3]))
-    options = options | {"max_new_tokens": [3, 7, 3], "min_new_tokens": 3}
+@pytest.mark.parametrize("variant", ["learned", "decoder-only"])
+@pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"do_sample": True}], ids=str)
+def test_a_cache_that_grows_gives_the_same_tokens(variant, options, monkeypatch):
+    model, source, results = talkative(variant), padded(sentences([4, 1, 3])), []
+    for slots in 64, 1:
+        monkeypatch.setattr(loop, "_FIRST_NEW_SLOTS", slots)
+        torch.manual_seed(1)
+        results.append(model.generate(source, min_new_tokens=5, max_new_tokens=[5, 20, 11], **options))
+    assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"do_sample": True}], ids=str)
+def test_a_generous_limit_costs_no_memory(options):
+    model = talkative()
     with torch.no_grad():
-        model.embedding.weight[EOS] = 0
-    torch.manual_seed(1)
-    expected = model.generate(source, **options)
-    monkeypatch.setattr(generation, "_REPLAYS_PER_SYNC", 4)
-    monkeypatch.setattr(generation, "_FEWEST_ROWS_WORTH_A_NEW_GRAPH", 1)
-    torch.manual_seed(1)
-    with kernels_running() as launches, graphs_in_use() as graphs:
-        assert torch.equal(model.generate(source, **options), expected)
-    assert len(graphs) == 2
-    assert "attention_decode" in names(launches)
+        model.decoder.layers[-1].feed_forward_norm.bias += 99 * model.embedding.weight[EOS]
+    with OpCalls() as calls:
+        assert model.generate(padded(sentences([3, 2])), max_new_tokens=10**6, **options).tolist() == [[EOS]] * 2
+    tensors = [arg for _, args in calls.calls for arg in args if isinstance(arg, torch.Tensor)]
+    assert max(tensor.numel() for tensor in tensors) < 10**5
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"do_sample": True}], ids=str)
+def test_torchs_default_dtype_changes_nothing(dtype, options):
+    model, source, results = talkative(vocab_size=500), padded(sentences([3] * 20)), []
+    for default in dtype, torch.float32:
+        torch.manual_seed(1)
+        torch.set_default_dtype(default)
+        try:
+            results.append(model.generate(source, max_new_tokens=3, **options))
+        finally:
+            torch.set_default_dtype(torch.float32)
+    assert torch.equal(*results)
 
 
 def test_the_encoders_keys_are_projected_once_and_the_cache_is_never_reordered():
-    model = talkative()
-    kv_bias = model.decoder.layers[0].cross_attention.kv.bias
+    model, projections = talkative(), []
+    model.decoder.layers[0].cross_attention.kv.register_forward_hook(lambda *_: projections.append(1))
     with kernels_running(), OpCalls() as calls:
-        model.generate(padded(sentences([3, 2])), max_new_tokens=2, min_new_tokens=2, num_beams=3)
-    assert sum(any(arg is kv_bias for arg in args) for _, args in calls.calls) == 1
+        model.generate(padded(sentences([3, 2])), max_new_tokens=3, min_new_tokens=3, num_beams=3)
+    assert len(projections) == 1
     keys = {args[1].data_ptr() for op, args in calls.ours() if "decode" in str(op)}
     assert len(keys) == 2 * 2
 
@@ -195,7 +214,7 @@ def test_the_encoders_keys_are_projected_once_and_the_cache_is_never_reordered()
         ("predicted-length", {}),
     ],
 )
-def test_nan_does_not_become_a_token(variant, options):
+def test_nan_does_not_become_a_token(backend, variant, options):
     model = build(variant)
     with torch.no_grad():
         model.encoder.layers[0].feed_forward.down.bias[3] = torch.nan
@@ -206,8 +225,10 @@ def test_nan_does_not_become_a_token(variant, options):
 @pytest.mark.parametrize("variant", ["post-norm", "decoder-only"])
 def test_one_long_sentence_does_not_size_every_cache(variant, monkeypatch):
     model, sources, batch_sizes = talkative(variant), sentences([2] * 30 + [400] + [3] * 30), []
-    model.decoder.register_forward_pre_hook(lambda _, args: batch_sizes.append(len(args[0])) if len(args) > 2 else None)
-    tokens = model.generate(padded(sources), max_new_tokens=1)
-    assert batch_sizes == [1, 60]
-    monkeypatch.setattr(generation, "_SLOTS_WORTH_WASTING", 10**9)
-    assert torch.equal(tokens, model.generate(padded(sources), max_new_tokens=1))
+    model.decoder.register_forward_pre_hook(
+        lambda _, args: batch_sizes.append(len(args[0])) if args[1].batch.cached_positions is not None else None
+    )
+    tokens = model.generate(padded(sources), max_new_tokens=2, min_new_tokens=2)
+    assert list(dict.fromkeys(batch_sizes)) == [1, 60]
+    monkeypatch.setattr(loop, "_SLOTS_WORTH_WASTING", 10**9)
+    assert torch.equal(tokens, model.generate(padded(sources), max_new_tokens=2, min_new_tokens=2))

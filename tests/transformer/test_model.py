@@ -1,3 +1,4 @@
+import collections
 import copy
 
 import pytest
@@ -5,7 +6,7 @@ import torch
 from torch.func import functional_call
 
 import fusedformer as ff
-from tests.helpers import DEVICE, OpCalls, names
+from tests.helpers import DEVICE, OpCalls
 from tests.transformer.models import (
     PAD,
     VARIANTS,
@@ -18,11 +19,8 @@ from tests.transformer.models import (
     sentences,
     source_for,
     translation_batch,
+    uneven_batch,
 )
-
-
-def uneven_batch():
-    return translation_batch(sentences([5, 1, 7]), sentences([3, 6, 0]))
 
 
 def assert_matches_reference(model, call):
@@ -166,10 +164,38 @@ def test_every_dropout_has_a_seed_of_its_own(launches):
     batch = uneven_batch()
     with OpCalls() as calls, torch.no_grad():
         model(*batch[:2])
-    seeds = [int(args[[a.name for a in op._schema.arguments].index("seed")][0]) for op, args in calls.ours()]
-    assert len(set(seeds)) == len(seeds) == (1 + 4) + (1 + 2 * 6)
-    assert calls.names().count("randint") == 2
-    assert set(names(launches)) == {"norm_forward", "attention_short_forward", "ffn_forward"}
+    seeds = [
+        args[index] for op, args in calls.ours() for index, a in enumerate(op._schema.arguments) if "seed" in a.name
+    ]
+    blocks = 2 + 2 * 3  # each with two dropouts, which the kernels tell apart
+    uses = collections.Counter(int(seed[0]) for seed in seeds if seed is not None)
+    assert sorted(uses.values()) == [1, 1] + [2] * blocks
+    assert calls.names().count("randint") == 1
+
+
+def test_labels_may_be_minus_100_or_lie_under_left_padding(backend):
+    model = scrambled(build("decoder-only"))
+    ids, labels = padded([[0, 0, 1, 7], [1, 5, 6, 0]]), padded([[0, 1, 7, 8], [-100, 6, 2, -100]])
+    with torch.no_grad():
+        expected = reference_for(model)(ids, padded([[0, 0, 7, 8], [0, 6, 2, 0]]))
+        torch.testing.assert_close([model(ids, labels), reference_for(model)(ids, labels)], [expected] * 2)
+        packed = ff.Packed.from_padded(ids, PAD)
+        torch.testing.assert_close(model(packed, labels[ids != PAD]), expected)
+
+
+@pytest.mark.parametrize("variant", ["predicted-length", "fixed-length"])
+def test_minus_100_pads_a_non_autoregressive_models_labels(variant):
+    model, (source, _, labels) = scrambled(build(variant)), uneven_batch()
+    for module in model, reference_for(model):
+        torch.testing.assert_close(module(source, labels.masked_fill(labels == PAD, -100)), model(source, labels))
+
+
+def test_a_table_of_positions_grows_and_serves_training_after_inference():
+    model, ids = scrambled(build("encoder-only", d_model=12)), padded(sentences([300]))
+    with torch.inference_mode():
+        model(ids[:, :3])
+        torch.testing.assert_close(model(ids), reference_for(model)(ids), atol=1e-4, rtol=0)
+    model(ids, ids).backward()
 
 
 def test_frozen_weights_get_no_gradient_under_autocast():

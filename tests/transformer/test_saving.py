@@ -2,6 +2,7 @@ import contextlib
 import itertools
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -70,6 +71,16 @@ def test_a_save_cut_off_anywhere_leaves_one_whole_model(saved, tmp_path, changes
         outcomes.add(is_new)
     assert outcomes == {False, True}
     assert len(os.listdir(tmp_path)) == 2
+
+
+def test_writers_of_different_models_take_turns(tmp_path):
+    """Each opens the folder anew, so threads contend for its lock as processes do."""
+    models = [scrambled(build(num_heads=heads)) for heads in (1, 2, 4)]
+    with ThreadPoolExecutor(len(models)) as writers:
+        for _ in range(10):
+            list(writers.map(lambda model: model.save_pretrained(tmp_path), models))
+            loaded = ff.Transformer.from_pretrained(tmp_path)
+            assert_same(loaded, next(model for model in models if model.config == loaded.config))
 
 
 def test_a_config_as_an_editor_saves_it(saved, tmp_path):

@@ -1,15 +1,14 @@
 """Attention of a few new queries to a preallocated cache, for generation."""
 
-import torch
 from torch import Tensor
 
 from fusedformer.kernels.attn.call import Options
 from fusedformer.ops.attn.arguments import Window, checked_options, checked_sizes, with_positive_scale
 from fusedformer.ops.attn.function import empty_like_heads, runs_kernels
-from fusedformer.ops.checks import INDEX_DTYPES, check_tensor, check_values
+from fusedformer.ops.checks import INDEX_DTYPES, check_tensor
 from fusedformer.ops.library import kernel_op, needs_gradient
 from fusedformer.ops.precision import autocast_dtype, autocast_inputs, cast
-from fusedformer.ops.torch_path.attention.decode import cached_attention
+from fusedformer.ops.torch_path.attention.decode import cached_attention, check_indices
 
 _OP = "decode_attention"
 
@@ -46,6 +45,8 @@ def attend_cache(
     """`decode_attention` for checked input."""
     if not runs_kernels(_OP, q, v):
         return cached_attention(q, k, v, lengths, ancestors, options, new_k, new_v)
+    if q.is_cpu:  # interpreted; on a GPU the kernel gives NaN
+        check_indices(k, lengths, ancestors, 0 if new_k is None else q.shape[2])
     if new_k is None or new_v is None:
         return decode_op(q, k, v, lengths.contiguous(), ancestors, options)
     return decode_append_op(q, k, v, lengths.contiguous(), ancestors, options, new_k, new_v)
@@ -106,17 +107,8 @@ def decode_attention(
     _, options = checked_options(
         _OP, sizes, causal="bottom_right" if causal is True else causal, window=window, softcap=softcap, scale=scale
     )
-    if q.is_cpu or not runs_kernels(_OP, q, v):
-        _check_indices(k, lengths, ancestors, query_count if appends else 0)
     return attend_cache(q, k, v, lengths, ancestors, options, new_k, new_v)
 
 
 def _repeats_elements(cache: Tensor) -> bool:
     return any(stride == 0 and size > 1 for size, stride in zip(cache.shape, cache.stride(), strict=True))
-
-
-def _check_indices(k: Tensor, lengths: Tensor, ancestors: Tensor | None, new_tokens: int) -> None:
-    check_values(_OP, (lengths >= 0) & (lengths <= k.shape[2]), "lengths must lie between 0 and the capacity")
-    if ancestors is not None:
-        unread = torch.arange(k.shape[2], device=k.device) >= lengths[:, None] - new_tokens
-        check_values(_OP, unread | ((ancestors >= 0) & (ancestors < len(k))), "ancestors names a row not in the cache")

@@ -10,8 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fusedformer.training.devices import Ranks
 from fusedformer.training.trainer.data import Corpus
+from fusedformer.transformer.graphed_step import GraphedStep
 from fusedformer.transformer.packing import Capacity
-from fusedformer.transformer.step import GraphedStep
 
 
 class Update:

@@ -1,0 +1,86 @@
+"""A batch as the layers see it: tokens end to end, and the way back to the layout that it was given in."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusedformer.ops.backends import can_read_values
+from fusedformer.ops.torch_path.linear import quick_row_count
+from fusedformer.transformer.packing import Packed, longest, offsets_of, pad_rows
+
+
+class Padding(NamedTuple):
+    real: Tensor  # bool [B, L]
+    places: Tensor  # [T]: where in the flattened batch each token came from
+
+    def pack(self, padded: Tensor) -> Tensor:
+        return padded.flatten(0, 1)[self.places]
+
+
+class Batch:
+    """`Packed` ids or frames. Rows past the last offset are unused: their results are dropped.
+
+    Args:
+        padding: of the padded batch that they came from, if any.
+        positions: of each token, where sequences go on from a KV cache. `max_length` then bounds those.
+    """
+
+    def __init__(self, packed: Packed, padding: Padding | None = None, positions: Tensor | None = None) -> None:
+        values, self.offsets, self.max_length = packed
+        self.padding, self.cached_positions, self.given_rows = padding, positions, values.shape[0]
+        self.values = values if positions is not None else pad_rows(values, quick_row_count(values))
+
+    @classmethod
+    def from_padded(cls, padded: Tensor, real: Tensor) -> "Batch":
+        lengths = real.sum(1)
+        if can_read_values(real):
+            places, max_length = real.flatten().nonzero()[:, 0], longest(lengths)
+        else:  # shapes cannot follow the data, so padding becomes unused rows
+            places, max_length = real.flatten().byte().argsort(descending=True, stable=True), real.shape[1]
+        padding = Padding(real, places)
+        return cls(Packed(padding.pack(padded), offsets_of(lengths), max_length), padding)
+
+    @property
+    def size(self) -> int:
+        return self.offsets.shape[0] - 1
+
+    def lengths(self) -> Tensor:
+        return self.offsets.diff()
+
+    def owners(self) -> Tensor:
+        """Each row's sequence; `size` for an unused row."""
+        return torch.bucketize(self._rows(), self.offsets[1:].contiguous(), right=True)
+
+    def positions(self) -> Tensor:
+        """Each row's position in its sequence; 0 for an unused row."""
+        if self.cached_positions is not None:
+            return self.cached_positions
+        return (self._rows() - self.offsets[self.owners()]) * self.used()
+
+    def used(self) -> Tensor:
+        return self._rows() < self.offsets[-1]
+
+    def _rows(self) -> Tensor:
+        return torch.arange(self.values.shape[0], device=self.values.device, dtype=torch.int32)
+
+    def select(self, chosen: Tensor) -> "Batch":
+        """The sequences where the [B] mask is True."""
+        lengths = self.lengths()[chosen]
+        return Batch(Packed(self.values[F.pad(chosen, (0, 1))[self.owners()]], offsets_of(lengths), longest(lengths)))
+
+    def blank_unused(self, rows: Tensor, fill: int = 0) -> Tensor:
+        return torch.where(self.used().view(-1, *[1] * (rows.dim() - 1)), rows, fill)
+
+    def unpack(self, rows: Tensor, fill: int = 0) -> Tensor:
+        """[T, ...] to [B, max_length, ...], padded on the right."""
+        return Packed(rows, self.offsets, self.max_length).unpack(fill=fill)
+
+    def as_given(self, rows: Tensor) -> Tensor:
+        """Per-token results, laid out as the input was, with zeros for padding."""
+        rows = self.blank_unused(rows)[: self.given_rows]
+        if self.padding is None:
+            return rows
+        real, places = self.padding
+        return rows.new_zeros(real.numel(), *rows.shape[1:]).index_copy(0, places, rows).unflatten(0, real.shape)

@@ -1,0 +1,100 @@
+"""From ids or frames to a stack's input: the embedding, the positions and dropout."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from fusedformer.ops.dropout import torch_dropout
+from fusedformer.ops.embedding import embed
+from fusedformer.ops.modules import is_plain
+from fusedformer.ops.precision import product_dtype
+from fusedformer.transformer.batch import Batch
+from fusedformer.transformer.config import TransformerConfig
+from fusedformer.transformer.positions import sinusoids, table_of
+
+
+class TokenEmbedding(nn.Embedding):
+    """Scaled by sqrt(d_model), so that the same weights suit the output layer."""
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=self.embedding_dim**-0.5)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input) * self.embedding_dim**0.5
+
+
+def source_embedding_for(config: TransformerConfig) -> nn.Module | None:
+    """The source's own embedding, if it has one."""
+    if config.source_features is not None:
+        return nn.Linear(config.source_features, config.d_model)
+    return None if config.source_vocab_size is None else TokenEmbedding(config.source_vocab_size, config.d_model)
+
+
+class Embedder:
+    """Embeds for one pass through a model: by one fused kernel or, if a module is not plain, by calling it.
+
+    Each lookup hands the tied weight on to the next, and to the loss, so that their gradients add up in one buffer.
+    """
+
+    def __init__(self, model: Any, dropout: bool = True) -> None:
+        self._model, self._config, self._dropout = model, model.config, dropout
+        self._handed_on: Tensor | None = None
+
+    @property
+    def weight(self) -> Tensor:
+        """Of the main embedding, which is also the output layer."""
+        return self._model.embedding.weight if self._handed_on is None else self._handed_on
+
+    def source(self, batch: Batch, seed: Tensor | None = None) -> Tensor:
+        return self._embed(self._model.source_embedding or self._model.embedding, self._model.encoder, batch, seed)
+
+    def target(self, batch: Batch, seed: Tensor | None = None) -> Tensor:
+        return self._embed(self._model.embedding, self._model.decoder, batch, seed)
+
+    def _embed(self, embedding: Any, stack: Any, batch: Batch, seed: Tensor | None) -> Tensor:
+        config, learned = self._config, stack.positions
+        if not (_is_lookup(embedding, TokenEmbedding) and (learned is None or _is_lookup(learned, nn.Embedding))):
+            values, dtype = batch.blank_unused(batch.values), self.weight.dtype
+            return self.vectors(embedding(values.to(dtype) if values.is_floating_point() else values), stack, batch)
+
+        is_tied = embedding is self._model.embedding
+        weight = self.weight if is_tied else embedding.weight
+        table = None if learned is None else learned.weight
+        if config.positions == "sinusoidal":
+            table = table_of(sinusoids, batch.max_length, config.d_model, weight)
+        x, weight = embed(
+            batch.values, weight, scale=config.d_model**0.5, position_table=table,
+            positions=None if table is None else batch.cached_positions,
+            cu_seqlens=batch.offsets if batch.cached_positions is None else None,
+            dropout_p=self._rate(stack), seed=seed, out_dtype=self._dtype(weight), return_weight=True,
+        )  # fmt: skip
+        if is_tied:
+            self._handed_on = weight
+        return x
+
+    def vectors(self, x: Tensor, stack: Any, batch: Batch) -> Tensor:
+        """Positions and dropout, for vectors that come from elsewhere."""
+        config = self._config
+        if stack.positions is not None:
+            x = x + stack.positions(batch.positions())
+        elif config.positions == "sinusoidal":
+            x = x + table_of(sinusoids, batch.max_length, config.d_model, x).index_select(0, batch.positions())
+        return torch_dropout(x.to(self._dtype(self.weight)), self._rate(stack))
+
+    def _rate(self, stack: nn.Module) -> float:
+        return self._config.dropout if stack.training and self._dropout else 0.0
+
+    def _dtype(self, weight: Tensor) -> Any:
+        """Under autocast, a pre-norm model's residual stays as wide as the weights."""
+        return weight.dtype if self._config.norm_first else product_dtype(weight)
+
+
+def _is_lookup(module: Any, kind: type) -> bool:
+    """Whether calling it would do nothing but read its weight."""
+    return (
+        type(module) is kind
+        and is_plain(module)
+        and module.padding_idx is None
+        and module.max_norm is None
+        and not (module.sparse or module.scale_grad_by_freq)
+    )
