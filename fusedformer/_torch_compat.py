@@ -14,7 +14,9 @@ from torch.nn.modules import module as all_modules
 
 def dispatcher_has_listeners() -> bool:
     """Whether a dispatch mode, a functorch transform or the JIT tracer expects to see each op."""
-    return bool(torch._C._len_torch_dispatch_stack() or in_functorch_transform() or torch._C._is_tracing())
+    return bool(
+        torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
+    )
 
 
 def in_functorch_transform() -> bool:
@@ -67,16 +69,19 @@ def divide_each(tensors: list[Tensor], divisor: Tensor) -> None:
 # CUDA, as Inductor's generated code reaches it: without the Python objects of `torch.cuda`
 
 
-def current_device() -> int:
-    return torch._C._cuda_getDevice()
+def stream_if_current(device: int) -> int | None:
+    """The device's current stream, or None if another device is current."""
+    return torch._C._cuda_getCurrentRawStream(device) if device == torch._C._cuda_getDevice() else None
 
 
-def current_stream(device: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(device)
+def gpu_allocator() -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
+    """`empty_strided(shape, strides, dtype)` on the current device."""
+    return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
-def empty_on_current_gpu(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    return torch._C._dynamo.guards._empty_strided_cuda(shape, strides, dtype)  # type: ignore[attr-defined]
+def fp32_matmul_precision() -> str:
+    """`torch.backends.cuda.matmul.fp32_precision`, in a tenth of its time."""
+    return torch._C._get_fp32_precision_getter("cuda", "matmul")
 
 
 def end_capture(graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> None:

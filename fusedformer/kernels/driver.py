@@ -62,7 +62,7 @@ class DirectLaunch:
             _cuda().cuLaunchKernelEx, ctypes.byref(self._config), ctypes.c_void_p(compiled.function), parameters, None
         )
 
-    def run(self, addresses: Sequence[int], stream: int) -> None:
+    def run(self, _memory: object, addresses: Sequence[int], stream: int) -> None:
         words = self._words
         for index, place, offset in self._pointers:
             words[index] = addresses[place] + offset
@@ -97,18 +97,14 @@ def _cuda() -> ctypes.CDLL:
 
 def launches_are_unwatched() -> bool:
     """Whether Triton's own launch may be skipped. Profilers and `fusedformer.testing` replace it, or hook into it."""
-    triton, launch = sys.modules["triton"], sys.modules["fusedformer.kernels.launch"]
-    settings = triton.knobs.runtime
-    return (
-        _are_stock(triton.__version__, triton.JITFunction.run, launch.run_kernel)
-        and not _has_hooks(settings.launch_enter_hook)
-        and not _has_hooks(settings.launch_exit_hook)
-    )
-
-
-def _has_hooks(chain: Any) -> bool:
-    """Triton keeps a chain of hooks, which a tool may also replace by one function, or by None."""
-    return bool(getattr(chain, "calls", chain))
+    launch = sys.modules.get("fusedformer.kernels.launch")
+    if launch is None:  # nothing has been launched yet
+        return True
+    triton = launch.triton
+    # Triton keeps chains of hooks, which a tool may also replace by one function, or by None.
+    enter, leave = triton.knobs.runtime.launch_enter_hook, triton.knobs.runtime.launch_exit_hook
+    has_hooks = getattr(enter, "calls", enter) or getattr(leave, "calls", leave)
+    return not has_hooks and _are_stock(triton.__version__, triton.JITFunction.run, launch.run_kernel)
 
 
 @functools.lru_cache(maxsize=8)

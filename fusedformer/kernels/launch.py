@@ -35,9 +35,10 @@ def run_kernel(kernel: triton.JITFunction, programs: int, args: tuple[Any, ...],
     """The step that `fusedformer.testing` replaces."""
     compiled = kernel.run(*args, grid=(programs,), warmup=False, **options)
     if runtime.current.trace is not None:
-        runtime.current.trace.launches.append((compiled, programs, args))
+        runtime.current.trace.steps.append(runtime.TracedLaunch(compiled, programs, args))
 
 
 def dot_precision(dtype: torch.dtype) -> str:
     """How `tl.dot` multiplies: fp32 follows torch's TF32 setting, which Triton's default would ignore."""
-    return "tf32" if runtime.allows_tf32(dtype) else "ieee"
+    allows_tf32 = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return "tf32" if allows_tf32 and not torch.version.hip else "ieee"

@@ -1,12 +1,12 @@
-"""The lean launch: record what an op's launcher does, and replay that for later calls of the same kind.
+"""The lean launch: record what a function of tensors does on the GPU, and replay that for later calls of the same kind.
 
-Choosing tiles, building arguments and Triton's binder cost several times what the launch itself does, and give the
+Choosing tiles, building arguments and Triton's binder cost several times what a launch itself does, and give the
 same answer whenever shapes, strides, dtypes, alignment and options are the same. A recording holds that answer: the
-buffers to allocate, and each kernel's parameters as bytes. A replay allocates, writes the new addresses into those
-bytes, and calls the CUDA driver.
+buffers to allocate, each kernel's parameters as bytes, and each matmul's operands. A replay allocates, writes the
+new addresses into those bytes, and calls the CUDA driver. Unlike a CUDA graph, it holds no memory on the GPU.
 
-So a launcher must depend on nothing else, allocate through `runtime`, and use torch only for views. One that
-copies an operand is noticed, and runs the ordinary way each time. Imports no Triton.
+So a recorded function must depend on nothing else, allocate through `runtime`, and use torch only for views or
+through `runtime.call`. One that copies an operand is noticed, and runs the ordinary way. Imports no Triton.
 """
 
 import threading
@@ -21,123 +21,203 @@ from fusedformer.kernels import runtime
 from fusedformer.kernels.driver import DirectLaunch, launches_are_unwatched
 
 NOT_RECORDED: Any = object()
-_MOST_RECORDINGS = 256  # for each op and thread; each takes a few kB of host memory
+_MOST_RECORDINGS = 256  # for each function and thread; each takes a few kB of host memory
 _PLAIN_TENSORS = Tensor, torch.nn.Parameter
+_SCALARS = {type(None), bool, int, float, str, torch.dtype}
+
+
+class _View(NamedTuple):
+    """A tensor, by the place of its memory in a list: the arguments, then the buffers, then what torch returned."""
+
+    place: int
+    layout: tuple[torch.Size, tuple[int, ...]] | None  # None for that tensor itself
+    offset: int  # in elements
+
+
+def _resolve(values: Sequence[Any], memory: list[Tensor]) -> list[Any]:
+    """The values, with a tensor for each `_View`."""
+    resolved = []
+    for value in values:
+        if type(value) is _View:
+            place, layout, offset = value
+            value = memory[place]
+            if layout is not None:
+                value = value.as_strided(*layout, value.storage_offset() + offset)
+        resolved.append(value)
+    return resolved
+
+
+class _TorchCall(NamedTuple):
+    function: Callable[..., Tensor]
+    arguments: list[Any]
+    allocates: bool
+
+    def run(self, memory: list[Tensor], addresses: list[int], _stream: int) -> None:
+        result = self.function(*_resolve(self.arguments, memory))
+        if self.allocates:
+            memory.append(result)
+            addresses.append(result.data_ptr())
 
 
 class _Recording(NamedTuple):
-    """Memory is named by its place in a list: the call's tensors, then its buffers."""
-
     buffers: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]
-    launches: list[DirectLaunch]
+    steps: list[DirectLaunch | _TorchCall]
     distances: list[tuple[int, int, int]]  # (place, other place, bytes between them), where the recording needs that
-    outputs: list[int | None]  # each an index into `buffers`
-    pack_outputs: Callable[[list[Tensor | None]], Any]
+    outputs: list[Any]
+    pack_outputs: Callable[[list[Any]], Any]
 
 
 class Recordings(threading.local):
-    """One op's recordings. Each thread has its own, since a replay writes to them."""
+    """One function's recordings. Each thread has its own, since a replay writes to them."""
 
-    def __init__(self, allocate_and_launch: Callable[[Sequence[Any]], Any]) -> None:
-        self._allocate_and_launch = allocate_and_launch
-        self._recordings: dict[Hashable, _Recording] = {}
+    def __init__(self, function: Callable[[Sequence[Any]], Any]) -> None:
+        self._function = function
+        self._recordings: dict[Hashable, _Recording | None] = {}  # None where recording failed
 
     def replay(self, arguments: Sequence[Any]) -> Any:
-        """The op's outputs, or NOT_RECORDED."""
-        if not self._recordings or not launches_are_unwatched():
+        """The function's result, or NOT_RECORDED."""
+        if not self._recordings or not _may_replay():
             return NOT_RECORDED
-        tensors: list[Tensor] = []
+        memory: list[Tensor] = []
         addresses: list[int] = []
-        recording = self._recordings.get(describe(arguments, tensors, addresses))
+        recording = self._recordings.get(key_of(arguments, memory, addresses))
         if recording is None:
             return NOT_RECORDED
-        for place, other, distance in recording.distances:
+        buffers, steps, distances, outputs, pack_outputs = recording
+        for place, other, distance in distances:
             if addresses[other] - addresses[place] != distance:
                 return NOT_RECORDED
-        device = tensors[0].get_device()
-        if device != _torch_compat.current_device():
+        stream = _torch_compat.stream_if_current(memory[0].get_device())
+        if stream is None:
             return NOT_RECORDED
 
-        buffers = [_torch_compat.empty_on_current_gpu(*layout) for layout in recording.buffers]
-        addresses += [buffer.data_ptr() for buffer in buffers]
-        stream = _torch_compat.current_stream(device)
-        for launch in recording.launches:
-            launch.run(addresses, stream)
-        return recording.pack_outputs([None if index is None else buffers[index] for index in recording.outputs])
+        allocate = _torch_compat.gpu_allocator()
+        for shape, strides, dtype in buffers:
+            buffer = allocate(shape, strides, dtype)
+            memory.append(buffer)
+            addresses.append(buffer.data_ptr())
+        for step in steps:
+            step.run(memory, addresses, stream)
+        return pack_outputs(_resolve(outputs, memory))
 
     def run(self, arguments: Sequence[Any]) -> Any:
         """Replay the call, or else run it the ordinary way and record it."""
         outputs = self.replay(arguments)
-        if outputs is not NOT_RECORDED:
-            return outputs
+        return self.record(arguments) if outputs is NOT_RECORDED else outputs
+
+    def record(self, arguments: Sequence[Any]) -> Any:
+        """Run the call the ordinary way, and record it if that is possible."""
+        tensors: list[Tensor] = []
+        key = key_of(arguments, tensors, []) if _may_replay() else None
+        if not (tensors and tensors[0].is_cuda) or self._recordings.get(key, True) is None:
+            return self._function(arguments)
         with runtime.tracing() as trace:
-            outputs = self._allocate_and_launch(arguments)
-        if trace.launches and trace.is_complete and launches_are_unwatched():
-            self._record(arguments, trace, outputs)
+            outputs = self._function(arguments)
+        if launches_are_unwatched():  # which only the first launch, by importing Triton, can settle
+            if len(self._recordings) >= _MOST_RECORDINGS:
+                del self._recordings[next(iter(self._recordings))]
+            self._recordings[key] = _recording_of(trace, tensors, outputs)
         return outputs
 
-    def _record(self, arguments: Sequence[Any], trace: runtime.Trace, outputs: Any) -> None:
-        tensors: list[Tensor] = []
-        key = describe(arguments, tensors, [])
-        memory = _Memory([*tensors, *trace.buffers])
-        listed, pack_outputs = _unpack(outputs)
-        index_of = {id(buffer): index for index, buffer in enumerate(trace.buffers)}
-        try:
-            launches = [DirectLaunch(*launch, memory.locate) for launch in trace.launches]
-            indices = [None if output is None else index_of[id(output)] for output in listed]
-        except LookupError:  # memory or a kind of parameter that a replay could not supply
-            return
-        if len(self._recordings) >= _MOST_RECORDINGS:
-            del self._recordings[next(iter(self._recordings))]
-        layouts = [(tuple(buffer.shape), buffer.stride(), buffer.dtype) for buffer in trace.buffers]
-        self._recordings[key] = _Recording(layouts, launches, list(memory.distances), indices, pack_outputs)
+
+def _may_replay() -> bool:
+    """Inside another function's trace, a call runs the ordinary way and becomes part of that recording."""
+    return runtime.current.trace is None and not _torch_compat.dispatcher_has_listeners() and launches_are_unwatched()
 
 
-def describe(arguments: Sequence[Any], tensors: list[Tensor], addresses: list[int]) -> Hashable:
+def key_of(arguments: Sequence[Any], tensors: list[Tensor], addresses: list[int]) -> Hashable:
     """All that a launcher or Triton's specialisation can depend on. Also lists the tensors, and their addresses."""
-    key: list[Any] = []
-    for value in arguments:
-        if value is None:
-            key.append(None)
-        elif type(value) in _PLAIN_TENSORS:
+    key = [runtime.tile_generation, _torch_compat.fp32_matmul_precision()]
+    _describe(arguments, key, tensors, addresses)
+    return *key, tensors[0].get_device() if tensors else None
+
+
+def _describe(values: Sequence[Any], key: list[Any], tensors: list[Tensor], addresses: list[int]) -> None:
+    for value in values:
+        kind = type(value)
+        if kind in _SCALARS:
+            key.append(value)
+        elif kind in _PLAIN_TENSORS:
             address = value.data_ptr()
             tensors.append(value)
             addresses.append(address)
             # Torch resolves a lazy negation, or zeros that have no memory, only on the way through its dispatcher.
             key += value.shape, value.stride(), value.dtype, address % 16 if address else None, value.is_neg()
-        elif type(value) is list or type(value) is tuple:
-            key.append(describe(value, tensors, addresses))
+        elif kind is list:
+            key.append(len(value))
+            _describe(value, key, tensors, addresses)
         else:
-            key.append(value)
-    if tensors:
-        first = tensors[0]
-        key += first.get_device(), runtime.allows_tf32(first.dtype), runtime.tile_generation
-    return tuple(key)
+            key.append(kind if isinstance(value, Tensor) else value)
+
+
+def _recording_of(trace: runtime.Trace, tensors: list[Tensor], outputs: Any) -> _Recording | None:
+    memory = _Memory([*tensors, *trace.buffers])
+    listed, pack_outputs = _unpack(outputs)
+    steps: list[DirectLaunch | _TorchCall] = []
+    try:
+        for step in trace.steps:
+            if isinstance(step, runtime.TracedLaunch):
+                steps.append(DirectLaunch(step.compiled, step.programs, step.arguments, memory.locate))
+            else:
+                arguments = memory.views(step.arguments)
+                allocates = not any(step.result is argument for argument in step.arguments)
+                steps.append(_TorchCall(step.function, arguments, allocates))
+                if allocates:
+                    memory.add(step.result)
+        views = memory.views(listed)
+    except LookupError:  # memory, or a kind of kernel parameter, that a replay could not supply
+        return None
+    buffers = [(tuple(buffer.shape), buffer.stride(), buffer.dtype) for buffer in trace.buffers]
+    return _Recording(buffers, steps, list(memory.distances), views, pack_outputs)
 
 
 class _Memory:
-    """Tells which of a call's tensors and buffers a kernel argument is a view of."""
+    """Tells which of a call's tensors another one is a view of."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
-        self._tensors = tensors
-        self._storages = [tensor.untyped_storage() for tensor in tensors]
+        self._tensors: list[Tensor] = []
+        self._places: dict[int, list[int]] = {}  # by a tensor's id
         self.distances: set[tuple[int, int, int]] = set()
+        for tensor in tensors:
+            self.add(tensor)
+
+    def add(self, tensor: Tensor) -> None:
+        self._places.setdefault(id(tensor), []).append(len(self._tensors))
+        self._tensors.append(tensor)
 
     def locate(self, view: Tensor) -> tuple[int, int]:
-        """(place, offset in bytes)"""
-        places = [place for place, tensor in enumerate(self._tensors) if tensor is view]
-        if not places:
-            storage = view.untyped_storage()
-            places = [place for place, other in enumerate(self._storages) if other is storage]
-        place, *others = places or [len(self._tensors)]
-        start = self._tensors[place].data_ptr()
+        """(place, offset in bytes). Raises LookupError for memory from elsewhere."""
+        address = view.data_ptr() if type(view) in _PLAIN_TENSORS else 0
+        places = self._places.get(id(view)) or [
+            place for place, tensor in enumerate(self._tensors) if _spans(tensor, address)
+        ]
+        start = self._tensors[places[0]].data_ptr()
         # It could have come from any of these. That makes no difference while they lie as far apart as now.
-        self.distances.update((place, other, self._tensors[other].data_ptr() - start) for other in others)
-        return place, view.data_ptr() - start
+        self.distances.update((places[0], other, self._tensors[other].data_ptr() - start) for other in places[1:])
+        return places[0], address - start
+
+    def views(self, values: Sequence[Any]) -> list[Any]:
+        return [self._view(value) if isinstance(value, Tensor) else value for value in values]
+
+    def _view(self, tensor: Tensor) -> _View:
+        place, offset = self.locate(tensor)
+        if self._tensors[place] is tensor:
+            return _View(place, None, 0)
+        if self._tensors[place].dtype != tensor.dtype:
+            raise LookupError
+        return _View(place, (tensor.shape, tensor.stride()), offset // tensor.element_size())
 
 
-def _unpack(outputs: Any) -> tuple[Sequence[Tensor | None], Callable[[list[Any]], Any]]:
-    """An op's outputs as a sequence, and the function that turns one back into their type."""
+def _spans(tensor: Tensor, address: int) -> bool:
+    offset = address - tensor.data_ptr()
+    if offset < 0 or tensor.numel() == 0 or offset >= tensor.untyped_storage().nbytes():
+        return False
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return offset <= last * tensor.element_size()
+
+
+def _unpack(outputs: Any) -> tuple[Sequence[Any], Callable[[list[Any]], Any]]:
+    """A function's outputs as a sequence, and what turns one back into their type."""
     if isinstance(outputs, tuple | list):
         return outputs, getattr(outputs, "_make", type(outputs))
     return [outputs], lambda listed: listed[0]

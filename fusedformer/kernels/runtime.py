@@ -1,10 +1,9 @@
 """What launchers need to know about the device, and how they allocate. Imports no Triton."""
 
 import contextlib
-import dataclasses
 import functools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -62,17 +61,23 @@ def _query_gpu(index: int) -> Gpu:
     return Gpu(arch, card.multi_processor_count, shared_memory, card.name)
 
 
-def allows_tf32(dtype: torch.dtype) -> bool:
-    return dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32" and not torch.version.hip
+class TracedLaunch(NamedTuple):
+    compiled: Any
+    programs: int
+    arguments: tuple[Any, ...]
 
 
-@dataclasses.dataclass
-class Trace:
-    """What a launcher did, for `replay` to record."""
+class TracedCall(NamedTuple):
+    function: Callable[..., Tensor]
+    arguments: tuple[Any, ...]
+    result: Tensor
 
-    buffers: list[Tensor] = dataclasses.field(default_factory=list)
-    launches: list[tuple[Any, int, tuple[Any, ...]]] = dataclasses.field(default_factory=list)
-    is_complete: bool = True  # false once it has done anything else
+
+class Trace(NamedTuple):
+    """What a function did, for `replay` to record."""
+
+    buffers: list[Tensor]
+    steps: list[TracedLaunch | TracedCall]
 
 
 class _Tracing(threading.local):
@@ -84,11 +89,19 @@ current = _Tracing()
 
 @contextlib.contextmanager
 def tracing() -> Iterator[Trace]:
-    outer, current.trace = current.trace, Trace()
+    current.trace = Trace([], [])
     try:
         yield current.trace
     finally:
-        current.trace = outer
+        current.trace = None
+
+
+def call(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    """Call one of torch's functions so that a trace sees it. It returns a new tensor, or one of its arguments."""
+    result = function(*arguments)
+    if not torch.compiler.is_compiling() and current.trace is not None:
+        current.trace.steps.append(TracedCall(function, arguments, result))
+    return result
 
 
 def empty(shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -101,13 +114,6 @@ def fresh(buffer: Tensor) -> Tensor:
     if current.trace is not None:
         current.trace.buffers.append(buffer)
     return buffer
-
-
-def fill(buffer: Tensor, value: float) -> None:
-    """`buffer.fill_(value)` inside a launcher, which a replay would otherwise leave out."""
-    if current.trace is not None:
-        current.trace.is_complete = False
-    buffer.fill_(value)
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -16,7 +16,7 @@ from fusedformer.ops.checks import check_choice, check_probability, check_rows, 
 from fusedformer.ops.dropout import seed_for, torch_dropout
 from fusedformer.ops.library import distinct, first_order_only, kernel_op, needs_gradient, run_at_trace_time
 from fusedformer.ops.precision import autocast_inputs, without_autocast
-from fusedformer.ops.projections import as_rows, column_sums
+from fusedformer.ops.projections import as_rows, column_sums, linear, matmul
 from fusedformer.ops.torch_path.linear import linear as torch_linear
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -89,7 +89,7 @@ def hidden_forward(
         up_matmul = Projection(x, up.weight, up.bias)
         hidden, ups, gates = _forward_op(up_matmul, gate_matmul, seed, options, keep and not keeps_hidden)
     else:
-        ups, gates = F.linear(x, up.weight, up.bias), None if gate is None else F.linear(x, gate.weight, gate.bias)
+        ups, gates = linear(x, up.weight, up.bias), None if gate is None else linear(x, gate.weight, gate.bias)
         hidden = _forward_op(Projection(ups), Projection(gates), seed, options, False).hidden
     return Hidden(hidden, hidden if keeps_hidden else ups, gates)
 
@@ -105,7 +105,7 @@ def hidden_backward(
 ) -> HiddenGradients:
     """Back from the down projection's output to the outputs of the first projections."""
     is_fused = _fuses_matmul("ffn_backward", grad_out, gate is not None)
-    grad, weight = (grad_out, down_weight) if is_fused else (grad_out.mm(down_weight), None)
+    grad, weight = (grad_out, down_weight) if is_fused else (matmul(grad_out, down_weight, grad_out.dtype), None)
     if not _keeps_hidden(options, gate is not None):
         return _backward_op(grad, weight, up, gate, seed, options, wanted)
     found = _backward_op(grad, weight, up, gate, seed, options, HiddenWanted(False, wanted.bias, wanted.sum_dtype))

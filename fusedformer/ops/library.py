@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fusedformer import _torch_compat
-from fusedformer.kernels import replay, runtime
+from fusedformer.kernels import replay
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -120,15 +120,6 @@ def kernel_op(name: str, launcher: str, mutates: Sequence[str] = ()) -> Callable
         return pkgutil.resolve_name(f"fusedformer.kernels.{launcher}")
 
     def register(allocate: Function) -> Function:
-        if "(" in name:  # TRANSITION
-
-            def run(*arguments: Any) -> Any:
-                runtime.gpu_of(arguments[0])
-                outputs = allocate(*arguments)
-                fill()(outputs, *arguments)
-                return outputs
-
-            return typing.cast(Function, define_op(name, run, allocate))
         signature = _Signature(allocate)
 
         def allocate_and_launch(flat: Sequence[Any]) -> Any:
@@ -142,7 +133,7 @@ def kernel_op(name: str, launcher: str, mutates: Sequence[str] = ()) -> Callable
 
         def call(*arguments: Any) -> Any:
             flat = signature.flatten(arguments)
-            if not (torch.compiler.is_compiling() or _torch_compat.dispatcher_has_listeners()):
+            if not torch.compiler.is_compiling():
                 outputs = recordings.replay(flat)
                 if outputs is not replay.NOT_RECORDED:
                     return outputs

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer.kernels import runtime
@@ -44,17 +45,31 @@ def common_dtype(dtypes: Iterable[torch.dtype | None]) -> torch.dtype:
     return distinct.pop() if len(distinct) == 1 else torch.float32
 
 
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return runtime.call(F.linear, x, weight, bias)
+
+
 def matmul(
     left: Tensor, right: Tensor, dtype: torch.dtype, add: Tensor | None = None, in_place: bool = False
 ) -> Tensor:
     """`left @ right + add` in `dtype`, which may be fp32 for 16-bit factors. `in_place` overwrites `add`."""
     if dtype == left.dtype:
         if add is None:
-            return left.mm(right)
-        return add.addmm_(left, right) if in_place else add.addmm(left, right)
+            return runtime.call(torch.mm, left, right)
+        return runtime.call(_addmm_in_place if in_place else torch.addmm, add, left, right)
     if dtype == torch.float32 and left.is_cuda and not torch.version.hip:  # cuBLAS writes its accumulator as it is
         if add is None:
-            return torch.mm(left, right, out_dtype=dtype)
-        return torch.addmm(add, left, right, out_dtype=dtype, out=add if in_place else None)
+            return runtime.call(torch.mm, left, right, dtype)
+        if in_place:
+            return runtime.call(_wide_addmm_in_place, add, left, right)
+        return runtime.call(torch.addmm, add, left, right, dtype)
     product = left.mm(right).to(dtype)
     return product if add is None else product.add_(add)
+
+
+def _addmm_in_place(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    return total.addmm_(left, right)
+
+
+def _wide_addmm_in_place(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    return torch.addmm(total, left, right, out_dtype=total.dtype, out=total)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypedDict, Unpack, overload
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer.kernels.calls import Linear
@@ -40,7 +39,7 @@ from fusedformer.ops.dropout import seed_for
 from fusedformer.ops.modules import read_norm
 from fusedformer.ops.norm import normalise
 from fusedformer.ops.precision import cast, product_dtype
-from fusedformer.ops.projections import as_rows
+from fusedformer.ops.projections import as_rows, linear, matmul
 
 _OP = "attention_block"
 _PROJECTION_NAMES = {1: ("qkv",), 2: ("q", "kv"), 3: ("q", "k", "v")}
@@ -74,10 +73,10 @@ class _Core(NamedTuple):
     ) -> Tensor:
         kept = {name: tensors[name] for name in _OPTIONAL_INPUTS if name in tensors}
         inputs = dict(kept, k=None, v=None, seed=tensors["seed"] if self.options.dropout_p else None)
-        inputs["q"] = _split_heads(F.linear(rows, *weights[self.stacks[0].name][0]), self.tokens, self.head_size)
+        inputs["q"] = _split_heads(linear(rows, *weights[self.stacks[0].name][0]), self.tokens, self.head_size)
         if len(self.stacks) == 2:
             memory = kept["memory"] = as_rows(tensors["memory"])
-            projected = F.linear(memory, *weights[self.stacks[1].name][0])
+            projected = linear(memory, *weights[self.stacks[1].name][0])
             inputs["k"] = _split_heads(projected, self.memory_tokens, self.head_size)
         if self.rope is not None:
             kept |= {name: tensors.get(name) for name in _ROPE_INPUTS}
@@ -93,7 +92,7 @@ class _Core(NamedTuple):
     def backward(self, grad_branch: Tensor, out: Stack, saved: Tensors, gradients: Gradients) -> Tensor:
         attended, (out_weight,) = saved["attended"], out.saved_weights(saved)
         gradients.of_weights(out, grad_branch, _merge_heads(attended))
-        grad_attended = _split_heads(grad_branch.mm(out_weight), self.tokens, self.head_size)
+        grad_attended = _split_heads(matmul(grad_branch, out_weight, out_weight.dtype), self.tokens, self.head_size)
 
         optional = {name: saved[name] for name in _OPTIONAL_INPUTS if name in saved}
         seed = saved["seed"] if self.options.dropout_p else None

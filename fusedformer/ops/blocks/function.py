@@ -10,22 +10,24 @@ that autograd would put between the single ops:
 - the residual's gradient is added by the last matmul, or by the pre-norm's backward kernel;
 - one launch finishes the gradients of all biases and norm weights.
 
-Tensors travel in dictionaries, by name, because most of them are optional.
+Tensors travel in dictionaries, by name, because most of them are optional. That bookkeeping runs once for each kind
+of call: later ones replay its launches and matmuls (see `kernels/replay.py`).
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer.kernels.calls import Linear, Norm, NormOptions, NormWanted
+from fusedformer.kernels.replay import Recordings
 from fusedformer.ops.blocks.frame import Frame
 from fusedformer.ops.blocks.stacks import Gradients, Stack, Tensors, add_stack, prepare
 from fusedformer.ops.library import first_order_only, needs_gradient
 from fusedformer.ops.norm import NO_NORM, norm_backward, norm_forward
 from fusedformer.ops.precision import cast, without_autocast
-from fusedformer.ops.projections import as_rows
+from fusedformer.ops.projections import as_rows, linear
 
 
 class Core(Protocol):
@@ -55,6 +57,14 @@ class Plan(NamedTuple):
     dropout_p: float
     return_sum: bool
     dtype: torch.dtype
+    names: tuple[str, ...]  # of the tensors
+
+
+class BackwardPlan(NamedTuple):
+    plan: Plan
+    saved: tuple[str, ...]
+    wanted: tuple[tuple[str, torch.dtype], ...]  # the inputs that want a gradient
+    shape: torch.Size  # of x
 
 
 def run_block(frame: Frame, core: Core, tensors: Tensors, out: Linear, seed: Tensor | None) -> Any:
@@ -72,11 +82,13 @@ def run_block(frame: Frame, core: Core, tensors: Tensors, out: Linear, seed: Ten
         frame.dropout_p,
         frame.return_sum and frame.post_norm is not None,
         frame.dtype,
+        tuple(tensors),
     )
     if needs_gradient(*tensors.values()):
-        result = Block.apply(plan, tuple(tensors), *tensors.values())
+        result = Block.apply(plan, *tensors.values())
     else:
-        result = _forward(plan, tensors, None)
+        normed, summed = _forward_passes.run((plan, None, *tensors.values()))
+        result = (normed, summed) if plan.return_sum else normed
     return (result, result) if frame.return_sum and frame.post_norm is None else result
 
 
@@ -94,7 +106,8 @@ def _find_norm(tensors: Tensors, name: str, norm: Norm) -> Norm:
     return Norm(tensors.get(name + ".weight"), tensors.get(name + ".bias"), norm.eps, norm.rms, norm.weight_offset)
 
 
-def _forward(plan: Plan, tensors: Tensors, saved: Tensors | None) -> Any:
+def _forward(plan: Plan, tensors: Tensors, saved: Tensors | None) -> tuple[Any, Any]:
+    """The result, and the sum if that is asked for."""
     x, dtype = tensors["x"], plan.dtype
     activations = ("memory",) if plan.pre_norm else ("memory", "x")
     tensors, weights, for_backward = prepare((*plan.core.stacks, plan.out), tensors, activations, dtype)
@@ -105,7 +118,7 @@ def _forward(plan: Plan, tensors: Tensors, saved: Tensors | None) -> Any:
         source, _, statistics = norm_forward(x, None, norm, None, NormOptions(0.0, dtype, False))
         for_backward |= {"x": x, "pre_norm.statistics": statistics, "pre_norm.weight": norm.weight}
     rows = for_backward["rows"] = as_rows(source)
-    branch = F.linear(plan.core.forward(rows, weights, tensors, saved), *weights[plan.out.name][0])
+    branch = linear(plan.core.forward(rows, weights, tensors, saved), *weights[plan.out.name][0])
 
     residual, seed = tensors.get("residual", x), tensors.get("seed")
     dropout_seed = seed if plan.dropout_p else None
@@ -118,7 +131,7 @@ def _forward(plan: Plan, tensors: Tensors, saved: Tensors | None) -> Any:
         out = norm_forward(branch, residual, NO_NORM, dropout_seed, NormOptions(plan.dropout_p, None, True)).summed
     if saved is not None:
         saved.update(for_backward, seed=seed)
-    return (out, summed) if plan.return_sum else out
+    return out, summed if plan.return_sum else None
 
 
 def _backward_through_add(
@@ -151,9 +164,8 @@ def _backward_through_add(
     return as_rows(found.x), grad_summed if not is_normed else found.x if shares_gradient else found.residual
 
 
-def _backward(
-    plan: Plan, saved: Tensors, gradients: Gradients, grad_out: Any, grad_summed: Any, x_is_residual: bool
-) -> None:
+def _backward(plan: Plan, saved: Tensors, gradients: Gradients, grad_out: Any, grad_summed: Any) -> None:
+    x_is_residual = "residual" not in plan.names
     x_dtype = gradients.dtypes.get("x")
     residual_dtype = x_dtype if x_is_residual else gradients.dtypes.get("residual")
     grad_branch, grad_residual = _backward_through_add(plan, saved, gradients, grad_out, grad_summed, residual_dtype)
@@ -181,33 +193,48 @@ def _backward(
         gradients.found["x"] = first.source_gradient(grad_projected, saved, x_dtype, add, in_place=is_ours)
 
 
+@Recordings
+def _forward_passes(arguments: Sequence[Any]) -> tuple[Any, ...]:
+    """(result, sum) and, if gradients are needed, backward's plan and tensors."""
+    plan, needs_grad, *inputs = arguments
+    tensors = dict(zip(plan.names, inputs, strict=True))
+    if needs_grad is None:
+        return _forward(plan, tensors, None)
+    wanted = {name: tensors[name].dtype for name, needs in zip(plan.names, needs_grad, strict=True) if needs}
+    saved: Tensors = {}
+    out, summed = _forward(plan, tensors, saved)
+    if wanted.keys().isdisjoint(plan.core.stacks[0].weights):
+        del saved["rows"]
+    return out, summed, BackwardPlan(plan, tuple(saved), tuple(wanted.items()), tensors["x"].shape), *saved.values()
+
+
+@Recordings
+def _backward_passes(arguments: Sequence[Any]) -> list[Tensor | None]:
+    """The gradient of each of forward's tensors."""
+    (plan, saved_names, wanted, shape), grad_out, grad_summed, *saved = arguments
+    if plan.post_norm is None:
+        grad_out, grad_summed = None, grad_out
+    gradients = Gradients(dict(wanted))
+    _backward(plan, dict(zip(saved_names, saved, strict=True)), gradients, grad_out, grad_summed)
+    found = gradients.finish()
+    if found.get("x") is not None and len(shape) != found["x"].dim():
+        found["x"] = found["x"].view(shape)
+    return [found.get(name) if gradients.wants(name) else None for name in plan.names]
+
+
 class Block(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: Plan, names: tuple[str, ...], *inputs: Tensor) -> Any:
-        tensors = dict(zip(names, inputs, strict=True))
-        _, _, *needs_grad = ctx.needs_input_grad
-        ctx.dtypes = {name: tensors[name].dtype for name, needs in zip(names, needs_grad, strict=True) if needs}
-        saved: Tensors = {}
-        result = _forward(plan, tensors, saved)
-        if ctx.dtypes.keys().isdisjoint(plan.core.stacks[0].weights):
-            del saved["rows"]
-        ctx.save_for_backward(*saved.values())
+    def forward(ctx: Any, plan: Plan, *inputs: Tensor) -> Any:
+        out, summed, ctx.plan, *saved = _forward_passes.run((plan, ctx.needs_input_grad[1:], *inputs))
+        ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
-        ctx.plan, ctx.names, ctx.saved_names, ctx.shape = plan, names, tuple(saved), tensors["x"].shape
-        return result
+        return (out, summed) if plan.return_sum else out
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, grad_out: Tensor | None, grad_summed: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        if ctx.plan.post_norm is None:
-            grad_out, grad_summed = None, grad_out
-        gradients = Gradients(ctx.dtypes)
         incoming = grad_summed if grad_out is None else grad_out
-        if incoming is not None:
-            saved = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
-            with without_autocast(incoming):
-                _backward(ctx.plan, saved, gradients, grad_out, grad_summed, "residual" not in ctx.names)
-        found = gradients.finish()
-        if len(ctx.shape) != 2 and found.get("x") is not None:
-            found["x"] = found["x"].view(ctx.shape)
-        return None, None, *[found.get(name) if name in ctx.dtypes else None for name in ctx.names]
+        if incoming is None:
+            return (None,) * len(ctx.needs_input_grad)
+        with without_autocast(incoming):
+            return None, *_backward_passes.run((ctx.plan, grad_out, grad_summed, *ctx.saved_tensors))
