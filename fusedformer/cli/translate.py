@@ -1,5 +1,6 @@
 """`fusedformer translate`."""
 
+import functools
 import io
 import sys
 from pathlib import Path
@@ -48,6 +49,9 @@ def translate(
     if file == Path("-") and sys.stdin.isatty():
         display.say("Type a line to translate it; Ctrl-D ends.")
 
+    def show_progress(done: int, block: int, fraction: float) -> None:
+        display.show((done + fraction * block) / (total or 1), f"of {total} lines")
+
     search: dict[str, Any] = {"beam": beam, "length_penalty": length_penalty, "max_output_tokens": max_output_tokens}
     done, to_score = 0, []
     for lines in blocks:
@@ -56,10 +60,14 @@ def translate(
 
             plot_alignment(translator.align(sentence, **search), attention, display.say)
             attention = None
-        display.show(done / (total or 1), f"{done:,} lines")
         with display:  # the bar is gone while translations are written, which may be to the same terminal
             translations = translator.translate(
-                lines, split_sentences=split_sentences, warn=display.say, first_line=done + 1, **search
+                lines,
+                split_sentences=split_sentences,
+                warn=display.say,
+                first_line=done + 1,
+                progress=functools.partial(show_progress, done, len(lines)),
+                **search,
             )
         _write("".join(f"{line}\n" for line in translations).encode())  # UTF-8, whatever the locale
         done += len(lines)

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
@@ -23,8 +23,8 @@ from fusedformer.transformer.model import Transformer
 from fusedformer.transformer.packing import Packed
 
 _VOCABULARY, _DESCRIPTION = "vocabulary.model", "translator.json"
-# Source tokens times beams. On a CPU, more rows would push the logits out of its cache.
-_TOKENS_AT_ONCE = {"cpu": 8_192, "cuda": 16_384}
+# Source tokens times beams in a batch. On a CPU, more rows would push the logits out of its cache.
+_CPU_TOKENS, _GPU_TOKENS = 8_192, 16_384
 
 
 class Alignment(NamedTuple):
@@ -83,6 +83,7 @@ class Translator:
         split_sentences: bool = True,
         warn: Callable[[str], object] = warnings.warn,
         first_line: int = 1,
+        progress: Callable[[float], object] = lambda fraction_done: None,
     ) -> list[str]:
         """One translation for each line, empty for an empty one.
 
@@ -93,7 +94,11 @@ class Translator:
             raise TypeError("translate: lines must be a list of strings, not one string")
         split = [self._split(line, split_sentences) for line in lines]
         sources = [part for line in split for part in line.parts if not isinstance(part, str)]
-        outputs = iter(self._generate(sources, beam, length_penalty, max_output_tokens))
+        generated: dict[int, list[int]] = {}
+        for batch in self._generate(sources, beam, length_penalty, max_output_tokens):
+            generated |= batch
+            progress(len(generated) / len(sources))
+        outputs = (generated[index] for index in range(len(sources)))
         translations = []
         for number, line in enumerate(split, first_line):
             parts = [part if isinstance(part, str) else next(outputs) for part in line.parts]
@@ -116,7 +121,7 @@ class Translator:
         source = next((part for part in self._split(line).parts if not isinstance(part, str)), None)
         if source is None:
             raise ValueError(f"align: {line!r} holds nothing that the model can translate")
-        (target,) = self._generate([source], beam, length_penalty, max_output_tokens)
+        target = next(self._generate([source], beam, length_penalty, max_output_tokens))[0]
         inputs = (torch.tensor([ids], device=self._device) for ids in (source, [BOS_ID, *target[:-1]]))
         weights = self.model.attention_weights(*inputs).cross[-1][0].mean(0).cpu()
         return Alignment(self.vocabulary.pieces(source), self.vocabulary.pieces(target), weights)
@@ -127,28 +132,28 @@ class Translator:
 
     def _generate(
         self, sources: list[list[int]], beam: int, length_penalty: float, limit: int | None
-    ) -> list[list[int]]:
-        """In batches of like lengths, which end at about the same step."""
+    ) -> Iterator[dict[int, list[int]]]:
+        """Translations by their source's index, in batches of like lengths, which end at about the same step."""
         check_integer("translate", "beam", beam, 1)
         if limit is not None:
             check_integer("translate", "max_output_tokens", limit, 1)
         device = self._device
+        budget = _CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS
+        limits = [limit or self.profile.output_limit(len(source)) for source in sources]
         waiting = sorted(range(len(sources)), key=lambda index: len(sources[index]), reverse=True)
-        outputs: dict[int, list[int]] = {}
-        while len(outputs) < len(sources):
-            start = len(outputs)
-            longest = len(sources[waiting[start]])
-            room = max(longest, (limit or self.profile.output_limit(longest)) // 3)  # long outputs need a long KV cache
-            chosen = waiting[start : start + max(1, _TOKENS_AT_ONCE[device.type] // (beam * room))]
+        while waiting:
+            longest = max(len(sources[waiting[0]]), limits[waiting[0]] // 3)  # long outputs need a long KV cache
+            count = max(1, budget // (beam * longest))
+            chosen, waiting = waiting[:count], waiting[count:]
             batch = Packed.from_sequences([sources[index] for index in chosen]).to(device)
-            limits = limit or [self.profile.output_limit(len(sources[index])) for index in chosen]
             with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda" and is_fast_at_bf16(device)):
-                tokens = self.model.generate(
-                    batch, max_new_tokens=limits, num_beams=beam, length_penalty=length_penalty
-                )
-            for index, ids in zip(chosen, tokens.tolist(), strict=True):
-                outputs[index] = [token for token in ids if token != PAD_ID]
-        return [outputs[index] for index in range(len(sources))]
+                rows = self.model.generate(
+                    batch,
+                    max_new_tokens=[limits[index] for index in chosen],
+                    num_beams=beam,
+                    length_penalty=length_penalty,
+                ).tolist()
+            yield {index: [token for token in row if token != PAD_ID] for index, row in zip(chosen, rows, strict=True)}
 
 
 def _read_description(path: Path) -> tuple[CorpusProfile, str | None]:

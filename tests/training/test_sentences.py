@@ -13,9 +13,9 @@ from fusedformer.training.text.sentences import join_sentences, normalize, split
 from fusedformer.training.text.vocabulary import UNKNOWN_ID, Vocabulary
 from tests.training import toy
 
-SEEN = string.ascii_letters + " .!,12"
+SEEN = string.ascii_letters + " .!,'12"
 TEXTS = strategies.text(
-    strategies.sampled_from("aB1 .!?\"'()\u201c\u201d「」。।狗é😀\t\n\xa0\u200d\u2028"), max_size=60
+    strategies.sampled_from("aB1 .!?…\"'()\u201c\u201d「」。।狗é😀\t\n\xa0\u200d\u2028"), max_size=60
 )
 quickly = settings(max_examples=200, derandomize=True, deadline=None, database=None)
 
@@ -51,7 +51,8 @@ def test_invisible_characters_go_and_joiners_stay():
         ("en", '"A dog runs. |A cat sleeps."'),
         ("en", '"Go home. |Now," he said.'),
         ("en", 'A sign reads "Stop. Wait" on a wall.'),
-        ("en", "1. Open the door. |Go in. :-)"),
+        ("en", "1. Open the door. |2. Go in. :-)"),
+        ("en", "A dog runs… and runs… |A cat sleeps."),
         ("de", "Er kam am 3. Mai bzw. später. |Dann schlief er."),
         ("hi", "वह घर गया। |वह सो गया।"),
         ("ar", "هل أنت بخير؟ |نعم أنا بخير."),
@@ -74,7 +75,7 @@ def test_splitting_loses_nothing(text, language):
 @given(text=TEXTS, longest=strategies.integers(1, 9), sentences=strategies.integers(1, 3))
 def test_every_seen_character_is_translated_or_copied_and_any_other_is_named(vocabulary, text, longest, sentences):
     parts, warnings = split(vocabulary, text, longest_source=longest, sentences_per_line=sentences)
-    assert [c for c in "".join(parts) if c in "aB1.!"] == [c for c in text if c in "aB1.!"]
+    assert [c for c in "".join(parts) if c in "aB1!"] == [c for c in text if c in "aB1!"]
     assert any("never seen" in warning for warning in warnings) == bool(set(normalize(text)) - set(SEEN))
 
 
@@ -120,6 +121,7 @@ def test_a_long_sentence_is_cut_between_words_if_it_has_any(vocabulary):
             ["A dog a cat"],
             "never seen 'ö' (U+00F6), '\u2014' (U+2014), '😀' (U+1F600)",
         ),
+        ("A dog\u2019s cat", ["A dog's cat"], "(U+2019)"),
         ("12.", ["[12.]"], "it has no letters, so it was copied"),
     ],
 )

@@ -50,15 +50,18 @@ def test_search_options_reach_the_model(trained, monkeypatch):
     toy.command("translate", trained, "--beam=3", "--length-penalty=0.6", input="red")
     toy.command("translate", trained, "--max-output-tokens=40", input="red")
     assert seen[0] == {"num_beams": 3, "length_penalty": 0.6, "max_new_tokens": [14]}
-    assert seen[1]["max_new_tokens"] == 40
+    assert seen[1]["max_new_tokens"] == [40]
 
 
 def test_batching_keeps_the_order(translator, monkeypatch):
     lines = toy.sentences(30, seed=2)
     together = translator.translate(iter(lines))
     assert sum(ours == true for ours, true in zip(together, toy.translated(lines), strict=True)) >= 25
-    monkeypatch.setattr("fusedformer.training.translator._TOKENS_AT_ONCE", {"cpu": 70, "cuda": 70})
-    assert translator.translate(lines) == together
+    for name in ("_CPU_TOKENS", "_GPU_TOKENS"):
+        monkeypatch.setattr(f"fusedformer.training.translator.{name}", 350)
+    fractions = []
+    assert translator.translate(lines, progress=fractions.append) == together
+    assert 0 < fractions[0] < fractions[1] < fractions[-1] == 1
 
 
 def test_python_lines_are_read_as_a_file_s_are(translator):

@@ -10,6 +10,7 @@ from fusedformer.training.text.sentences import has_letter, normalize, split_sen
 from fusedformer.training.text.vocabulary import EOS_ID, WORD_START, Vocabulary
 
 _NAMED_CHARACTERS = 8
+_TYPEWRITTEN = str.maketrans("\u2018\u2019\u201c\u201d\u201e\u2010\u2011\u2013", '\'\'"""---')  # quotes and hyphens
 
 
 class Line(NamedTuple):
@@ -71,7 +72,8 @@ class Splitter:
     def _stand_in(self, character: str) -> str:
         if character in self._alphabet:
             return character
-        plain = "".join(filter(self._alphabet.__contains__, unicodedata.normalize("NFKD", character)))
+        simpler = unicodedata.normalize("NFKD", character.translate(_TYPEWRITTEN))
+        plain = "".join(filter(self._alphabet.__contains__, simpler))
         is_inside_a_word = unicodedata.category(character).startswith(("L", "M", "Cf"))
         return plain or ("" if is_inside_a_word else " ")
 

@@ -7,12 +7,14 @@ from collections.abc import Iterator, Sequence
 from typing import Literal
 
 import regex
+import sentencex
 
 # Soft hyphen, zero-width space, word joiner, byte-order mark. The joiners U+200C and U+200D are spelling, and stay.
 INVISIBLE = "\xad\u200b\u2060\ufeff"
 
 _INVISIBLE = re.compile(f"[{INVISIBLE}]")
 _IRREGULAR_SPACE = re.compile(r"\s(?:\s+|(?<! ))")  # not single spaces: each match costs memory
+_ELLIPSIS = regex.compile(r"\u2026(?= \p{Lu})")
 _ENCLOSING = r"[\p{Quotation_Mark}\p{Ps}\p{Pe}]"
 _QUOTATION = regex.compile(rf"^{_ENCLOSING}|\p{{Sentence_Terminal}}{_ENCLOSING}+ ?$")
 
@@ -29,20 +31,20 @@ def has_letter(text: str) -> bool:
 
 def split_sentences(line: str, language: str) -> list[str]:
     """Slices that add up to the line. `language` picks the abbreviations; an unknown code gets the English ones."""
-    sentences: list[str] = []
-    for sentence in _segments(line, language):
-        for piece in _open_quotation(sentence, language) if _QUOTATION.search(sentence) else [sentence]:
-            if sentences and not (has_letter(piece) and has_letter(sentences[-1])):
-                sentences[-1] += piece  # a list's "1." or a trailing ":-)" is no sentence of its own
-            else:
-                sentences.append(piece)
-    return sentences
+    sentences = [""]
+    for segment in _segments(line, language):
+        for piece in _open_quotation(segment, language) if _QUOTATION.search(segment) else [segment]:
+            sentences[-1] += piece
+            if has_letter(piece):  # a list's "2." is no sentence, and opens the next
+                sentences.append("")
+    sentences[-2:] = ["".join(sentences[-2:])]  # nor is a closing ":-)"
+    return sentences if line else []
 
 
 def _segments(text: str, language: str) -> list[str]:
-    import sentencex
-
-    return sentencex.segment(language, text)
+    # It takes "..." for an end, but not the one character that word processors make of it.
+    lengths = map(len, sentencex.segment(language, _ELLIPSIS.sub(".", text)))
+    return [text[start:end] for start, end in itertools.pairwise([0, *itertools.accumulate(lengths)])]
 
 
 def _open_quotation(text: str, language: str) -> Iterator[str]:
