@@ -64,7 +64,7 @@ def _timings(record: Record, path: Path) -> list[str]:
     for row in sorted(comparisons(record["cases"]), key=lambda row: row.result["overhead"]):
         topics.setdefault("overhead" if row.result["overhead"] else row.topic, []).append(row)
     for topic, rows in topics.items():
-        blocks += [f"#### {topic.capitalize()}", tables.in_full(rows).as_markdown()]
+        blocks += [f"#### {topic[0].upper()}{topic[1:]}", tables.in_full(rows).as_markdown()]
     return blocks
 
 

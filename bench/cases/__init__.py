@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from bench.case import Case, Setting
 from bench.cases import (
     attention,
+    blocks,
     ffn,
     fine_tuning,
     generation,
@@ -20,5 +21,6 @@ from bench.cases import (
 
 def all_cases(setting: Setting) -> Iterator[Case]:
     """Whole models first, then the ops."""
-    for topic in fine_tuning, step, generation, translation, inference, ragged, attention, norm, ffn, loss, optimizer:
+    models = fine_tuning, step, generation, translation, inference
+    for topic in *models, ragged, attention, norm, ffn, loss, optimizer, blocks:
         yield from topic.cases(setting)

@@ -15,8 +15,8 @@ import torch
 
 import fusedformer as ff
 from bench import hf_models, sentences
-from bench.case import OURS, Case, Setting, Step
-from bench.cases import attention, ffn, loss, norm, step
+from bench.case import Case, Setting, Step
+from bench.cases import attention, blocks, ffn, loss, norm, step
 from bench.measure import peak_memory
 from tests.mock_gpu import arithmetic, driver
 
@@ -32,7 +32,8 @@ class Work(NamedTuple):
 
 
 def _of_case(name: str, case: Case, peer: str) -> Work:
-    return Work(name, peer, lambda: case.ours[OURS]().step, lambda: {**case.peers, **case.equipped}[peer]().step)
+    ours = next(iter(case.ours.values()))
+    return Work(name, peer, lambda: ours().step, lambda: {**case.peers, **case.equipped}[peer]().step)
 
 
 def _hf_step(family: str, swapped: bool) -> Step:
@@ -64,6 +65,8 @@ def works() -> Iterator[Work]:
     yield _of_case("`attention`, length 48", attention.dense_case(SETTING, 32, 48, 64, causal=True), "SDPA flash")
     yield _of_case("`feed_forward` with dropout", ffn.case(SETTING, (1024, 512, 2048), "relu", 0.1), "torch")
     yield _of_case("`linear_cross_entropy`", loss.linear_case(SETTING, (4096, 512, 37_000), 0.1), "torch")
+    layer = blocks.layer_case(SETTING, (8, 128, 512))
+    yield _of_case("An encoder layer from the two blocks", layer, "nn.TransformerEncoderLayer")
     for tokens in 4096, 25_000:
         case = step.case(SETTING, 1, tokens, torch.bfloat16, 0.0)
         for peer in "nn.Transformer", "nn.Transformer + our loss":

@@ -1,8 +1,6 @@
 """`fusedformer demo`"""
 
 import random
-import statistics
-import time
 from typing import Annotated
 
 import torch
@@ -10,17 +8,15 @@ import typer
 from rich.console import Console
 from rich.progress import Progress, TextColumn
 from rich.table import Table
-from torch import nn
 
 import fusedformer as ff
-from fusedformer.cli import dates
+from fusedformer.cli import dates, race
 from fusedformer.cli.check import check_kernels
 from fusedformer.cli.machine import default_device
 from fusedformer.ops.backends import use_kernels
 
 _CONFIG = ff.TransformerConfig(dates.VOCAB_SIZE, 64, 4, 2, 2, 128, dropout=0.0, norm_first=True)
 _BATCH_SIZE = 64
-_TIMED_CONFIG = ff.TransformerConfig(8000, 128, 4, 4, 4, 256)
 
 
 def demo(steps: Annotated[int, typer.Option(min=1, help="Training steps.")] = 500) -> None:
@@ -38,7 +34,7 @@ def demo(steps: Annotated[int, typer.Option(min=1, help="Training steps.")] = 50
     console.rule(f"3. Held-out dates ({where})")
     _show_examples(console, model, device)
     console.rule(f"4. A training step beside nn.Transformer ({where})")
-    _time_steps(console, device)
+    _show_times(console, device)
 
 
 def _train(console: Console, steps: int, device: torch.device) -> ff.Transformer:
@@ -69,22 +65,14 @@ def _show_examples(console: Console, model: ff.Transformer, device: torch.device
     )
 
 
-def _time_steps(console: Console, device: torch.device) -> None:
-    """Sentences of 14 to 16 tokens: as little padding as sorting by length leaves."""
-    is_padding = torch.arange(16) >= torch.randint(14, 17, (3, 128, 1))[[0, 1, 1]]
-    batch = torch.randint(3, _TIMED_CONFIG.vocab_size, (3, 128, 16)).masked_fill(is_padding, 0).to(device)
-    models: dict[str, nn.Module] = {
-        "fusedformer": ff.Transformer(_TIMED_CONFIG).to(device),
-        "nn.Transformer": ff.reference.TorchTransformer(_TIMED_CONFIG).to(device),
-    }
-    times: dict[str, list[float]] = {name: [] for name in models}
-    for _ in range(7):
-        for name, model in models.items():
-            start = time.perf_counter()
-            model(*batch).backward()
-            model.zero_grad()
-            torch.get_device_module(device).synchronize()
-            times[name].append(time.perf_counter() - start)
-    ours, theirs = (1000 * statistics.median(samples[2:]) for samples in times.values())
-    console.print("Forward and backward, fp32, eager: d_model 128, 4 + 4 layers, 8,000 classes, 128 sentences.")
-    console.print(f"fusedformer {ours:.1f} ms, nn.Transformer {theirs:.1f} ms: {theirs / ours:.2f}x")
+def _show_times(console: Console, device: torch.device) -> None:
+    times = race.time_steps(device)
+    console.print(race.describe(device))
+    table = Table("", "ms", box=None)
+    for name, milliseconds in times.items():
+        table.add_row(name, f"{milliseconds:.2f}")
+    ours, *theirs = times.values()
+    console.print(table, f"fusedformer is {min(theirs) / ours:.2f}x as fast as the best of them.")
+    if device.type == "cpu":
+        console.print("Some of that is oneDNN's matmul, not fusion.", end=" ")
+    console.print("The benchmarks have compiled peers too, and larger sizes.")

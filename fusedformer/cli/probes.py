@@ -55,6 +55,14 @@ def probes(dtype: torch.dtype, device: torch.device) -> Iterator[Probe]:
     decode = partial(ff.decode_attention, lengths=torch.tensor([600], device=device))
     yield Probe("decode attention", decode, ff.reference.attention, cached)
 
+    yield from _block_probes(randn, offsets)
+    angles = randn(9, 24, trainable=False).float()
+    inputs = {"q": randn(2, 3, 9, 64), "k": randn(2, 1, 9, 64), "cos": angles.cos(), "sin": angles.sin()}
+    yield probe("RoPE", "rope", inputs)
+    ids = torch.randint(20, (45,), generator=generator).to(device)
+    inputs = {"weight": randn(20, 96), "position_table": randn(40, 96), "ids": ids}
+    yield probe("embedding", "embed", inputs, cu_seqlens=offsets)
+
     labels = torch.randint(1001, (37,), generator=generator).to(device)
     inputs = {"input": randn(37, 96), "linear_weight": randn(1001, 96, scale=0.1), "target": labels}
     yield probe("linear + cross-entropy", "linear_cross_entropy", inputs, False, label_smoothing=0.1)
@@ -62,6 +70,24 @@ def probes(dtype: torch.dtype, device: torch.device) -> Iterator[Probe]:
     yield Probe("beam step", partial(_best_scores, ff), partial(_best_scores, ff.reference), inputs, False)
     inputs = {name: randn(5000, trainable=False) for name in ("param", "grad")}
     yield Probe("AdamW", partial(_one_update, True), partial(_one_update, False), inputs, False)
+
+
+def _block_probes(randn: Callable[..., Tensor], offsets: Tensor) -> Iterator[Probe]:
+    def attention(module: Any, x: Tensor, w_in: Tensor, b_in: Tensor, w_out: Tensor, scale: Tensor) -> Tensor:
+        projections = ff.Linear(w_in, b_in), ff.Linear(w_out, None)
+        return module.attention_block(
+            x, *projections, num_heads=2, cu_seqlens=offsets, max_seqlen=40, post_norm=ff.Norm(scale)
+        )
+
+    def feed_forward(module: Any, x: Tensor, w_in: Tensor, b_in: Tensor, w_out: Tensor, scale: Tensor) -> Tensor:
+        projections = ff.Linear(w_in, b_in), ff.Linear(w_out, None)
+        norm = ff.Norm(scale, rms=True)
+        return module.feed_forward_block(x, *projections, gate_first=True, activation="silu", pre_norm=norm)
+
+    for name, block, width in ("attention block", attention, 3 * 64), ("SwiGLU block", feed_forward, 2 * 64):
+        weights = {"w_in": randn(width, 64, scale=0.1), "b_in": randn(width), "w_out": randn(64, 64, scale=0.1)}
+        inputs = {"x": randn(45, 64), "scale": randn(64)} | weights
+        yield Probe(name, partial(block, ff), partial(block, ff.reference), inputs)
 
 
 def _best_scores(module: Any, logits: Tensor, beam_scores: Tensor) -> Tensor:
