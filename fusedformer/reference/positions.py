@@ -49,18 +49,16 @@ def _head_norm(heads: Tensor, norm: Any) -> Tensor:
 def rope(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False, q_norm: Any = None, k_norm: Any = None
 ) -> tuple[Tensor, Tensor]:
-    """A pair of features is a complex number, and is multiplied by `cos + i sin`."""
     wide, pairs = torch.promote_types(q.dtype, torch.float32), cos.shape[-1]
-    turn = torch.complex(cos.to(wide), sin.to(wide)).unsqueeze(-3 if q.dim() == 4 else -2)
-    real, imaginary = slice(0, pairs), slice(pairs, 2 * pairs)
+    cos, sin = (table.to(wide).unsqueeze(-3 if q.dim() == 4 else -2) for table in (cos, sin))
+    first, second = slice(0, pairs), slice(pairs, 2 * pairs)
     if interleaved:
-        real, imaginary = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
+        first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
 
     def turned(heads: Tensor, norm: Any) -> Tensor:
         normed = _head_norm(heads.to(wide), norm)
-        product = torch.complex(normed[..., real], normed[..., imaginary]) * turn
-        out = normed.clone()
-        out[..., real], out[..., imaginary] = product.real, product.imag
+        x, y, out = normed[..., first], normed[..., second], normed.clone()
+        out[..., first], out[..., second] = x * cos - y * sin, x * sin + y * cos
         return out.to(heads.dtype)
 
     return turned(q, q_norm), turned(k, k_norm)

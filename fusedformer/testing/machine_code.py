@@ -39,16 +39,7 @@ class CompiledLaunch:
     @property
     def inner_loops(self) -> list[list[str]]:
         """The instruction names of each loop that holds no other, in program order."""
-        loops = [
-            (target, branch.address)
-            for branch in self._instructions
-            if (target := branch.branch_target) is not None and target < branch.address
-        ]
-        return [
-            [instruction.name for instruction in self._instructions if start <= instruction.address <= end]
-            for start, end in loops
-            if not any(start <= first and last < end for first, last in loops)
-        ]
+        return sass.inner_loops(self._instructions)
 
     @property
     def serialised(self) -> bool:

@@ -51,6 +51,20 @@ def parse(listing: str) -> list[Instruction]:
     ]
 
 
+def inner_loops(code: Sequence[Instruction]) -> list[list[str]]:
+    """The instruction names of each loop that holds no other, in program order."""
+    loops = [
+        (target, branch.address)
+        for branch in code
+        if (target := branch.branch_target) is not None and target < branch.address
+    ]
+    return [
+        [instruction.name for instruction in code if start <= instruction.address <= end]
+        for start, end in loops
+        if not any(start <= first and last < end for first, last in loops)
+    ]
+
+
 def registers_from(operand: str, count: int) -> list[str]:
     """A wide operand is named by the first of its registers. Empty if it is a constant."""
     found = re.match(r"[-~|!]*(U?R)(\d+)", operand)

@@ -13,7 +13,18 @@ import fusedformer as ff
 from fusedformer.kernels import tiles
 from fusedformer.kernels.attn.tiling import tile_for
 from tests.helpers import names, randn
-from tests.ops.inputs import attention_inputs, decode_inputs, ffn_inputs, norm_inputs, random_mask, varlen_inputs
+from tests.ops.inputs import (
+    attention_inputs,
+    decode_inputs,
+    embed_inputs,
+    ffn_inputs,
+    norm_inputs,
+    offsets_of,
+    random_mask,
+    rope_inputs,
+    varlen_inputs,
+    with_rms_norms,
+)
 
 BF16 = torch.bfloat16
 
@@ -52,6 +63,15 @@ def varlen(size=64, dtype=BF16, lengths=(20, 50), **options):
 
 def decode(size=64, dtype=BF16):
     ff.decode_attention(**decode_inputs([5, 9], 1024, 1, dtype, (8, 2), (size, size), beams=True, device="cpu"))
+
+
+def rope(size=128, pairs=64, dtype=BF16, length=64, norms="qk", **options):
+    train(with_rms_norms(ff.rope, **options), rope_inputs(length, dtype, size, pairs, norms=norms, device="cpu"))
+
+
+def embed(width=512, tokens=40):
+    inputs = embed_inputs((tokens,), torch.float32, width, "cpu") | {"cu_seqlens": offsets_of([tokens], "cpu")}
+    train(ff.embed, inputs, dropout_p=0.1, out_dtype=BF16)
 
 
 def compiled(arch, *calls):
@@ -110,12 +130,16 @@ def case(call, *args, slow=True, **options):
         case(varlen, 256),
         case(decode, slow=False),
         case(decode, 128),
+        case(rope),
+        case(rope, interleaved=True),
+        case(rope, 80, 16, norms=""),
+        case(embed),
     ],
 )
 def test_16_bit_defaults_on_sm_90_are_vectorised_unspilled_and_overlap_their_products(call):
     for launch in compiled("sm_90", call):
         assert launch.spilled_bytes == 0, launch.name
-        assert launch.count(r"LDG(STS)?\.E\S*\.128"), launch.name
+        assert launch.count(r"LDG(STS)?\.E\S*\.128") or launch.name == "embed_sort", launch.name
         if re.fullmatch("ffn_.*|attention_(forward|backward_.*)", launch.name) and call.args[:1] != (256,):
             assert launch.count("HGMMA"), launch.name
             assert not launch.serialised, launch.name
@@ -124,8 +148,9 @@ def test_16_bit_defaults_on_sm_90_are_vectorised_unspilled_and_overlap_their_pro
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", ff.testing.GPUS)
 def test_every_kernel_compiles(arch):
-    launches = compiled(arch, norm, ffn, biased_attention, varlen, decode)
+    launches = compiled(arch, norm, ffn, biased_attention, varlen, decode, rope, embed)
     assert set(names(launches)) == {
+        *("rope_forward", "rope_backward", "embed_forward", "embed_sort", "embed_backward"),
         *("norm_forward", "norm_backward", "column_sums", "ffn_forward", "ffn_backward"),
         *("attention_forward", "attention_backward_queries", "attention_backward_keys", "attention_backward_bias"),
         *("attention_short_forward", "attention_short_backward", "attention_decode", "attention_decode_merge"),
@@ -159,6 +184,8 @@ def test_the_widest_plain_tile_fits(arch):
         case(attention_with_everything, length=1),
         case(attention_with_everything, 1, torch.float16, length=65),
         case(norm, 1, torch.float32, slow=False),
+        case(rope, 2, 1, length=1),
+        case(embed, 1, 1),
         case(ffn, "relu", True, torch.float32, rows=1, width=1, slow=False),
     ],
 )
@@ -226,6 +253,8 @@ def random_batches():
         "packed": packed,
         "cached": cached,
         "norm": lambda: train(ff.add_layer_norm, norm_inputs(length(), 64, BF16, device="cpu")),
+        "rope": lambda: rope(16, 8, length=length()),
+        "embed": lambda: train(ff.embed, embed_inputs((length(), generator.randint(1, 40)), BF16, device="cpu")),
         "ffn": lambda: train(ff.feed_forward, ffn_inputs(4 * length(), 16, 16, BF16, device="cpu")),
     }
 

@@ -17,6 +17,7 @@ from fusedformer.kernels.cuda import extension
 from fusedformer.kernels.cuda.loss import LossOptions, cross_entropy_rows
 from fusedformer.ops import backends
 from fusedformer.ops.backends import use_extension
+from fusedformer.testing import sass
 from tests.emulator import extension_running
 from tests.helpers import DEVICE, randn
 
@@ -171,3 +172,16 @@ def test_the_built_extension_has_every_architecture_and_no_spills():
     kernels = len(stacks["sm_90"])
     assert kernels > 10
     assert stacks == {f"sm_{number}": ["0"] * kernels for number in (80, 86, 89, 90, 100, 120)}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not (REQUIRED or extension.is_built()), reason="the CUDA extension is not built")
+def test_the_loss_takes_at_most_20_instructions_a_logit():
+    """In the plain bf16 kernel for sm_90, over the two loops that take exponentials."""
+    import triton
+
+    command = [triton.knobs.nvidia.cuobjdump.path, "-sass", "-arch=sm_90", extension.module().__file__]
+    functions = subprocess.check_output(command, text=True).split("Function : ")
+    (listing,) = (function for function in functions if "cross_entropy_kernelI13__nv_bfloat16Lb0ELb0E" in function)
+    first, second = (loop for loop in sass.inner_loops(sass.parse(listing)) if "MUFU.EX2" in loop)
+    assert (len(first) + len(second)) / second.count("MUFU.EX2") <= 20
