@@ -20,16 +20,16 @@ from fusedformer.kernels.launch import launch
 class Angles(NamedTuple):
     """`cos` and `sin` are [B, L, pairs that turn]."""
 
-    cos: Strided
-    sin: Strided
+    cos: Any
+    sin: Any
     interleaved: tl.constexpr
 
 
 class Heads(NamedTuple):
     """The queries, keys or values. The tensors are [B, L, count, D], and `target` may be `source`."""
 
-    source: Strided  # forward: the input; backward: the incoming gradient
-    target: Strided
+    source: Any  # forward: the input; backward: the incoming gradient
+    target: Any
     unnormed: Any  # for the norm's backward pass: forward's input
     weight: Any
     weight_offset: Any
@@ -265,7 +265,8 @@ def _plan(kernel: str, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, options: 
     batch, length = (q.shape[0], q.shape[2]) if q.dim() == 4 else (1, q.shape[0])
     is_normed = options.q_eps is not None or options.k_eps is not None
     tile = tiles.for_rope(kernel, runtime.gpu_of(q), q.element_size(), q.shape[-1], is_normed)
-    angles = Angles(*(strided(table.expand(batch, -1, -1)) for table in (cos, sin)), constant(options.interleaved))
+    cos, sin = cos.expand(batch, -1, -1), sin.expand(batch, -1, -1)
+    angles = Angles(strided(cos), strided(sin), constant(options.interleaved))
     tile_count = runtime.ceil_div(batch * length * max(q.shape[1], k.shape[1]), tile.rows)
     return tile, tile_count, (angles, batch * length, length, tile.rows, tile.cols)
 
