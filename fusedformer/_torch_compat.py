@@ -117,6 +117,16 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def member(owner: Any, name: str, default: Any) -> Any:
+    """`getattr`, which finds a module's children and parameters without `Module.__getattr__`."""
+    if isinstance(owner, nn.Module):
+        if name in owner._modules:
+            return owner._modules[name]
+        if name in owner._parameters:
+            return owner._parameters[name]
+    return getattr(owner, name, default)
+
+
 def forward_hooks_alone(module: nn.Module) -> list[Any] | None:
     """The module's own forward hooks, or None if a hook of any other kind applies to it."""
     others = (

@@ -39,7 +39,7 @@ class Adapter:
 
     def takes(self, module: Any, x: Any) -> bool:
         """Whether to try this call, whose first argument is `x`. Small calls pay for this, so it must be quick."""
-        return engages(type(module).__name__, x, self.saves_host_time)
+        return engages("swap", x, self.saves_host_time)
 
     def run(self, module: Any, x: Any, arguments: dict[str, Any]) -> Any:
         """The method's result, or None to let the stock method run.
@@ -48,21 +48,8 @@ class Adapter:
         """
         raise NotImplementedError
 
-    def adapt(self, recognised: Any, beneath: Any) -> Callable[..., Any]:
-        """The new method: `run` if `takes` agrees, and otherwise `beneath`. `recognised` is the stock one."""
-        first, *others = positional_names(recognised)
-        takes, run = self.takes, self.run
-
-        def method(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            x = args[0] if args else kwargs.get(first)
-            if takes(module, x) and len(args) <= len(others) + 1:
-                arguments = {name: value for name, value in kwargs.items() if name != first}
-                arguments.update(zip(others, args[1:], strict=False))
-                result = run(module, x, arguments)
-                if result is not None:
-                    return result
-            return beneath(module, *args, **kwargs)
-
+    def rewrite(self, method: Any) -> Callable[..., Any]:
+        """What runs when `run` does not, in the place of the stock `method`."""
         return method
 
     def proceed(self, module: Any, *args: Any, **kwargs: Any) -> Any:
@@ -141,14 +128,22 @@ def _identity(function: Any) -> tuple[Any, ...]:
 
 def adapted_method(stock: type, adapter: Adapter, recognised: Any, beneath: Any) -> Callable[..., Any]:
     """The method, with the stock signature: `Trainer` and `generate` read it."""
-    name, adapted = adapter.method, adapter.adapt(recognised, beneath)
+    name, takes, beneath = adapter.method, adapter.takes, adapter.rewrite(beneath)
+    first, *others = positional_names(recognised) or [""]
 
     @functools.wraps(recognised)
     def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         current = getattr(stock, name)
-        if current is recognised:
-            return adapted(self, *args, **kwargs)
-        fall_back(self, f"its {name} has changed since the swap; swap again to fuse the new one")
-        return current(self, *args, **kwargs)
+        if current is not recognised:
+            fall_back(self, f"its {name} has changed since the swap; swap again to fuse the new one")
+            return current(self, *args, **kwargs)
+        x = args[0] if args else kwargs.get(first)
+        if takes(self, x) and len(args) <= len(others) + 1:
+            arguments = {key: value for key, value in kwargs.items() if key != first}
+            arguments.update(zip(others, args[1:], strict=False))
+            result = adapter.run(self, x, arguments)
+            if result is not None:
+                return result
+        return beneath(self, *args, **kwargs)
 
     return method

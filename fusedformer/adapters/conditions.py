@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from fusedformer._torch_compat import forward_hooks_alone, has_hooks, in_functorch_transform
-from fusedformer.ops.backends import can_read_values, forced_backend, use_kernels
+from fusedformer.ops.backends import forced_backend, use_kernels
 from fusedformer.ops.library import run_at_trace_time
 from fusedformer.ops.precision import product_dtype
 
@@ -24,7 +25,8 @@ _HOST_SECONDS_PER_LAYER = 1e-3  # forward and backward
 _FLOPS_PER_LAYER = 72  # times tokens x width^2
 _SUSTAINED_SHARE_OF_PEAK = 0.35  # over a whole layer
 _TENSOR_FLOPS_PER_SM = {(8, 0): 2.9e12, (9, 0): 7.5e12, (10, 0): 15e12, (10, 3): 15e12}  # dense bf16, per second
-_CONSUMER_FLOPS_PER_SM, _FP32_FLOPS_PER_SM = 1.3e12, 0.5e12
+_CONSUMER_FLOPS_PER_SM = 1.3e12
+_FP32_FLOPS_PER_SM = 0.3e12  # sustained, without tensor cores
 
 
 def engages(op: str, x: Any, saves_host_time: bool = False, width: int | None = None) -> bool:
@@ -38,11 +40,12 @@ def engages(op: str, x: Any, saves_host_time: bool = False, width: int | None = 
 
 def _is_host_bound(x: Tensor, width: int | None) -> bool:
     """Compiled code and CUDA graphs have no host time to speak of."""
-    if torch.compiler.is_compiling() or forced_backend() is not None or x.is_nested or x.dim() == 0:
+    if is_dynamo_compiling() or forced_backend() is not None or x.is_nested or not (shape := x.shape):
         return False
-    work = x.numel() * (width or x.shape[-1])
-    is_small = work < smallest_work(x.get_device(), product_dtype(x) == torch.float32)
-    return is_small and not _this_thread.fuses_every_size and can_read_values(x)
+    work, device = x.numel() * (width or shape[-1]), x.get_device()
+    if work >= _work_per_host_time(device)[1] and work >= smallest_work(device, product_dtype(x) == torch.float32):
+        return False
+    return not (_this_thread.fuses_every_size or torch.cuda.is_current_stream_capturing())
 
 
 class _ThreadState(threading.local):
@@ -67,7 +70,7 @@ def smallest_work(device: int, fp32: bool) -> float:
     tensor_rate, fp32_rate = _work_per_host_time(device)
     if not fp32:
         return tensor_rate
-    return tensor_rate / 2 if torch.backends.cuda.matmul.fp32_precision == "tf32" else fp32_rate
+    return max(fp32_rate, tensor_rate / 2) if torch.backends.cuda.matmul.fp32_precision == "tf32" else fp32_rate
 
 
 @functools.cache

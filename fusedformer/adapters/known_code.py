@@ -94,9 +94,9 @@ def _read(cls: type, function: Any) -> _Reading:
 
 
 @run_at_trace_time
-def is_own_code(cls: type, method: Any) -> bool:
-    """Whether `method` was written in the file of `cls`, and so is no patch."""
-    return getattr(method, "__globals__", {}).get("__name__") == cls.__module__
+def is_own_code(function: Any, package: str) -> bool:
+    """Whether `function` was written in this package, and so is nobody's patch."""
+    return getattr(function, "__globals__", {}).get("__name__", "").startswith(package)
 
 
 def _behind_hub_kernel(callee: Any) -> Any:

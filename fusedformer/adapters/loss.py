@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from fusedformer.adapters.adapter import Adapter, Fusions, fall_back, positional_names, stock_class
 from fusedformer.adapters.conditions import is_bare, is_ordinary
-from fusedformer.adapters.known_code import parse, redecorated, undecorated
+from fusedformer.adapters.known_code import is_own_code, parse, redecorated, undecorated
 from fusedformer.adapters.logits import METHODS, Logits, computed
 from fusedformer.adapters.mlp import linear_parameters
 from fusedformer.adapters.tracing import Path, follow, is_projection
@@ -50,8 +50,11 @@ class LossAdapter(Adapter):
                 return f"the model has its own {name}; call ff.linear_cross_entropy in its place"
         return None
 
-    def adapt(self, recognised: Any, beneath: Any) -> Callable[..., Any]:
-        forward: Any = undecorated(recognised)
+    def takes(self, module: Any, x: Any) -> bool:
+        return False
+
+    def rewrite(self, method: Any) -> Callable[..., Any]:
+        forward: Any = undecorated(method)
         names = positional_names(forward)
         labels = next(name for name in _LABELS if name in forward.__code__.co_varnames)
         position = names.index(labels) if labels in names else len(names) + 1
@@ -74,7 +77,7 @@ class LossAdapter(Adapter):
                 fall_back(model, "its logits did not reach a cross-entropy in a form that we can fuse")
             return _without_stand_ins(output, drop=bool(losses))
 
-        return redecorated(recognised, without_logits)
+        return redecorated(method, without_logits)
 
 
 class _StandIn:
@@ -123,7 +126,8 @@ def _criterion(model: Any, name: str) -> Any:
 
 def _is_stock_criterion(criterion: Any) -> bool:
     if isinstance(criterion, nn.Module):
-        return type(criterion) is nn.CrossEntropyLoss and is_bare(criterion)
+        is_torchs = type(criterion) is nn.CrossEntropyLoss and is_own_code(nn.CrossEntropyLoss.forward, "torch.")
+        return is_torchs and is_bare(criterion)
     return type(criterion) is type(_criterion) and _is_stock_function(criterion)
 
 

@@ -27,7 +27,7 @@ def linear_parameters(layer: Any) -> tuple[Tensor, Tensor | None] | None:
     if cls is nn.Linear or class_path(cls) != "transformers.pytorch_utils.Conv1D":
         return read_linear(layer)
     weight, bias = layer.weight, layer.bias
-    readable = is_bare(layer) and is_own_code(cls, cls.forward) and is_plain(weight) and is_plain(bias)
+    readable = is_bare(layer) and is_own_code(cls.forward, "transformers.") and is_plain(weight) and is_plain(bias)
     return (weight.T, bias) if readable else None
 
 

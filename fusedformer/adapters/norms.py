@@ -145,7 +145,7 @@ def dropout_rate(dropout: Dropout) -> float | None:
     """None if the module has to be called."""
     if not isinstance(dropout, nn.Module):
         return dropout
-    if type(dropout) is not nn.Dropout or not is_bare(dropout) or not is_own_code(nn.Dropout, nn.Dropout.forward):
+    if type(dropout) is not nn.Dropout or not is_bare(dropout) or not is_own_code(nn.Dropout.forward, "torch."):
         return None
     return dropout.p if dropout.training else 0.0
 

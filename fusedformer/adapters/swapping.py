@@ -158,8 +158,8 @@ def _recognise(module: nn.Module) -> Adapter | None:
         adapter = layers.recognise(module) or attention.recognise_attention(module)
         if adapter is not None:
             return adapter
-    found = recognise_norm(module) if next(module.children(), None) is None else recognise_mlp(module)
-    return None if isinstance(found, str) else found
+    found = (recognise(module) for recognise in (recognise_norm, recognise_mlp))
+    return next((adapter for adapter in found if not isinstance(adapter, str)), None)
 
 
 def _swap_module(module: Any, fuse_loss: bool, undo: ExitStack) -> Fusions:

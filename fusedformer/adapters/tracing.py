@@ -19,6 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fusedformer._torch_compat import member
 from fusedformer.adapters.adapter import stock_class
 from fusedformer.adapters.conditions import is_bare
 from fusedformer.adapters.symbols import Atom, Dtypes, Opaque, Symbol, Training, Untraceable
@@ -36,7 +37,7 @@ _ABSENT = "<absent>"
 
 def follow(value: Any, path: Path) -> Any:
     for name in path:
-        value = getattr(value, name, _ABSENT)
+        value = member(value, name, _ABSENT)
     return value
 
 
@@ -44,6 +45,8 @@ def _summary(value: Any) -> Any:
     """What a trace may depend on of a value."""
     if isinstance(value, _CONSTANTS):
         return value
+    if isinstance(value, nn.Module):
+        return (type(value), len(value)) if isinstance(value, nn.Sequential) else type(value)
     if isinstance(value, Tensor):
         return "tensor", value.dim()
     if isinstance(value, MethodType):
@@ -52,8 +55,6 @@ def _summary(value: Any) -> Any:
         return value.func, value.args, tuple(value.keywords.items())
     if isinstance(value, tuple):
         return tuple(_summary(item) for item in value)
-    if isinstance(value, nn.Module):
-        return (type(value), len(value)) if isinstance(value, nn.Sequential) else type(value)
     return value if callable(value) else type(value)
 
 

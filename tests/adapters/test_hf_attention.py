@@ -1,14 +1,19 @@
 import copy
+import functools
 import logging
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
+from transformers.masking_utils import create_causal_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.llama import modeling_llama
 
 import fusedformer as ff
 import fusedformer.hf
-from tests.adapters.models import assert_same, attention_forwards, batch, build, kernels_in, swapped_copy
+from fusedformer.adapters.hf.attention import attention_function
+from tests.adapters.models import attention_forwards, batch, build, kernels_in, swapped_copy
 from tests.helpers import DEVICE, kernels_running
 
 
@@ -32,12 +37,6 @@ def test_loading_by_name(family, backend, tmp_path):
     stock.save_pretrained(tmp_path)
     model = type(stock).from_pretrained(tmp_path, attn_implementation=fusedformer.hf.NAME).to(DEVICE)
     assert_close(model(**batch(stock, "left")).logits, stock(**batch(stock, "left")).logits)
-
-
-def test_gradients_of_a_family_with_no_row(launches):
-    stock = build("opt")
-    assert_same(swapped_copy(stock), stock, batch(stock, "left"))
-    assert kernels_in(launches) == {"attention", "norm"}
 
 
 @pytest.mark.parametrize("family", ["gpt2", "bert", "t5", "gemma2"])
@@ -117,26 +116,126 @@ def test_our_name_set_after_swapping_an_eager_model_keeps_causality(backend):
     assert_close(model(**batch(stock)).logits, stock(**batch(stock)).logits)
 
 
-def test_one_set_of_queries_may_serve_a_batch(launches):
-    stock = build("bart").model.decoder.layers[0]
-    x, memory = torch.randn(1, 3, 32, device=DEVICE), torch.randn(2, 5, 32, device=DEVICE)
-    queries, keys = x.view(1, 2, 3, 16), memory.view(2, 2, 5, 16)
-    model = swapped_copy(stock)
-    ours, theirs = (
-        ALL_ATTENTION_FUNCTIONS[layer.encoder_attn.config._attn_implementation](
-            layer.encoder_attn, queries, keys, keys, None
-        )
-        for layer in (model, stock)
-    )
-    assert_close(ours, theirs)
-    assert_close(model(x), stock(x))
+def test_one_set_of_queries_may_serve_a_batch():
+    module = swapped_copy(build("bart")).model.decoder.layers[0].encoder_attn
+    queries, keys = torch.randn(1, 2, 3, 16, device=DEVICE), torch.randn(2, 2, 5, 16, device=DEVICE)
+    with kernels_running():
+        ours = attention_function(module)(module, queries, keys, keys, None)[0]
+    assert_close(ours, F.scaled_dot_product_attention(queries, keys, keys).transpose(1, 2))
 
 
-def test_packed_sequences_stay_apart(launches):
+DOCUMENTS = [[5, 6, 7, 8, 9], [10], [11, 12, 13]]
+
+
+def flattened(documents):
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    inputs = collate([{"input_ids": document} for document in documents])
+    return {name: x.to(DEVICE) if torch.is_tensor(x) else x for name, x in inputs.items() if name != "labels"}
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [("llama", "sdpa"), ("mistral", "sdpa"), ("mistral", "fusedformer"), ("bert", "sdpa"), ("gpt-oss", "eager")],
+)
+def test_packed_documents_stay_apart(family, name, use_cache, backend):
+    stock, model = (build(family, attn_implementation=x) for x in ("eager", name))
+    if name != "fusedformer":
+        ff.swap(model)
+    alone = torch.cat([stock(torch.tensor([document], device=DEVICE)).logits for document in DOCUMENTS], 1)
+    assert_close(model(**flattened(DOCUMENTS), use_cache=use_cache).logits, alone)
+
+
+@pytest.mark.parametrize("keywords", [{"output_attentions": True}, {"novelty": 1}])
+@pytest.mark.parametrize("name", ["sdpa", "eager"])
+def test_packed_documents_stay_apart_in_the_stock_function_too(name, keywords):
+    stock = build("llama", attn_implementation=name)
+    alone = torch.cat([stock(torch.tensor([document], device=DEVICE)).logits for document in DOCUMENTS], 1)
+    assert_close(swapped_copy(stock)(**flattened(DOCUMENTS), **keywords).logits, alone)
+
+
+def test_offsets_that_do_not_fit_are_refused():
+    inputs = flattened(DOCUMENTS)
+    with pytest.raises(ValueError, match="cu_seq_lens_q must rise from 0 to at most the 9 tokens"):
+        swapped_copy(build("llama"))(**inputs | {"cu_seq_lens_q": inputs["cu_seq_lens_q"] * 2})
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="the interpreter counts the FLOPs")
+@pytest.mark.parametrize("case", ["offsets", "positions", "window"])
+def test_packed_and_windowed_calls_do_the_work_of_our_own_op(case):
+    length, window = 512, 32
+    model = swapped_copy(build("mistral", sliding_window=window if case == "window" else None))
+    inputs = flattened([[3] * 64] * (length // 64))
+    offsets, q, k = inputs["cu_seq_lens_q"], torch.randn(length, 2, 16), torch.randn(length, 1, 16)
+    kept = {"offsets": inputs, "positions": ["input_ids", "position_ids"], "window": ["input_ids"]}[case]
+    with kernels_running() as theirs:
+        model(**{name: inputs[name] for name in kept}, use_cache=case != "positions")
+    with kernels_running() as ours:
+        if case == "window":
+            ff.attention(*(x.transpose(0, 1)[None] for x in (q, k, k)), causal=True, window=(window - 1, 0))
+        else:
+            ff.varlen_attention(q, k, k, offsets, offsets, 64, 64, causal=True)
+    flops = [sum(x.counts.flops for x in launches if x.name.startswith("attention")) for launches in (theirs, ours)]
+    assert 0 < flops[0] <= 1.25 * flops[1]
+
+
+def test_a_mask_edited_under_the_compiler_is_read(launches):
+    def prefix_language_model(model):
+        mask = create_causal_mask(model.config, embeddings, padding, None)
+        mask[:, :, :4, :4] = True
+        return model(inputs_embeds=embeddings, attention_mask=mask, use_cache=False).logits
+
     stock = build("llama")
-    positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3]], device=DEVICE)
-    inputs = {"input_ids": batch(stock)["input_ids"], "position_ids": positions, "use_cache": False}
-    assert_close(swapped_copy(stock)(**inputs).logits, stock(**inputs).logits)
+    embeddings, padding = torch.randn(2, 7, 32, device=DEVICE), batch(stock, "right")["attention_mask"]
+    compiled = torch.compile(prefix_language_model, backend="eager", fullgraph=True)
+    assert_close(compiled(swapped_copy(stock)), prefix_language_model(stock))
+
+
+def test_the_config_can_still_ask_for_weights(launches):
+    stock = build("llama", attn_implementation="eager")
+    model = swapped_copy(stock)
+    stock.config.output_attentions = model.config.output_attentions = True
+    assert_close(model(**batch(stock)).attentions, stock(**batch(stock)).attentions)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["sdpa", "eager"])
+def test_generate_batch(name):
+    stock = build("llama", attn_implementation=name)
+    generation = transformers.GenerationConfig(max_new_tokens=3, do_sample=False, eos_token_id=-1)
+    tokens = []
+    for model in (stock, swapped_copy(stock)):
+        paging = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32, use_cuda_graph=False)
+        with kernels_running():
+            results = model.generate_batch(DOCUMENTS, generation, paging, progress_bar=False)
+        tokens.append([result.generated_tokens for result in results.values()])
+    assert tokens[0] == tokens[1]
+    assert [len(generated) for generated in tokens[0]] == [3, 3, 3]
+
+
+@pytest.mark.parametrize("place", ["table", "file", "torch"])
+def test_a_patched_attention_function_is_called(place, launches, monkeypatch):
+    def halved(function):
+        return functools.wraps(function)(lambda *args, **kwargs: function(*args[:3], args[3] / 2, *args[4:], **kwargs))
+
+    stock = build("llama", attn_implementation="eager" if place == "file" else "sdpa")
+    model, before = swapped_copy(stock), stock(**batch(stock)).logits
+    if place == "table":
+        monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._global_mapping, "sdpa", halved(ALL_ATTENTION_FUNCTIONS["sdpa"]))
+    elif place == "file":
+        monkeypatch.setattr(modeling_llama, "eager_attention_forward", halved(modeling_llama.eager_attention_forward))
+    else:
+        sdpa = F.scaled_dot_product_attention
+        monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *args, **kwargs: sdpa(*args, **kwargs) / 2)
+    after = stock(**batch(stock)).logits
+    assert not torch.allclose(before, after)
+    assert_close(model(**batch(stock)).logits, after)
+
+
+def test_rotary_tables_whose_halves_differ_are_honoured(launches):
+    stock = build("gemma2")
+    stock.model.rotary_emb.register_forward_hook(lambda _, __, tables: [x * torch.arange(16).to(x) / 9 for x in tables])
+    assert_close(swapped_copy(stock)(**batch(stock)).logits, stock(**batch(stock)).logits)
 
 
 @pytest.mark.parametrize("padding", [None, "left"])

@@ -6,6 +6,7 @@ rotary function. The config, and so the implementation's name and the masks, sta
 
 import dis
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -23,7 +25,7 @@ from fusedformer.adapters.adapter import Adapter, Fusions, fall_back, stock_clas
 from fusedformer.adapters.conditions import engages, is_idle, is_ordinary, is_plain
 from fusedformer.adapters.hf.masks import Documents, documents_in, structure_of, within_documents
 from fusedformer.adapters.hf.rope import apply_rotary, rotation_of
-from fusedformer.adapters.known_code import digest, redecorated, undecorated
+from fusedformer.adapters.known_code import digest, is_own_code, redecorated, undecorated
 from fusedformer.ops.attn import runs_kernels, torch_is_faster
 from fusedformer.ops.attn.packed import varlen_attention
 from fusedformer.ops.attn.padded import attention
@@ -61,18 +63,26 @@ _UNDERSTOOD = {
 }
 
 
-@run_at_trace_time
-def _digest(function: Any) -> str | None:
-    found = digest(function)
-    is_stock_sdpa = function is sdpa_attention_forward and function.__globals__["__name__"] == _SDPA_FILE
-    return next(iter(_MEANINGS)) if found not in _MEANINGS and is_stock_sdpa and _TESTED else found
-
-
-_SDPA_FILE = "transformers.integrations.sdpa_attention"
+_digest = run_at_trace_time(lambda function: digest(function))
+_TORCH_SDPA = F.scaled_dot_product_attention if inspect.isbuiltin(F.scaled_dot_product_attention) else None
+_STOCK_SDPA = sdpa_attention_forward if _TESTED and is_own_code(sdpa_attention_forward, "transformers.") else None
 
 
 def meaning_of(function: Any) -> Meaning | None:
-    return _MEANINGS.get(_digest(function) or "")
+    """None for code that we have not read, or that is patched."""
+    meaning = SDPA if function is _STOCK_SDPA else _MEANINGS.get(_digest(function))
+    return None if meaning is SDPA and F.scaled_dot_product_attention is not _TORCH_SDPA else meaning
+
+
+_may_use_weights = run_at_trace_time(lambda file: _search_for_use_of_weights(file))
+
+
+@functools.cache
+def _search_for_use_of_weights(file: str) -> bool:
+    """Unless a model also runs on functions that return none, and records them by hooks, which we can see."""
+    models = [x for x in vars(sys.modules[file]).values() if getattr(x, "__module__", None) == file]
+    models = [x for x in models if isinstance(x, type) and issubclass(x, transformers.PreTrainedModel)]
+    return not any((x._supports_sdpa or x._supports_flash_attn) and x._can_record_outputs for x in models)
 
 
 @dataclass(frozen=True)
@@ -98,15 +108,18 @@ class AttentionAdapter(Adapter):
             return None
         if meaning is None:
             return f"its attention function, {name!r}, is not code that we know; load the model with 'sdpa'"
-        if meaning.eager and module.config.output_attentions:
-            return "the config asks for attention weights; turn output_attentions off"
+        if _wants_weights(meaning, module):
+            return "its attention weights may be wanted, by its config, its code or a hook; load the model with 'sdpa'"
         if meaning.eager and getattr(module, "reorder_and_upcast_attn", False):
             return "reorder_and_upcast_attn is on; load the model with 'sdpa'"
         return None
 
-    def adapt(self, recognised: Any, beneath: Any) -> Callable[..., Any]:
+    def takes(self, module: Any, x: Any) -> bool:
+        return False
+
+    def rewrite(self, method: Any) -> Callable[..., Any]:
         """The code looks the two names up under new ones. They are added to its file, where nothing else reads them."""
-        forward: Any = undecorated(recognised)
+        forward: Any = undecorated(method)
         file = sys.modules[self.file]
         ours = {
             _TABLE: _Table(file),
@@ -118,7 +131,7 @@ class AttentionAdapter(Adapter):
         code = forward.__code__.replace(co_names=tuple(renamed.get(name, name) for name in forward.__code__.co_names))
         copy = FunctionType(code, forward.__globals__, forward.__name__, forward.__defaults__, forward.__closure__)
         copy.__kwdefaults__ = forward.__kwdefaults__
-        return redecorated(recognised, copy)
+        return redecorated(method, copy)
 
 
 def recognise_attention(module: nn.Module) -> AttentionAdapter | None:
@@ -215,7 +228,7 @@ def attend(
     """`stock`'s result, from the kernels where they are the faster. Packed documents stay apart either way."""
     call = module, query, key, value
     packed = keywords.get("cu_seq_lens_q") is not None and "read_index" not in keywords  # a paged KV cache has a mask
-    wanted = packed or (query.dim() == 4 and engages("attention", query, width=query.shape[1] * query.shape[3]))
+    wanted = packed or (len(shape := query.shape) == 4 and engages("attention", query, width=shape[1] * shape[3]))
     meaning = meaning_of(stock) if wanted else None
     if meaning is None:
         return stock(*call, attention_mask, *others, **keywords)
@@ -269,16 +282,17 @@ def _obstacle(meaning: Meaning, module: Any, mask: Any, keywords: dict[str, Any]
         return f"its attention was given {unknown}, which we do not know"
     if not is_plain(mask):
         return f"its mask is a {type(mask).__name__}"
-    if keywords.get("output_attentions") or (
-        meaning.eager and (module.config.output_attentions or _is_watched(module))
-    ):
-        return "the attention weights are wanted"
+    if keywords.get("output_attentions") or _wants_weights(meaning, module):
+        return "the attention weights may be wanted"
     return None
 
 
-def _is_watched(module: nn.Module) -> bool:
+def _wants_weights(meaning: Meaning, module: Any) -> bool:
+    if not meaning.eager:
+        return False
     hooks = forward_hooks_alone(module)
-    return hooks is None or not all(is_idle(hook) for hook in hooks)
+    is_watched = hooks is None or not all(is_idle(hook) for hook in hooks)
+    return is_watched or module.config.output_attentions or _may_use_weights(stock_class(module).__module__)
 
 
 def _is_causal(meaning: Meaning, module: Any, query_count: int, keywords: dict[str, Any]) -> bool:

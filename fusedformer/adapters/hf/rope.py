@@ -66,9 +66,9 @@ def apply_rotary(stock: Any, *args: Any, **kwargs: Any) -> Any:
 def _fits(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
     """The compiler fuses the stock function by itself."""
     return (
-        not torch.compiler.is_compiling()
-        and q.dim() == k.dim() == 4
-        and engages("rope", q, width=q.shape[1] * q.shape[3])
+        len(shape := q.shape) == 4
+        and engages("rope", q, width=shape[1] * shape[3])
+        and not torch.compiler.is_compiling()
         and all(is_plain(x) for x in (k, cos, sin))
         and (q.shape[0], q.shape[2:], q.dtype) == (k.shape[0], k.shape[2:], k.dtype)
         and cos.shape == sin.shape
