@@ -21,7 +21,7 @@ MAY_IMPORT = {
     "adapters": OPS,
     "transformer": OPS,
     "nn": {"adapters"},
-    "hf": {"adapters"},
+    "hf": {"adapters", "optim"},
     "training": OPS | {"transformer", "optim"},
 }
 

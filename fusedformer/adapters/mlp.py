@@ -82,7 +82,10 @@ class Mlp(NamedTuple):
             return {"feed-forward": "its dropout is replaced or has hooks"}
         if all(layer is None or linear_parameters(layer) for layer in (self.up, self.gate, self.down)):
             return {"feed-forward": None}
-        return {"activation": None, "projections": "a linear layer has LoRA or hooks, or is sharded, so it is called"}
+        return {
+            "activation": None,
+            "projections": "they are called, since one is no plain nn.Linear: it has LoRA or hooks, or is a subclass",
+        }
 
 
 def _activate(name: str, x: Symbol) -> Symbol:

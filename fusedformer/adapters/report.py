@@ -7,7 +7,7 @@ import math
 import re
 from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from fusedformer.adapters.conditions import smallest_work
 from fusedformer.adapters.tracing import is_projection
@@ -49,16 +49,20 @@ class SwapReport:
         return "\n".join(["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] + list(self.notes))
 
 
+def has_kernels(weight: Tensor) -> bool:
+    """Whether any kernel runs on this tensor's device and in its dtype."""
+    try:
+        return use_kernels("swap", weight if weight.is_floating_point() else weight.new_empty(0).float())
+    except RuntimeError:  # they are forced, and cannot run
+        return False
+
+
 def where_it_runs(module: nn.Module, model: nn.Module, at_any_size: bool) -> str:
     """What a fused module runs on its present device."""
     weight = next(module.parameters(), next(model.parameters(), None))
     if weight is None:
         return "fused on a GPU"
-    try:
-        has_kernels = use_kernels("swap", weight if weight.is_floating_point() else weight.new_empty(0).float())
-    except RuntimeError:  # they are forced, and cannot run
-        has_kernels = False
-    if not has_kernels:
+    if not has_kernels(weight):
         return "stock: no kernel runs here" if weight.is_cuda else f"stock on {weight.device.type}, fused on a GPU"
     if at_any_size or not weight.is_cuda or forced_backend() is not None:
         return "fused"

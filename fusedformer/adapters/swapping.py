@@ -16,7 +16,7 @@ from fusedformer.adapters.adapter import STOCK_CLASSES, Adapter, Fusions, instal
 from fusedformer.adapters.loss import LossAdapter, recognise_loss
 from fusedformer.adapters.mlp import recognise_mlp
 from fusedformer.adapters.norms import recognise_norm
-from fusedformer.adapters.report import Entry, SwapReport, calls_sdpa, looks_like, where_it_runs
+from fusedformer.adapters.report import Entry, SwapReport, calls_sdpa, has_kernels, looks_like, where_it_runs
 from fusedformer.adapters.torch_nn.modules import FUSED_CLASSES
 
 
@@ -78,7 +78,7 @@ def _verify(model: nn.Module, inputs: Any, losses: list[nn.Module], before: Any)
     if problem is not None:
         raise RuntimeError(f"swap: undone, because {problem}")
     kernels = ", ".join(sorted({name.removesuffix("_forward") for name in ops}))
-    if not kernels:
+    if not kernels or not any(has_kernels(output) for output in after.values()):
         return "verify: the outputs agree, but no kernel ran, so none was checked. Verify on a GPU."
     return f"verify: the outputs agree, with these kernels running: {kernels}."
 

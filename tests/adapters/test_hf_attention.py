@@ -175,7 +175,7 @@ def test_packed_and_windowed_calls_do_the_work_of_our_own_op(case):
             ff.attention(*(x.transpose(0, 1)[None] for x in (q, k, k)), causal=True, window=(window - 1, 0))
         else:
             ff.varlen_attention(q, k, k, offsets, offsets, 64, 64, causal=True)
-    flops = [sum(x.counts.flops for x in launches if x.name.startswith("attention")) for launches in (theirs, ours)]
+    flops = [sum(x.flops for x in launches if x.name.startswith("attention")) for launches in (theirs, ours)]
     assert 0 < flops[0] <= 1.25 * flops[1]
 
 

@@ -1,5 +1,10 @@
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
+import torch.nn.functional as F
+from torch import nn
 
 import fusedformer as ff
 from tests.adapters.models import FAMILIES, RELATIVES, assert_same, batch, build, swapped_copy
@@ -107,6 +112,76 @@ def test_a_customised_loss_is_kept(family, customise):
     ours, theirs = (model(**batch(model, labels=True)) for model in models)
     assert torch.equal(ours.loss, theirs.loss)
     assert [entry.part for entry in ff.swap(models[0], fuse_loss=True).left] == ["loss"]
+
+
+def test_a_hook_and_a_thread_that_call_the_head_get_real_logits():
+    def watch(model, seen):
+        def hook(_, __, hidden):
+            seen.append(model.lm_head(hidden))
+            with ThreadPoolExecutor(1) as pool:
+                seen.append(pool.submit(model.lm_head, hidden).result())
+
+        model.model.layers[0].register_forward_hook(hook)
+        return model(**batch(model, labels=True)), seen
+
+    (ours, our_logits), (theirs, their_logits) = (
+        watch(model, []) for model in training_pair("llama", num_hidden_layers=2)
+    )
+    assert ours.logits is None
+    torch.testing.assert_close((ours.loss, our_logits), (theirs.loss, their_logits))
+
+
+class Head(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lm_head, self.norm = nn.Linear(8, 11), nn.LayerNorm(8)
+
+
+class Shifting(Head):
+    def forward(self, x, labels):
+        logits = (3 * torch.tanh(self.lm_head(x) / 4))[..., :-1, :].contiguous()
+        return {
+            "loss": F.cross_entropy(logits.flatten(0, 1), labels[:, 1:].flatten(), label_smoothing=0.1),
+            "logits": logits,
+        }
+
+
+class AddingLate(Head):
+    def forward(self, x, labels):
+        logits = self.lm_head(x) * 2 + self.lm_head.bias
+        return {"loss": F.cross_entropy(logits.view(-1, 11), labels.view(-1)), "logits": logits}
+
+
+class DroppingAClass(Head):
+    def forward(self, x, labels):
+        logits = self.lm_head(x)[..., :-1]
+        return {"loss": F.cross_entropy(logits.reshape(-1, 10), labels.view(-1)), "logits": logits}
+
+
+class Clamping(Head):
+    def forward(self, x, labels):
+        logits = self.lm_head(x).clamp(max=0.1)
+        return {"loss": F.cross_entropy(logits.view(-1, 11), labels.view(-1)), "logits": logits}
+
+
+class Penalising(Head):
+    def forward(self, x, labels):
+        logits = self.lm_head(x)
+        return {"loss": F.cross_entropy(logits.view(-1, 11), labels.view(-1)) + torch.mean(logits), "logits": logits}
+
+
+@pytest.mark.parametrize(
+    ("cls", "outcome"),
+    [(Shifting, "fused"), (AddingLate, "logged"), (DroppingAClass, "logged"), (Clamping, "left"), (Penalising, "left")],
+)
+def test_a_loss_of_ones_own(cls, outcome, caplog):
+    stock, x, labels = cls().to(DEVICE), torch.randn(2, 5, 8).to(DEVICE), torch.randint(10, (2, 5)).to(DEVICE)
+    model = copy.deepcopy(stock)
+    report = ff.swap(model, fuse_loss=True)
+    ours, theirs = model(x, labels), stock(x, labels)
+    torch.testing.assert_close(ours, theirs | ({"logits": None} if outcome == "fused" else {}))
+    assert bool(report.left) == (outcome == "left")
+    assert (f"{cls.__name__} falls back" in caplog.text) == (outcome == "logged")
 
 
 def test_a_model_with_no_language_model_says_so():

@@ -10,11 +10,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from fusedformer.adapters.loss import LOSS_OF_LOGITS, LossAdapter
 
 
-class FusedLabelSmoothing:
-    """Put this before `Trainer` or `Seq2SeqTrainer` among a class's bases.
+class SmoothingTrainer:
+    """With `label_smoothing_factor`, a `Trainer` keeps the labels from the model and smooths its logits itself.
 
-    With `label_smoothing_factor`, those keep the labels from the model and smooth its logits themselves, which
-    undoes `fuse_loss`. This has a swapped model compute that same loss, without the logits.
+    That undoes `fuse_loss`. This has a swapped model compute the same loss, without the logits.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

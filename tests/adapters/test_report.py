@@ -1,0 +1,124 @@
+"""The report says what runs, here and from what size, and the size is the one that the swap goes by."""
+
+import copy
+import re
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import fusedformer as ff
+from fusedformer.adapters.hf import attention
+from tests.adapters.models import batch, build, kernels_in, swapped_copy
+from tests.helpers import DEVICE, OpCalls, kernels_running
+
+
+def outcomes(report):
+    return {(entry.module, entry.part): entry.reason or entry.runs for entry in report.entries}
+
+
+def test_on_a_cpu_only_the_loss_is_called_fused():
+    model = build("gemma2").cpu()
+    inputs = {name: x.cpu() for name, x in batch(model, labels=True).items()}
+    assert str(ff.swap(model, fuse_loss=True, verify=inputs)).splitlines() == [
+        "Module             Count  Part          Outcome",
+        "Gemma2ForCausalLM  1      loss          fused in training",
+        "Gemma2Attention    1      attention     stock on cpu, fused on a GPU",
+        "Gemma2Attention    1      RoPE          stock on cpu, fused on a GPU",
+        "Gemma2MLP          1      feed-forward  stock on cpu, fused on a GPU",
+        "Gemma2RMSNorm      5      norm          stock on cpu, fused on a GPU",
+        "verify: the outputs agree, but no kernel ran, so none was checked. Verify on a GPU.",
+    ]
+
+
+def test_verify_names_the_kernels_that_it_checked(launches):
+    model = build("gemma2")
+    (note,) = ff.swap(model, verify=batch(model)).notes
+    assert note == "verify: the outputs agree, with these kernels running: attention, ffn, norm, rope."
+
+
+def test_timing_leaves_the_model_as_it_was():
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.LayerNorm(4)).to(DEVICE)
+    model[0].bias.grad, before = torch.ones(4, device=DEVICE), copy.deepcopy(model.state_dict())
+    report = ff.swap(model, verify=torch.randn(3, 4, device=DEVICE), timed=True)
+    assert report.notes[1].startswith("timed, forward and backward: stock ")
+    assert report.notes[1].endswith(f" {report.speedup:.2f}x.")
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert model[0].weight.grad is None
+    assert model[0].bias.grad.tolist() == [1] * 4
+    with pytest.raises(ValueError, match="timed=True needs example inputs"):
+        ff.swap(model, timed=True)
+
+
+def test_what_is_left_has_a_row_that_says_why(launches):
+    class Clamped(nn.LayerNorm):
+        def forward(self, input):
+            return super().forward(input).clamp(-1, 1)
+
+    stock = build("gemma2", hidden_activation="mish")
+    stock.model.norm = Clamped(32, device=DEVICE)
+    model = copy.deepcopy(stock)
+    found = outcomes(ff.swap(model))
+    assert found["Clamped", "norm"].startswith("its code uses Tensor.clamp; ff.add_layer_norm")
+    assert found["Gemma2MLP", "feed-forward"].startswith("its code uses mish; ff.feed_forward")
+    assert found["Gemma2ForCausalLM", "loss"].startswith("pass fuse_loss=True")
+    torch.testing.assert_close(model(**batch(stock)).logits, stock(**batch(stock)).logits)
+    assert kernels_in(launches) == {"attention", "norm"}
+
+
+def test_a_part_that_stops_being_fused_is_logged_once(launches, caplog):
+    model = swapped_copy(build("gemma2"))
+    model.model.layers[0].mlp.act_fn.register_forward_hook(lambda *_: None)
+    for _ in range(2):
+        model(**batch(model))
+    assert caplog.messages == ["swap: Gemma2MLP falls back to its stock code, because its act_fn has hooks"]
+
+
+@pytest.mark.parametrize("family", ["llama", "t5", "bert"])
+def test_recording_hidden_states_once_unfuses_nothing(family):
+    model, traces = swapped_copy(build(family)), []
+    for records in (False, True, False):
+        with kernels_running() as launches, torch.no_grad():
+            model(**batch(model), output_hidden_states=records)
+        traces.append([(launch.name, launch.bytes_read) for launch in launches])
+    assert traces[0] == traces[2]
+
+
+def test_in_an_untested_transformers_only_known_code_is_fused(monkeypatch):
+    monkeypatch.setattr(attention, "_STOCK_SDPA", None)
+    assert outcomes(ff.swap(build("gemma2")))["Gemma2Attention", "attention"].count("fused")
+    monkeypatch.setattr(attention, "_MEANINGS", {})
+    assert "not code that we know" in outcomes(ff.swap(build("gemma2")))["Gemma2Attention", "attention"]
+
+
+def test_a_large_model_on_the_meta_device():
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig())
+    report = ff.swap(model, fuse_loss=True)
+    assert not report.left
+    assert sum(entry.part == "norm" for entry in report.fused) >= 65
+
+
+@pytest.mark.gpu(arithmetic=False)
+def test_the_kernels_run_from_the_reported_size_or_under_capture():
+    def kernels_run(tokens):
+        with OpCalls() as calls, torch.no_grad():
+            model(x[:tokens])
+        return bool(calls.ours())
+
+    model = nn.LayerNorm(1024, device="cuda", dtype=torch.bfloat16)
+    (entry,) = ff.swap(model).fused
+    smallest = int(re.fullmatch(r"fused from ([\d,]+) tokens a batch", entry.runs)[1].replace(",", ""))
+    x = torch.zeros(smallest, 1024, device="cuda", dtype=torch.bfloat16)
+    assert kernels_run(smallest)
+    assert not kernels_run(smallest - 1)
+    with ff.backend("kernels"):
+        assert kernels_run(2)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        assert kernels_run(2)
+
+
+@pytest.mark.gpu
+def test_a_small_example_verifies_the_kernels():
+    assert ff.swap(nn.LayerNorm(8).cuda(), verify=torch.randn(2, 8).cuda()).notes[0].endswith("running: norm.")
