@@ -1,6 +1,6 @@
 """Training steps of the whole model (forward, loss, backward, clipping, AdamW) beside `nn.Transformer`.
 
-A timed unit is a few steps, on batches of short, middling and long sentences.
+A timed unit is a few steps, on batches that range from short sentences to long.
 """
 
 import dataclasses
@@ -163,7 +163,7 @@ def case(setting: Setting, steps: int, tokens: int, dtype: torch.dtype, inner_dr
     if dtype == torch.float32:
         equipped |= on_onednn(setting, {f"{pinned_name} + our loss": stock(our_loss=True)})
         aside |= on_mkl(setting, ours)
-    if tokens <= 4096 and not setting.quick:
+    if tokens <= 4096 and not (setting.quick or inner_dropout):
         aside["nn.Transformer, on shuffled batches"] = lambda: _stock(work().shuffled())
     dropouts = "all dropouts" if inner_dropout else "residual dropout"
     return Case(
@@ -181,7 +181,7 @@ def cases(setting: Setting) -> Iterator[Case]:
     fp32, bf16 = torch.float32, torch.bfloat16
     for size in setting.pick(
         gpu=[(4, 4096, bf16, 0.0), (4, 4096, bf16, 0.1), (4, 25_000, bf16, 0.0)],
-        cpu=[(4, 2000, fp32, 0.0), (4, 2000, bf16, 0.0), (4, 2000, bf16, 0.1)],
+        cpu=[(2, 2000, fp32, 0.0), (2, 2000, bf16, 0.0), (2, 2000, bf16, 0.1)],
         quick=[(1, 40, fp32, 0.0)],
     ):
         yield case(setting, *size)

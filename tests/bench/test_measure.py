@@ -149,7 +149,7 @@ def test_peers_get_a_graph_and_one_that_cannot_be_captured_spoils_nothing():
     def contenders(**functions):
         return forward_backward(functions, lambda: [setting.randn(8)])
 
-    peers = contenders(syncs=lambda x: x.sin(), peer=torch.sin)
+    peers = contenders(syncs=lambda x: x.sin() * x.isfinite().all().item(), peer=torch.sin)
     with graphs_captured() as captures:
         measured = measure(Case("a", contenders(ours=torch.sin), peers, graphable=True), setting)
     assert reasons(measured) == {}
