@@ -18,6 +18,7 @@ from fusedformer.kernels.attn.scores import Scoring, diagonal, in_window, visibl
 from fusedformer.kernels.attn.sequences import Head, Tensors, load_per_query, span_of
 from fusedformer.kernels.attn.softmax import recover_weights, sink_score
 from fusedformer.kernels.attn.sweeps import sweep_keys
+from fusedformer.kernels.column_sums import sum_columns
 from fusedformer.kernels.launch import launch
 from fusedformer.kernels.runtime import Tile
 
@@ -98,6 +99,18 @@ def attention_backward_bias(
         tl.store(partials + elements, total, inside)
 
 
+@triton.jit(do_not_specialize=["splits", "size"])
+def attention_sum_splits(
+    partials: tl.tensor, total: tl.tensor, splits: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    """One program sums BLOCK columns of the [splits, size] partials. `column_sums` would compile for each size."""
+    cols = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    running = tl.zeros((BLOCK,), tl.float32)
+    for split in range(splits):
+        running += tl.load(partials + split.to(tl.int64) * size + cols, cols < size, other=0.0)
+    tl.store(total + cols, running, cols < size)
+
+
 def bias_gradient(grad_bias: Tensor, t: Tensors, scoring: Scoring, sizes: tuple[int, int, int], tile: Tile) -> None:
     """Fill the contiguous `grad_bias`, once `t.delta` is written. `sizes` is (B, Lq, Lk)."""
 
@@ -115,7 +128,9 @@ def bias_gradient(grad_bias: Tensor, t: Tensors, scoring: Scoring, sizes: tuple[
         t, scoring, grad_bias, partials, *sizes, *grad_bias.shape, splits, tile.rows, tile.cols,
     )  # fmt: skip
     if splits > 1:
-        _sum_parts(partials, grad_bias)
+        size, row = grad_bias.numel(), Tile(1, 512, warps=4)
+        programs = runtime.ceil_div(size, row.cols)
+        launch(attention_sum_splits, programs, row, grad_bias, partials, grad_bias, splits, size, row.cols)
 
 
 @triton.jit
@@ -183,30 +198,9 @@ def per_head_gradients(
     """Fill the gradients of the position bias and the sinks, where wanted, once `t.delta` is written."""
     slots = tile_slots(sizes[0], sizes[1], tile.rows, packed=t.query_offsets is not None)
     totals = gradients.position_bias, gradients.sinks
-    parts = [None if total is None else runtime.empty((slots, *total.shape), total, torch.float32) for total in totals]
+    parts = [None if total is None else runtime.empty((slots, total.numel()), total, torch.float32) for total in totals]
     launch(
         attention_backward_per_head, slots * t.heads.value, tile, t.delta,
         t, scoring, *sizes, *parts, tile.rows, tile.cols,
     )  # fmt: skip
-    for part, total in zip(parts, totals, strict=True):
-        if part is not None and total is not None:
-            _sum_parts(part, total)
-
-
-@triton.jit(do_not_specialize=["count", "size"])
-def attention_sum_parts(
-    parts: tl.tensor, total: tl.tensor, count: tl.tensor, size: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr
-) -> None:
-    """One program sums COLS columns of the [count, size] parts. The size may follow a length, so is no constant."""
-    cols = tl.program_id(0).to(tl.int64) * COLS + tl.arange(0, COLS)
-    running = tl.zeros((ROWS, COLS), tl.float32)
-    for first_row in range(0, count, ROWS):
-        rows = first_row + tl.arange(0, ROWS)[:, None].to(tl.int64)
-        running += tl.load(parts + rows * size + cols[None, :], (rows < count) & (cols < size)[None, :], other=0.0)
-    tl.store(total + cols, tl.sum(running, 0), cols < size)
-
-
-def _sum_parts(parts: Tensor, total: Tensor) -> None:
-    tile, size = Tile(8, 256, warps=4), total.numel()
-    programs = runtime.ceil_div(size, tile.cols)
-    launch(attention_sum_parts, programs, tile, total, parts, total, len(parts), size, tile.rows, tile.cols)
+    sum_columns([total for total in totals if total is not None], [part for part in parts if part is not None])
