@@ -146,7 +146,8 @@ def _add_to_grad_kv(
 ) -> tuple:
     """Add ROWS queries' share to (grad_k, grad_v).
 
-    Tiles are [keys, queries] here, so that they feed the next matmul without being transposed.
+    Tiles are [keys, queries] here, so that they feed the next matmul without being transposed. A hidden key spoils
+    only its own rows of the sums, which `store_key_gradients` clears.
     """
     grad_k, grad_v = state
     KEYS: tl.constexpr = keys.k.shape[0]
@@ -157,7 +158,7 @@ def _add_to_grad_kv(
         delta = load_per_query(t.delta, t, head, first_row, ROWS)
     rows, cols = first_row + tl.arange(0, ROWS), keys.first + tl.arange(0, KEYS)
     products = product(keys.k, tl.trans(queries.q), scoring)
-    scores, slope = score(products, rows[None, :], cols[:, None], keys.visible[:, None], head, scoring, EDGE)
+    scores, slope = score(products, rows[None, :], cols[:, None], True, head, scoring, EDGE)
     weights = recover_weights(scores, queries.row_max[None, :], queries.log2_denominator[None, :], scoring)
     grad_weights = product(keys.v, tl.trans(queries.grad_out), scoring)
 
@@ -176,8 +177,8 @@ def _add_to_grad_kv(
 def store_key_gradients(
     grad_k: tl.tensor, grad_v: tl.tensor, t: Tensors, span: Span, kv_head: tl.tensor, keys: Keys, scoring: Scoring
 ) -> None:
-    """Apply the factors that the sums left out."""
-    if scoring.key_mask is not None:  # inner tiles ignored the mask, which spoils only the hidden keys' own rows
+    """Apply the key mask and the factors, which the sums left out."""
+    if scoring.key_mask is not None:
         grad_k, grad_v = tl.where(keys.visible[:, None], grad_k, 0.0), tl.where(keys.visible[:, None], grad_v, 0.0)
     if t.grad_k is not None:
         store_rows(t.grad_k, span, kv_head, keys.first, grad_k * scoring.scale)
@@ -202,7 +203,6 @@ def key_tile_gradients(
     keys = load_keys(t, sequence.keys, kv_head, first_key, scoring, KEYS, True)
     state = zero_rows(t.k, KEYS), zero_rows(t.v, KEYS)
     if (sequence.queries.length > 0) & (scoring.key_mask is None or tl.max(keys.visible.to(tl.int32)) != 0):
-        for member in range(t.group):
-            head = Head(sequence.queries, sequence.keys, kv_head * t.group + member)
-            state = sweep_queries(_add_to_grad_kv, state, keys, t, head, first_key, scoring, ROWS, KEYS, FEW_TILES)
+        head = Head(sequence.queries, sequence.keys, kv_head * t.group)
+        state = sweep_queries(_add_to_grad_kv, state, keys, t, head, first_key, scoring, ROWS, KEYS, FEW_TILES)
     store_key_gradients(state[0], state[1], t, sequence.keys, kv_head, keys, scoring)

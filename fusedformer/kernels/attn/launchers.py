@@ -124,7 +124,7 @@ def backward(
         grad_k=strided(grad_k),
         grad_v=strided(grad_v),
     )
-    delta = runtime.empty(statistics[..., 0, :].shape, statistics)
+    delta = runtime.empty(statistics.shape, statistics, torch.float32)
     if wanted.bias or wanted.position_bias or wanted.sinks:  # their kernels read every row's delta
         plan.tensors = plan.tensors._replace(delta=delta)
         if plan.route.longer == "helpers":  # one of which would read it before another has written it

@@ -7,6 +7,8 @@ import triton.language as tl
 
 from fusedformer.kernels.addressing import Strided, col_offset, offset
 
+_INFINITY_BITS = tl.constexpr(0x7F80_0000)
+
 
 class Tensors(NamedTuple):
     """A launch's operands. What it neither reads nor writes is None."""
@@ -17,10 +19,8 @@ class Tensors(NamedTuple):
     k: Any
     v: Any
     out: Any
-    # Each query's largest score and the log2 of its softmax denominator: contiguous fp32, [B, H, 2, Lq] or [H, 2, Tq].
-    # They stay apart because at large scores their sum, the logsumexp, rounds the denominator away.
-    statistics: Any
-    # One value for each query: contiguous fp32, [B, H, Lq] or [H, Tq].
+    # One value for each query: contiguous, [B, H, Lq] or [H, Tq].
+    statistics: Any  # see `store_statistics`
     lse: Any = None
     delta: Any = None  # each row's sum of weight x its gradient, less the gradient of its `lse`
     grad_lse: Any = None
@@ -124,40 +124,43 @@ def zero_rows(tensor: Strided, ROWS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _per_query(
-    values: tl.tensor, t: Tensors, head: Head, first: tl.tensor, ROWS: tl.constexpr, PLANES: tl.constexpr = 1
-) -> tuple:
-    """Pointers to the values of ROWS queries in the first of a head's planes, and which queries exist."""
+def _per_query(values: tl.tensor, t: Tensors, head: Head, first: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
     plane = tl.cast(head.index, tl.int64)
     if t.query_offsets is None:
         plane += tl.cast(head.queries.index, tl.int64) * t.heads
-    start = plane * PLANES * head.queries.axis_length + head.queries.start + first
-    return values + start + tl.arange(0, ROWS), rows_inside(head.queries, first, ROWS)
+    return values + (plane * head.queries.axis_length + head.queries.start + first) + tl.arange(0, ROWS)
 
 
 @triton.jit
-def load_per_query(values: tl.tensor, t: Tensors, head: Head, first: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    pointers, inside = _per_query(values, t, head, first, ROWS)
-    return tl.load(pointers, inside, other=0.0)
+def load_per_query(
+    values: tl.tensor, t: Tensors, head: Head, first: tl.tensor, ROWS: tl.constexpr, PAST_THE_END: tl.constexpr = 0
+) -> tl.tensor:
+    return tl.load(_per_query(values, t, head, first, ROWS), rows_inside(head.queries, first, ROWS), PAST_THE_END)
 
 
 @triton.jit
 def store_per_query(values: tl.tensor, t: Tensors, head: Head, first: tl.tensor, tile: tl.tensor) -> None:
     if values is not None:
-        pointers, inside = _per_query(values, t, head, first, tile.shape[0])
-        tl.store(pointers, tile, inside)
+        ROWS: tl.constexpr = tile.shape[0]
+        tl.store(_per_query(values, t, head, first, ROWS), tile, rows_inside(head.queries, first, ROWS))
+
+
+@triton.jit
+def store_statistics(t: Tensors, head: Head, first: tl.tensor, statistics: tl.tuple) -> None:
+    """Each query's largest score and the log2 of its softmax denominator.
+
+    They stay apart because at large scores their sum, the logsumexp, rounds the denominator away. They share an
+    int64 so that the backward loops read both with one instruction.
+    """
+    row_max, log2_denominator = statistics
+    low, high = row_max.to(tl.uint32, bitcast=True), log2_denominator.to(tl.int32, bitcast=True)
+    store_per_query(t.statistics, t, head, first, low.to(tl.int64) | (high.to(tl.int64) << 32))
 
 
 @triton.jit
 def load_statistics(t: Tensors, head: Head, first: tl.tensor, ROWS: tl.constexpr) -> tuple:
     """(row_max, log2_denominator). A row past the end has an infinite denominator, and so no weights."""
-    pointers, inside = _per_query(t.statistics, t, head, first, ROWS, 2)
-    return tl.load(pointers, inside, 0.0), tl.load(pointers + head.queries.axis_length, inside, float("inf"))
-
-
-@triton.jit
-def store_statistics(t: Tensors, head: Head, first: tl.tensor, statistics: tl.tuple) -> None:
-    row_max, log2_denominator = statistics
-    pointers, inside = _per_query(t.statistics, t, head, first, row_max.shape[0], 2)
-    tl.store(pointers, row_max, inside)
-    tl.store(pointers + head.queries.axis_length, log2_denominator, inside)
+    both = load_per_query(t.statistics, t, head, first, ROWS, _INFINITY_BITS << 32)
+    row_max = both.to(tl.int32).to(tl.float32, bitcast=True)
+    log2_denominator = (both >> 32).to(tl.int32).to(tl.float32, bitcast=True)
+    return row_max, log2_denominator

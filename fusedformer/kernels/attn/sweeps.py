@@ -32,6 +32,28 @@ def _reach(
 
 
 @triton.jit
+def _loop(
+    step: tl.constexpr,
+    state: tl.tuple,
+    held: tl.tuple,
+    t: Tensors,
+    head: Head,
+    scoring: Scoring,
+    start: tl.tensor,
+    end: tl.tensor,
+    STEP: tl.constexpr,
+    HEADS: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> tuple:
+    """HEADS neighbouring heads share one loop: nested loops would restart the pipeline, and spill registers."""
+    for turn in range(start * HEADS, end * HEADS, STEP):
+        member = Head(head.queries, head.keys, head.index + turn // STEP % HEADS)
+        first = turn if HEADS == 1 else turn // (STEP * HEADS) * STEP
+        state = step(state, held, t, member, tl.multiple_of(first, STEP), scoring, STEP, EDGE)
+    return state
+
+
+@triton.jit
 def _steps(
     step: tl.constexpr,
     state: tl.tuple,
@@ -41,23 +63,21 @@ def _steps(
     scoring: Scoring,
     bounds: tl.tuple,
     STEP: tl.constexpr,
+    HEADS: tl.constexpr,
     LOW_EDGE: tl.constexpr,
     HIGH_EDGE: tl.constexpr,
-    ALL_EDGE: tl.constexpr,
+    FEW_TILES: tl.constexpr,
 ) -> tuple:
     start, inner_start, inner_end, end = bounds
-    if ALL_EDGE:  # for a few tiles, one loop beats three
-        for first in range(start, end, STEP):
-            state = step(state, held, t, head, tl.multiple_of(first, STEP), scoring, STEP, True)
+    if FEW_TILES:  # one loop beats three
+        state = _loop(step, state, held, t, head, scoring, start, end, STEP, HEADS, LOW_EDGE or HIGH_EDGE)
     else:
         if LOW_EDGE:
-            for first in range(start, tl.minimum(inner_start, end), STEP):
-                state = step(state, held, t, head, tl.multiple_of(first, STEP), scoring, STEP, True)
-        for first in range(tl.maximum(start, inner_start), tl.minimum(inner_end, end), STEP):
-            state = step(state, held, t, head, tl.multiple_of(first, STEP), scoring, STEP, False)
+            state = _loop(step, state, held, t, head, scoring, start, tl.minimum(inner_start, end), STEP, HEADS, True)
+        first, beyond = tl.maximum(start, inner_start), tl.minimum(inner_end, end)
+        state = _loop(step, state, held, t, head, scoring, first, beyond, STEP, HEADS, False)
         if HIGH_EDGE:
-            for first in range(tl.maximum(start, inner_end), end, STEP):
-                state = step(state, held, t, head, tl.multiple_of(first, STEP), scoring, STEP, True)
+            state = _loop(step, state, held, t, head, scoring, tl.maximum(start, inner_end), end, STEP, HEADS, True)
     return state
 
 
@@ -97,14 +117,14 @@ def sweep_keys(
     LOW_EDGE: tl.constexpr = scoring.left is not None
     if scoring.key_mask is None:
         bounds = start, inner_start, inner_end, end
-        state = _steps(step, state, held, t, head, scoring, bounds, KEYS, LOW_EDGE, True, FEW_TILES)
+        state = _steps(step, state, held, t, head, scoring, bounds, KEYS, 1, LOW_EDGE, True, FEW_TILES)
     else:
         # Whole runs are skipped or swept, because a test inside the loop would stop its loads being pipelined.
         while start < end:
             run_start, run_inner_end, start = _next_visible_run(head.keys, start, scoring, KEYS)
             run_inner_end = tl.maximum(tl.minimum(run_inner_end, inner_end), inner_start)
             bounds = run_start, inner_start, run_inner_end, tl.minimum(start, end)
-            state = _steps(step, state, held, t, head, scoring, bounds, KEYS, LOW_EDGE, True, FEW_TILES)
+            state = _steps(step, state, held, t, head, scoring, bounds, KEYS, 1, LOW_EDGE, True, FEW_TILES)
     return state
 
 
@@ -121,20 +141,15 @@ def sweep_queries(
     KEYS: tl.constexpr,
     FEW_TILES: tl.constexpr,
 ) -> tuple:
-    """Step through the query tiles that can see KEYS keys. Rows past the end load as zeros, and need no edge."""
+    """Step through the query tiles that can see KEYS keys, for `head` and the rest of its group.
+
+    Rows past the end load as zeros, and need no edge.
+    """
     length = tl.cdiv(head.queries.length, ROWS) * ROWS
-    tl.assume(length > 0)  # if the loop might not run, ptxas serialises its matrix instructions
-    bounds = _reach(first_key - diagonal(head, scoring), scoring.right, scoring.left, length, KEYS, ROWS)
-    return _steps(
-        step,
-        state,
-        held,
-        t,
-        head,
-        scoring,
-        bounds,
-        ROWS,
-        scoring.right is not None,
-        scoring.left is not None,
-        FEW_TILES,
-    )
+    tl.assume(length > 0)  # if the loop might not run, ptxas serialises its tensor core instructions
+    position = first_key - diagonal(head, scoring)
+    start, inner_start, inner_end, end = _reach(position, scoring.right, scoring.left, length, KEYS, ROWS)
+    bounds = start, inner_start, inner_end, end if scoring.left is None else tl.cdiv(end, ROWS) * ROWS
+    LOW_EDGE: tl.constexpr = scoring.right is not None
+    HIGH_EDGE: tl.constexpr = scoring.left is not None
+    return _steps(step, state, held, t, head, scoring, bounds, ROWS, t.group, LOW_EDGE, HIGH_EDGE, FEW_TILES)

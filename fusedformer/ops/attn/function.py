@@ -37,7 +37,7 @@ def attention_forward(inputs: Inputs, options: Options, return_lse: bool) -> Out
     rows = (first, heads, *lengths) if lengths else (heads, first)
     return Outputs(
         empty_like_heads(q, size if inputs.v is None else inputs.v.shape[-1]),
-        runtime.empty((*rows[:-1], 2, rows[-1]), q, torch.float32),
+        runtime.empty(rows, q, torch.int64),
         runtime.empty(rows, q, torch.float32) if return_lse else None,
     )
 
