@@ -43,6 +43,15 @@ def mark_as_constant(function: Callable[..., Any]) -> None:
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
+def compiler_has_memory_budget() -> bool:
+    """While `torch.compile` traces: whether a budget for activations is set, for the program or for this region."""
+    from torch._functorch import config
+
+    annotations = torch.fx.traceback.get_current_meta()
+    is_annotated = any("memory_budget" in key for key in (*annotations, *annotations.get("custom", ())))
+    return is_annotated or config.activation_memory_budget < 1
+
+
 def assert_on_device(holds: Tensor, message: str) -> None:
     torch._assert_async(holds, message)
 

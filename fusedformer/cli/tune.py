@@ -8,8 +8,8 @@ from rich.console import Console
 
 from fusedformer.kernels import runtime, tiles, tuned
 from fusedformer.kernels.runtime import Tile
-from fusedformer.ops import tuning
-from fusedformer.ops.workloads import all_workloads
+from fusedformer.ops.tuning import search
+from fusedformer.ops.tuning.workloads import all_workloads
 
 
 def tune(
@@ -27,7 +27,7 @@ def tune(
         raise typer.Exit(1)
 
     with console.status("Compiling and timing candidates"):
-        for finding in tuning.tune(workloads, device, _time_on_gpu):
+        for finding in search.tune(workloads, device, _time_on_gpu):
             console.print(f"{finding.slot}: {_describe(finding.choice)} ({finding.gain:.2f}x)")
             for candidate, reason in finding.rejected.items():
                 console.print(f"  rejected {_describe(candidate)}: {reason}", style="yellow")
@@ -38,7 +38,7 @@ def _gpu() -> torch.device | None:
     return torch.device("cuda") if torch.cuda.is_available() else None
 
 
-def _time_on_gpu(step: tuning.Step) -> float:
+def _time_on_gpu(step: search.Step) -> float:
     from triton.testing import do_bench
 
     return do_bench(step, return_mode="median")

@@ -214,10 +214,10 @@ def _tile(kernel: str, source: Tensor, weight: Tensor | None, gated: bool) -> ti
     if weight is None:
         return tiles.ELEMENTWISE
     rows, depth = source.shape
-    gpu = runtime.gpu_of(source)
     if rows <= tiles.FEW_ROWS:
-        return tiles.for_ffn_with_few_rows(kernel, gpu)
-    return tiles.for_ffn(kernel, gpu, source.element_size(), depth, gated)
+        return tiles.FFN_WITH_FEW_ROWS
+    tile = tiles.for_ffn(kernel, runtime.gpu_of(source), source.element_size(), depth, gated)
+    return tile if tile.depth else tiles.FFN_WITH_FEW_ROWS  # `tune` chose cuBLAS after this call was compiled
 
 
 def _programs(hidden: Tensor, tile: tiles.Tile) -> int:
@@ -258,6 +258,8 @@ def backward(
     """`grad` is that of the down projection's output or, with no `down_weight`, of the hidden layer."""
     gated = kept_gate is not None
     tile = _tile("ffn_backward", grad, down_weight, gated)
+    if seed is not None and (gated or options.activation != "relu"):
+        tile = tile._replace(rows=tiles.FFN_ROWS_PER_PARTIAL)  # drawing the mask again takes the other rows' registers
     with partial_sums([outputs.bias], runtime.ceil_div(len(grad), tiles.FFN_ROWS_PER_PARTIAL)) as (partials,):
         launch(
             ffn_backward, _programs(kept_up, tile), tile, grad,

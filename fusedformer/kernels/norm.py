@@ -175,6 +175,14 @@ def _load_for_backward(
 
 
 @triton.jit
+def _fold(tile: tl.tensor) -> tl.tensor:
+    """The lower rows added to the upper ones. A thread holds both, so this halves a running sum's registers."""
+    if tile.shape[0] > 1:
+        tile = tl.sum(tl.reshape(tile, (2, tile.shape[0] // 2, tile.shape[1])), 0)
+    return tile
+
+
+@triton.jit
 def _write_partial(
     partials: tl.tensor, tile: tl.tensor, cols: tl.tensor, WIDTH: tl.constexpr, add_to_previous: tl.tensor
 ) -> None:
@@ -215,7 +223,7 @@ def norm_backward(
     """
     start = tl.program_id(0).to(tl.int64) * ROWS
     zeros = tl.zeros((ROWS, COLS), tl.float32)
-    weight_share, bias_share, x_share = zeros, zeros, zeros
+    weight_share, bias_share, x_share = _fold(zeros), _fold(zeros), _fold(zeros)
 
     for first_row in range(start, row_count, tl.num_programs(0) * ROWS):
         rows = first_row + tl.arange(0, ROWS)
@@ -251,9 +259,9 @@ def norm_backward(
             if WIDTH > COLS:
                 _write_partials(partials, (grad * standard, grad, grad_total), cols, WIDTH, first_row > start)
             else:
-                weight_share += grad * standard
-                bias_share += grad
-                x_share += grad_total
+                weight_share += _fold(grad * standard)
+                bias_share += _fold(grad)
+                x_share += _fold(grad_total)
         if WIDTH > COLS:
             tl.debug_barrier()  # the next block reads the partial sums that this one wrote
 

@@ -5,7 +5,6 @@ Lengths and row counts select at most a coarse class, so they cause a bounded nu
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Iterator
 
 from fusedformer.kernels import runtime, tuned
@@ -113,6 +112,7 @@ def for_embedding(kernel: str, gpu: Gpu) -> Tile:
 # Feed-forward
 
 FEW_ROWS = 512
+FFN_WITH_FEW_ROWS = Tile(64, 64, warps=4, stages=3, depth=64)
 FFN_ROWS_PER_PARTIAL = 64  # divides the rows of every tile
 ELEMENTWISE = Tile(64, 64, warps=8)
 
@@ -120,10 +120,6 @@ ELEMENTWISE = Tile(64, 64, warps=8)
 def for_ffn(kernel: str, gpu: Gpu, element_size: int, depth: int, gated: bool) -> Tile:
     """Our matmul with its epilogue or, if the tile has no depth, cuBLAS and then an elementwise kernel."""
     return choose(kernel, gpu, *_ffn_class(kernel, gpu, element_size, next_power_of_2(depth), gated))
-
-
-def for_ffn_with_few_rows(kernel: str, gpu: Gpu) -> Tile:
-    return choose(kernel, gpu, "few rows", Tile(64, 64, warps=4, stages=3, depth=64))
 
 
 @functools.cache
@@ -142,26 +138,3 @@ def _deepest_fused_matmul(gpu: Gpu, gated: bool) -> int:
     if gpu.arch in ("sm_80", "sm_90", "sm_100"):
         return 512 if gated else 1024
     return 2048  # a consumer card's memory is slow beside its tensor cores
-
-
-# What `fusedformer tune` tries.
-
-
-def candidates(kernel: str, current: Tile) -> list[Tile]:
-    if kernel.startswith("norm"):
-        sizes = itertools.product((2048, 4096, 8192), (8, 16, 32))
-        return [
-            Tile(elements // current.cols, current.cols, warps=elements // (32 * per_thread))
-            for elements, per_thread in sizes
-            if current.cols <= elements <= 512 * per_thread
-        ]
-    if kernel.startswith("rope"):
-        shapes = (512, 2), (1024, 2), (1024, 4), (2048, 4), (2048, 8), (4096, 8)
-        return [Tile(max(pairs // current.cols, 1), current.cols, warps) for pairs, warps in shapes]
-    if kernel.startswith("embed"):
-        sizes = itertools.product((current.rows, 2 * current.rows), (current.cols // 2, current.cols), (2, 4))
-        return [Tile(*size) for size in sizes]
-    if kernel.startswith("ffn"):
-        shapes = (64, 64, 4), (64, 128, 4), (128, 64, 4), (128, 64, 8), (128, 128, 4), (128, 128, 8), (128, 256, 8)
-        return [ELEMENTWISE, *(Tile(*shape, stages, depth) for shape in shapes for stages, depth in ((3, 64), (4, 32)))]
-    return []

@@ -1,5 +1,6 @@
 """What `fusedformer tune` measured: one JSON file per card and Triton version."""
 
+import ast
 import functools
 import hashlib
 import importlib
@@ -9,6 +10,7 @@ import os
 import re
 from pathlib import Path
 
+from fusedformer.files import replacing
 from fusedformer.kernels import runtime
 from fusedformer.kernels.runtime import Gpu, Tile
 
@@ -37,9 +39,8 @@ def save(gpu: Gpu, tiles: dict[str, Tile]) -> None:
     path = path_for(gpu)
     path.parent.mkdir(parents=True, exist_ok=True)
     fields = {slot: tile._asdict() for slot, tile in tiles.items()}
-    draft = path.with_suffix(f".{os.getpid()}")  # so that no other process reads half a file
-    draft.write_text(json.dumps({"kernels": _source_digest(), "tiles": fields}, indent=1) + "\n")
-    draft.replace(path)
+    with replacing(path) as draft:
+        draft.write_text(json.dumps({"kernels": _source_digest(), "tiles": fields}, indent=1) + "\n")
     load.cache_clear()
     runtime.tile_generation += 1
 
@@ -56,6 +57,9 @@ def _parse(text: str) -> dict[str, Tile]:
     return tiles
 
 
+@functools.cache
 def _source_digest() -> str:
+    """Of the kernels' code, whatever its comments and layout."""
     sources = sorted(Path(__file__).parent.rglob("*.py"))
-    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:16]
+    code = "".join(ast.unparse(ast.parse(source.read_bytes())) for source in sources)
+    return hashlib.sha256(code.encode()).hexdigest()[:16]

@@ -3,11 +3,27 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from fusedformer import _torch_compat
+from fusedformer.ops.library import run_at_trace_time
 
 
 def draw_seeds(count: int, device: torch.device) -> Tensor:
     """[count, 2] seeds from torch's generator. A kernel reads a row's first; the second keeps rows aligned."""
+    if torch.compiler.is_compiling() and _has_memory_budget():
+        # Backward may then draw again, and only for a checkpointed draw does the compiler restore the generator.
+        return checkpoint(_random_words, count, device, use_reentrant=False)
+    return _random_words(count, device)
+
+
+def _random_words(count: int, device: torch.device) -> Tensor:
     return torch.randint(2**63 - 1, (count, 2), device=device)
+
+
+@run_at_trace_time
+def _has_memory_budget() -> bool:
+    return _torch_compat.compiler_has_memory_budget()
 
 
 def seed_for(rate: float, like: Tensor, drawn: Tensor | None = None) -> Tensor | None:

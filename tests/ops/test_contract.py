@@ -11,6 +11,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import fusedformer as ff
 from tests.helpers import DEVICE, OpCalls, randn, saved_for_backward
+from tests.ops import blocks
 from tests.ops.dropout_masks import seeded
 from tests.ops.inputs import (
     attention_inputs,
@@ -59,6 +60,12 @@ TRAINABLE = {
     "varlen": Example(ff.varlen_attention, lambda dtype: varlen_inputs([9, 0, 35], None, dtype), {"causal": True}),
     "sdpa": Example(ff.scaled_dot_product_attention, sdpa_inputs, {"is_causal": True}),
     "rope": Example(with_rms_norms(ff.rope), lambda dtype: rope_inputs(dtype=dtype, norms="qk"), {}, has_dropout=False),
+    "attention block": Example(blocks.attention_block, blocks.attention_inputs, {"num_heads": 2, "causal": True}),
+    "feed-forward block": Example(
+        blocks.feed_forward_block,
+        functools.partial(blocks.feed_forward_inputs, norm="pre_norm"),
+        {"activation": "gelu"},
+    ),
     "embed": Example(ff.embed, lambda dtype: embed_inputs(dtype=dtype), {"scale": 2.0}),
 }
 EXAMPLES = TRAINABLE | {
@@ -192,7 +199,7 @@ def test_nothing_is_overwritten_and_backward_can_run_twice(backend, op):
     assert_identical(watched, before)
 
 
-@pytest.mark.parametrize("name", ["rms norm", "relu ffn", "gated ffn", "rope", "embed"])
+@pytest.mark.parametrize("name", ["rms norm", "relu ffn", "gated ffn", "rope", "embed", "feed-forward block"])
 def test_a_result_may_be_changed_in_place(backend, name):
     op = EXAMPLES[name]
     inputs = op.make_inputs(torch.float32)
@@ -203,8 +210,8 @@ def test_a_result_may_be_changed_in_place(backend, name):
 @every_trainable_op
 def test_a_second_derivative_raises(launches, op):
     inputs = op.make_inputs(torch.float16)
-    loss = op(**inputs)[0].square().sum()
-    with pytest.raises(RuntimeError, match=r"differentiate twice|no second derivative"):
+    loss = op(**inputs)[0].sum()  # whose gradient needs no gradient, so torch's own guard would stay silent
+    with pytest.raises(RuntimeError, match="no second derivative"):
         torch.autograd.grad(loss, trainable(inputs), create_graph=True)[0].sum().backward()
 
 
@@ -317,6 +324,28 @@ def test_compiles_as_one_graph(backend, compiler, op):
 def test_compiled_dropout_draws_the_same_masks(launches, compiler, op):
     inputs, op = op.make_inputs(torch.float16), op.with_dropout()
     assert_identical(results(compiler(op.__call__), inputs), results(op, inputs))
+
+
+@pytest.mark.parametrize("budget", [0.0, 0.5, "of a region"])
+def test_a_memory_budget_does_not_draw_other_masks(launches, compiler, budget):
+    region = getattr(torch.autograd.graph, "region_activation_memory_budget", None)
+    if budget == "of a region" and region is None:
+        pytest.skip("this torch has one budget for the whole program")
+
+    def two_layers(x, weight):
+        for _ in range(2):
+            x = ff.add_layer_norm((x @ weight).tanh() @ weight, x, None, None, dropout_p=0.25)
+        return (x,)
+
+    def in_region(**inputs):
+        with region(0.0):
+            return two_layers(**inputs)
+
+    inputs = {"x": randn(8, 32), "weight": randn(32, 32, scale=0.2)}
+    function, budget = (in_region, 1.0) if budget == "of a region" else (two_layers, budget)
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        actual = results(compiler(function, backend="aot_eager_decomp_partition"), inputs)
+    torch.testing.assert_close(actual, results(two_layers, inputs))
 
 
 @pytest.mark.parametrize(

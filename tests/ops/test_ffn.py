@@ -1,4 +1,6 @@
+import contextlib
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -32,9 +34,11 @@ SETTINGS = all_pairs(
 )
 
 
+@contextlib.contextmanager
 def product_by(who):
-    tile = tiles.Tile(64, 64, 4, 2, 32) if who == "ours" else tiles.ELEMENTWISE
-    return tiles.override(ffn_forward=tile, ffn_backward=tile)
+    tile = tiles.Tile(128, 64, 4, 2, 32) if who == "ours" else tiles.ELEMENTWISE
+    with tiles.override(ffn_forward=tile, ffn_backward=tile), mock.patch.object(tiles, "FEW_ROWS", 0):
+        yield
 
 
 @torch.no_grad()

@@ -13,8 +13,8 @@ import fusedformer as ff
 from fusedformer.cli import app
 from fusedformer.kernels import tiles, tuned
 from fusedformer.kernels.runtime import Tile
-from fusedformer.ops import tuning
-from fusedformer.ops.workloads import Workload, all_workloads
+from fusedformer.ops.tuning import search
+from fusedformer.ops.tuning.workloads import Workload, all_workloads
 from tests.ops.inputs import attention_inputs, decode_inputs, ffn_inputs, norm_inputs, varlen_inputs
 
 GPU, CPU, BF16 = ff.testing.GPUS["sm_90"], torch.device("cpu"), torch.bfloat16
@@ -32,6 +32,7 @@ LONG = Workload(
 @pytest.fixture(autouse=True)
 def launched(tmp_path, monkeypatch):
     monkeypatch.setenv("FUSEDFORMER_TUNING_DIR", str(tmp_path / "tuning"))
+    monkeypatch.setattr(tiles, "FEW_ROWS", 0)
     tuned.load.cache_clear()
     with ff.testing.interpret() as launches:
         yield launches
@@ -50,17 +51,17 @@ def counting(cost, launched):
 
 
 def tune(workload, timer):
-    return list(tuning.tune([workload], CPU, timer))
+    return list(search.tune([workload], CPU, timer))
 
 
 def test_the_fastest_tile_is_stored_and_later_calls_use_it(launched):
     forward, _ = tune(NORM, counting(lambda launch: launch.programs * (launch.name == "norm_forward"), launched))
-    assert (forward.slot, forward.choice.rows, forward.gain) == ("norm_forward, 16-bit, width 256", 32, 5 / 3)
+    assert (forward.slot, forward.choice.rows, forward.gain) == ("norm_forward, 16-bit, width 256", 32, 17 / 3)
     tuned.load.cache_clear()
     launched.clear()
     for width in 256, 200, 512:
         ff.add_layer_norm(**norm_inputs(64, width, BF16, device=CPU))
-    assert [launch.programs for launch in launched] == [2, 2, 8]
+    assert [launch.programs for launch in launched] == [2, 2, 32]
     assert not tuned.load(GPU._replace(name="another card"))
 
 
@@ -81,7 +82,7 @@ def test_fast_candidates_that_are_wrong_or_do_not_compile_are_rejected(monkeypat
         in_use = tiles.for_norm("norm_forward", GPU, 2, 256)
         return ff.add_layer_norm(**inputs) * (1.1 if in_use == wrong else 1)
 
-    monkeypatch.setattr(tiles, "candidates", lambda kernel, current: [wrong, broken])
+    monkeypatch.setattr(search, "candidates", lambda kernel, current: [wrong, broken])
     forward, _ = tune(NORM._replace(function=faulty), mock.Mock(side_effect=[100, 1, 1, 1]))
     assert forward.rejected == {wrong: "wrong result", broken: "ValueError"}
     assert forward.choice not in forward.rejected
@@ -135,7 +136,7 @@ def test_a_bad_file_is_ignored_with_one_warning(spoil, caplog, launched):
         for _ in range(2):
             ff.add_layer_norm(**NORM.make_inputs(CPU))
     assert [message.startswith(f"ignoring {path}") for message in caplog.messages] == [True]
-    assert [launch.programs for launch in launched] == [4, 4]
+    assert [launch.programs for launch in launched] == [16, 16]
 
 
 def test_the_command(launched):
@@ -147,7 +148,7 @@ def test_the_command(launched):
     with mock.patch.multiple("fusedformer.cli.tune", **replaced):
         result = CliRunner().invoke(app, ["tune", "ffn"])
     assert result.exit_code == 0
-    assert "ffn_forward, 16-bit, width 32, few rows: cuBLAS, then an elementwise kernel" in result.output
+    assert "ffn_forward, 16-bit, width 32: cuBLAS, then an elementwise kernel" in result.output
     assert str(tuned.path_for(GPU)) in result.output
     assert "norm" not in "".join(tuned.load(GPU))
 

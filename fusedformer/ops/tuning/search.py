@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from fusedformer.kernels import runtime, tiles, tuned
-from fusedformer.kernels.attn import tiling
 from fusedformer.kernels.runtime import Tile
 from fusedformer.ops.backends import backend
-from fusedformer.ops.workloads import Workload
+from fusedformer.ops.tuning.candidates import candidates
+from fusedformer.ops.tuning.workloads import Workload
 
 Step = Callable[[], list[Tensor]]
 Timer = Callable[[Step], float]
@@ -68,10 +68,7 @@ def _best_tile(kernel: str, slot: str, current: Tile, step: Step, expected: list
         with tiles.override(**{kernel: tile}):
             return step()
 
-    candidates = (
-        tiling.candidates(kernel, current) if kernel.startswith("attention") else tiles.candidates(kernel, current)
-    )
-    rivals = {tile: functools.partial(step_with, tile) for tile in candidates if tile != current}
+    rivals = {tile: functools.partial(step_with, tile) for tile in candidates(kernel, current) if tile != current}
     return _contest(slot, current, functools.partial(step_with, current), rivals, expected, timer)
 
 

@@ -1,0 +1,259 @@
+"""The lean launch against the ordinary one: the same bytes reach the driver, for calls that Triton tells apart."""
+
+import contextlib
+import gc
+import random
+import threading
+from unittest import mock
+
+import pytest
+import torch
+import triton
+
+import fusedformer as ff
+from fusedformer.kernels import driver as direct
+from fusedformer.kernels import launch, replay, tiles
+from tests.helpers import OpCalls, randn
+from tests.mock_gpu import driver
+from tests.ops import blocks
+from tests.ops.inputs import norm_inputs
+from tests.ops.test_contract import EXAMPLES, results
+
+on_the_mock = pytest.mark.mock_gpu(arithmetic=False)
+on_a_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def ordinary_launches():
+    return mock.patch.object(replay, "launches_are_unwatched", return_value=False)
+
+
+@contextlib.contextmanager
+def counting_replays():
+    with mock.patch.object(direct.DirectLaunch, "run", autospec=True, side_effect=direct.DirectLaunch.run) as run:
+        yield run
+
+
+def step(op, inputs):
+    outputs = op(**inputs)
+    leaves = [value for value in inputs.values() if getattr(value, "requires_grad", False)]
+    upstream = [torch.empty_like(output) for output in outputs]
+    return [*outputs, *upstream, *(torch.autograd.grad(outputs, leaves, upstream, retain_graph=True) if leaves else ())]
+
+
+def as_the_driver_sees(function):
+    """A call's launches, with each address as (the order in which its allocation first appears, offset)."""
+    with driver.recording() as launches, every_buffer_kept() as kept:
+        outputs = function()
+    allocations = [
+        (block["address"], block["size"]) for segment in torch.cuda.memory_snapshot() for block in segment["blocks"]
+    ]
+    order = {}
+
+    def named(word):
+        for start, size in allocations:
+            if start <= word < start + size:
+                return order.setdefault(start, len(order)), word - start
+        return word
+
+    seen = [
+        (*launch[:-1], [named(int.from_bytes(parameter, "little")) for parameter in launch.parameters])
+        for launch in launches
+    ]
+    del kept
+    return seen, [(named(x.data_ptr()), x.shape, x.stride(), x.dtype) for x in outputs]
+
+
+@contextlib.contextmanager
+def every_buffer_kept():
+    """So that no address serves two tensors."""
+    kept = []
+
+    def keeping(function):
+        def call(*arguments):
+            kept.append(function(*arguments))
+            return kept[-1]
+
+        return call
+
+    allocator = keeping(replay._torch_compat.gpu_allocator())
+    with (
+        mock.patch.object(replay._torch_compat, "gpu_allocator", return_value=allocator),
+        mock.patch.object(replay.runtime, "fresh", keeping(replay.runtime.fresh)),
+        mock.patch.object(replay.runtime, "call", keeping(replay.runtime.call)),
+        mock.patch.object(replay._TorchCall, "run", keeping_memory(replay._TorchCall.run, kept)),
+    ):
+        yield kept
+
+
+def keeping_memory(run, kept):
+    def call(self, memory, *arguments):
+        run(self, memory, *arguments)
+        kept.extend(memory)
+
+    return call
+
+
+def assert_replays_as_launched(op, recorded_inputs, inputs):
+    step(op, recorded_inputs)
+    with counting_replays() as replays:
+        replayed = as_the_driver_sees(lambda: step(op, inputs))
+    with ordinary_launches():
+        assert replayed == as_the_driver_sees(lambda: step(op, inputs))
+    return replays.call_count, sum(kind == "Triton" for kind, *_ in replayed[0])
+
+
+QUICK = "layer norm", "attention block"
+
+
+@on_the_mock
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in EXAMPLES]
+)
+def test_a_replay_on_other_tensors_sends_the_bytes_that_triton_would(name):
+    op = EXAMPLES[name] if name == "decode" else EXAMPLES[name].with_dropout()
+    replays, launches = assert_replays_as_launched(op, op.make_inputs(torch.float16), op.make_inputs(torch.float16))
+    assert replays == launches > 0
+
+
+@on_the_mock
+@pytest.mark.slow
+def test_a_replay_under_autocast_repeats_the_casts_and_matmuls():
+    op = torch.autocast("cuda", torch.bfloat16)(EXAMPLES["feed-forward block"].__call__)
+    replays, launches = assert_replays_as_launched(op, *(blocks.feed_forward_inputs(torch.float32) for _ in range(2)))
+    assert replays == launches > 0
+
+
+@on_the_mock
+def test_a_recording_of_one_tensor_in_two_places_does_not_serve_two_tensors():
+    op, inputs = EXAMPLES["layer norm"], norm_inputs(dtype=torch.float16)
+    assert_replays_as_launched(op, inputs | {"residual": inputs["x"]}, inputs)
+
+
+@on_the_mock
+def test_an_operand_that_the_launcher_copies_is_copied_each_time():
+    op, inputs = EXAMPLES["layer norm"], norm_inputs(dtype=torch.float16)
+    inputs["weight"] = randn(96, dtype=torch.float16)[::2]
+    with torch.no_grad(), counting_replays() as replays:
+        op(**inputs), op(**inputs)
+    assert not replays.called
+
+
+@contextlib.contextmanager
+def triton_run_replaced():
+    with mock.patch.object(triton.JITFunction, "run", autospec=True, side_effect=triton.JITFunction.run) as run:
+        yield
+    assert run.called
+
+
+@contextlib.contextmanager
+def launch_hook_set():
+    triton.knobs.runtime.launch_enter_hook.add(hook := mock.Mock())
+    yield
+    triton.knobs.runtime.launch_enter_hook.remove(hook)
+    assert hook.called
+
+
+@on_the_mock
+@pytest.mark.parametrize(
+    "scope",
+    [
+        triton_run_replaced,
+        launch_hook_set,
+        ff.testing.record_launches,
+        lambda: mock.patch.object(triton, "__version__", "3.99.0"),
+        tiles.override,
+    ],
+    ids=["run replaced", "launch hook", "record_launches", "untested Triton", "other tiles"],
+)
+def test_the_ordinary_launch_is_kept_for(scope):
+    inputs = norm_inputs(dtype=torch.float16)
+    ff.add_layer_norm(**inputs)
+    with counting_replays() as replays:
+        ff.add_layer_norm(**inputs)
+        with scope():
+            ff.add_layer_norm(**inputs)
+    assert replays.call_count == 1
+
+
+@on_the_mock
+def test_a_dispatch_mode_sees_a_recorded_block_s_ops():
+    op = EXAMPLES["attention block"]
+    inputs = op.make_inputs(torch.float16)
+    step(op, inputs)
+    with OpCalls() as calls:
+        step(op, inputs)
+    assert {"attention_forward", "addmm", "norm_backward", "column_sums"} <= set(calls.names())
+
+
+@on_the_mock
+def test_a_replay_goes_to_the_current_stream_and_each_thread_records_its_own():
+    inputs, stream = norm_inputs(dtype=torch.float16), torch.cuda.Stream()
+    ff.add_layer_norm(**inputs)
+    with counting_replays() as replays, driver.recording() as launches:
+        with torch.cuda.stream(stream):
+            ff.add_layer_norm(**inputs)
+        thread = threading.Thread(target=ff.add_layer_norm, kwargs=inputs)
+        thread.start()
+        thread.join()
+    assert replays.call_count == 1
+    assert [launch.stream for launch in launches] == [stream.cuda_stream, driver.current_stream()]
+
+
+@on_the_mock
+def test_recordings_are_bounded_and_hold_no_gpu_memory(monkeypatch):
+    monkeypatch.setattr(replay, "_MOST_RECORDINGS", 4)
+    recordings = replay.Recordings(lambda arguments: ff.add_layer_norm(*arguments))
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    with torch.no_grad():
+        for rows in range(2, 12):
+            recordings.run(list(norm_inputs(rows, dtype=torch.float16).values()))
+    assert len(recordings._recordings) == 4
+    assert torch.cuda.memory_allocated() == before
+
+
+def draw_matrix(generator, rows, width):
+    dtype = generator.choice([torch.float16, torch.float16, torch.float32])
+    start, step, gap = generator.choice([0, 0, 1, 8]), generator.choice([1, 1, 2]), generator.choice([0, 0, 1, 16])
+    return torch.empty(4096, dtype=dtype).as_strided((rows, width), (width * step + gap, step), start)
+
+
+def test_calls_with_one_key_are_one_kernel_to_triton_s_own_binder():
+    """The calls differ in what Triton specialises on: dtypes, alignment, sizes and strides of 1 or 16, options."""
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import make_backend
+    from triton.runtime.jit import create_function_from_signature
+
+    generator, backend, kernels_by_key, keys = random.Random(0), make_backend(GPUTarget("cuda", 90, 32)), {}, []
+
+    def specialise(kernel, programs, arguments, options):
+        _, specialisation, _ = create_function_from_signature(kernel.signature, kernel.params, backend)(*arguments)
+        kernels_by_key.setdefault(keys[-1], set()).add(repr((programs, specialisation, options)))
+
+    def record(self, arguments, stock=replay.Recordings.record):
+        keys.append(replay.key_of(arguments, [], []))
+        return stock(self, arguments)
+
+    with (
+        ff.testing.interpret(),
+        mock.patch.object(launch, "run_kernel", specialise),
+        mock.patch.object(replay.Recordings, "record", record),
+    ):
+        for _ in range(600):
+            x = draw_matrix(generator, generator.choice([1, 16]), generator.choice([1, 16]))
+            ff.add_rms_norm(x, generator.choice([None, x]), None, dropout_p=generator.choice([0, 0.5]))
+    assert len(kernels_by_key) < len(keys) / 2, "few keys were drawn twice"
+    assert len(set().union(*kernels_by_key.values())) > 50
+    assert all(len(kernels) == 1 for kernels in kernels_by_key.values())
+
+
+@on_a_card
+@pytest.mark.parametrize("op", EXAMPLES.values(), ids=EXAMPLES)
+def test_a_replay_gives_the_ordinary_result_bit_for_bit(op):
+    results(op, op.make_inputs(torch.float16))
+    inputs = op.make_inputs(torch.float16)
+    with counting_replays() as replays:
+        replayed = results(op, inputs)
+    with ordinary_launches():
+        torch.testing.assert_close(replayed, results(op, inputs), rtol=0, atol=0)
+    assert replays.called
