@@ -50,7 +50,17 @@ def sdpa_inputs(dtype):
     return {name: randn(2, 2, 1, 9, 16, dtype=dtype) for name in ("query", "key", "value")}
 
 
-TRAINABLE = {
+BLOCKS = {
+    "attention block": Example(
+        blocks.attention_block, blocks.attention_inputs, {"num_heads": 2, "causal": True, "attention_dropout_p": 0.25}
+    ),
+    "feed-forward block": Example(
+        blocks.feed_forward_block,
+        functools.partial(blocks.feed_forward_inputs, norm="pre_norm"),
+        {"activation": "gelu"},
+    ),
+}
+TRAINABLE = BLOCKS | {
     "layer norm": Example(ff.add_layer_norm, lambda dtype: norm_inputs(dtype=dtype), {"return_sum": True}),
     "rms norm": Example(ff.add_rms_norm, lambda dtype: norm_inputs(dtype=dtype, centred=False), {}),
     "relu ffn": Example(ff.feed_forward, lambda dtype: ffn_inputs(dtype=dtype), {}),
@@ -60,12 +70,6 @@ TRAINABLE = {
     "varlen": Example(ff.varlen_attention, lambda dtype: varlen_inputs([9, 0, 35], None, dtype), {"causal": True}),
     "sdpa": Example(ff.scaled_dot_product_attention, sdpa_inputs, {"is_causal": True}),
     "rope": Example(with_rms_norms(ff.rope), lambda dtype: rope_inputs(dtype=dtype, norms="qk"), {}, has_dropout=False),
-    "attention block": Example(blocks.attention_block, blocks.attention_inputs, {"num_heads": 2, "causal": True}),
-    "feed-forward block": Example(
-        blocks.feed_forward_block,
-        functools.partial(blocks.feed_forward_inputs, norm="pre_norm"),
-        {"activation": "gelu"},
-    ),
     "embed": Example(ff.embed, lambda dtype: embed_inputs(dtype=dtype), {"scale": 2.0}),
 }
 EXAMPLES = TRAINABLE | {
@@ -137,7 +141,8 @@ LAYOUTS = {
 @every_op
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 def test_any_strides_in_inputs_and_incoming_gradients(backend, op, layout):
-    inputs = op.make_inputs(torch.float16)
+    is_chain = backend == "torch" and op in BLOCKS.values()  # of ops, each of which would round in fp16
+    inputs = op.make_inputs(torch.float32 if is_chain else torch.float16)
     actual = results(op, map_tensors(layout, inputs), lambda output: layout(noise_like(output)))
     assert_alike(actual, results(op, inputs))
 
@@ -265,8 +270,9 @@ def test_checkpointing_draws_the_same_masks(backend, op, style):
     assert_identical(results(checkpointed, inputs), results(op, inputs))
 
 
-@every_op
-def test_autocast_narrows_products_but_not_norms(backend, op):
+@pytest.mark.parametrize("name", [name for name in EXAMPLES if name not in BLOCKS])  # those have tests of their own
+def test_autocast_narrows_products_but_not_norms(backend, name):
+    op = EXAMPLES[name]
     inputs = op.make_inputs(torch.float32)
     is_norm = "weight" in inputs or "cos" in inputs  # or an embedding, or RoPE
 
@@ -322,8 +328,10 @@ def test_compiles_as_one_graph(backend, compiler, op):
 
 @every_trainable_op
 def test_compiled_dropout_draws_the_same_masks(launches, compiler, op):
-    inputs, op = op.make_inputs(torch.float16), op.with_dropout()
-    assert_identical(results(compiler(op.__call__), inputs), results(op, inputs))
+    is_block = op in BLOCKS.values()  # compiled, it is composed of the single ops, and so sums in another order
+    inputs, op = op.make_inputs(torch.float32 if is_block else torch.float16), op.with_dropout()
+    assert_same = torch.testing.assert_close if is_block else assert_identical
+    assert_same(results(compiler(op.__call__), inputs), results(op, inputs))
 
 
 @pytest.mark.parametrize("budget", [0.0, 0.5, "of a region"])

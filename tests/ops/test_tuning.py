@@ -19,7 +19,7 @@ from tests.ops.inputs import attention_inputs, decode_inputs, ffn_inputs, norm_i
 
 GPU, CPU, BF16 = ff.testing.GPUS["sm_90"], torch.device("cpu"), torch.bfloat16
 NORM = Workload(
-    "norm", ff.add_layer_norm, lambda device: norm_inputs(64, 256, BF16, device=device) | {"dropout_p": 0.1}
+    "norm", ff.add_layer_norm, lambda device: norm_inputs(16, 256, BF16, device=device) | {"dropout_p": 0.1}
 )
 FFN = Workload(
     "ffn", ff.feed_forward, lambda device: ffn_inputs(70, 32, 64, BF16, device=device) | {"activation": "gelu"}
@@ -56,12 +56,12 @@ def tune(workload, timer):
 
 def test_the_fastest_tile_is_stored_and_later_calls_use_it(launched):
     forward, _ = tune(NORM, counting(lambda launch: launch.programs * (launch.name == "norm_forward"), launched))
-    assert (forward.slot, forward.choice.rows, forward.gain) == ("norm_forward, 16-bit, width 256", 32, 17 / 3)
+    assert (forward.slot, forward.choice.rows, forward.gain) == ("norm_forward, 16-bit, width 256", 16, 5 / 2)
     tuned.load.cache_clear()
     launched.clear()
     for width in 256, 200, 512:
-        ff.add_layer_norm(**norm_inputs(64, width, BF16, device=CPU))
-    assert [launch.programs for launch in launched] == [2, 2, 32]
+        ff.add_layer_norm(**norm_inputs(16, width, BF16, device=CPU))
+    assert [launch.programs for launch in launched] == [1, 1, 8]
     assert not tuned.load(GPU._replace(name="another card"))
 
 
@@ -113,7 +113,7 @@ def test_the_shipped_workloads_are_valid_calls(workload, monkeypatch):
         for name, value in inputs.items():
             if torch.is_tensor(value):
                 inputs[name] = torch.empty(value.shape, dtype=value.dtype, requires_grad=value.requires_grad)
-        with mock.patch("fusedformer.ops.attn.cached.check_values"), ff.backend("kernels"):
+        with mock.patch("fusedformer.ops.attn.cached.check_indices"), ff.backend("kernels"):
             assert workload.function(**inputs).dtype == BF16
 
 
@@ -136,7 +136,7 @@ def test_a_bad_file_is_ignored_with_one_warning(spoil, caplog, launched):
         for _ in range(2):
             ff.add_layer_norm(**NORM.make_inputs(CPU))
     assert [message.startswith(f"ignoring {path}") for message in caplog.messages] == [True]
-    assert [launch.programs for launch in launched] == [16, 16]
+    assert [launch.programs for launch in launched] == [4, 4]
 
 
 def test_the_command(launched):
