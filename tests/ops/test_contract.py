@@ -31,14 +31,14 @@ class Example:
     function: Callable
     make_inputs: Callable  # of a dtype
     options: dict
-    has_dropout: bool = True
+    dropouts: tuple = ("dropout_p",)
 
     def __call__(self, **inputs):
         result = self.function(**inputs, **self.options)
         return result if isinstance(result, tuple) else (result,)
 
     def with_dropout(self):
-        return dataclasses.replace(self, options=self.options | {"dropout_p": 0.25}) if self.has_dropout else self
+        return dataclasses.replace(self, options=self.options | dict.fromkeys(self.dropouts, 0.25))
 
 
 def masked_inputs(length, dtype):
@@ -52,7 +52,10 @@ def sdpa_inputs(dtype):
 
 BLOCKS = {
     "attention block": Example(
-        blocks.attention_block, blocks.attention_inputs, {"num_heads": 2, "causal": True, "attention_dropout_p": 0.25}
+        blocks.attention_block,
+        blocks.attention_inputs,
+        {"num_heads": 2, "causal": True},
+        ("dropout_p", "attention_dropout_p"),
     ),
     "feed-forward block": Example(
         blocks.feed_forward_block,
@@ -69,7 +72,7 @@ TRAINABLE = BLOCKS | {
     "long attention": Example(ff.attention, lambda dtype: attention_inputs(66, 66, dtype), {"causal": True}),
     "varlen": Example(ff.varlen_attention, lambda dtype: varlen_inputs([9, 0, 35], None, dtype), {"causal": True}),
     "sdpa": Example(ff.scaled_dot_product_attention, sdpa_inputs, {"is_causal": True}),
-    "rope": Example(with_rms_norms(ff.rope), lambda dtype: rope_inputs(dtype=dtype, norms="qk"), {}, has_dropout=False),
+    "rope": Example(with_rms_norms(ff.rope), lambda dtype: rope_inputs(dtype=dtype, norms="qk"), {}, dropouts=()),
     "embed": Example(ff.embed, lambda dtype: embed_inputs(dtype=dtype), {"scale": 2.0}),
 }
 EXAMPLES = TRAINABLE | {
