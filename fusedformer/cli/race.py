@@ -57,7 +57,7 @@ def _stock_step(batch: Tensor, attention: SDPBackend) -> Step:
         optimizer.step()
         optimizer.zero_grad()
 
-    return graphs.Replayed(step, batch.device)
+    return partial(graphs.Graph(batch.device).run, step) if batch.is_cuda else step
 
 
 def _seconds(step: Step, device: torch.device) -> float:
