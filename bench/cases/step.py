@@ -173,6 +173,7 @@ def case(setting: Setting, steps: int, tokens: int, dtype: torch.dtype, inner_dr
         equipped,
         aside,
         dtype=dtype,
+        tolerance=0.05 if dtype == torch.float32 and not setting.quick else 0.15,  # in bf16, roundings flip some ReLUs
         graphable=True,
     )
 
