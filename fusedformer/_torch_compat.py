@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as all_modules
+from torch.utils.module_tracker import ModuleTracker
 
 # The dispatcher and autograd
 
@@ -114,11 +115,18 @@ def has_hooks(module: nn.Module) -> bool:
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or all_modules._global_forward_hooks
-        or all_modules._global_forward_pre_hooks
+        or (
+            (all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks) and _has_global_forward_hooks()
+        )
         or all_modules._global_backward_hooks
         or all_modules._global_backward_pre_hooks
     )
+
+
+def _has_global_forward_hooks() -> bool:
+    """But for `FlopCounterMode`'s, which only name the running module: it should count what runs without it."""
+    hooks = *all_modules._global_forward_hooks.values(), *all_modules._global_forward_pre_hooks.values()
+    return any(type(getattr(hook, "__self__", None)) is not ModuleTracker for hook in hooks)
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
@@ -142,8 +150,9 @@ def forward_hooks_alone(module: nn.Module) -> list[Any] | None:
         module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or all_modules._global_forward_hooks
-        or all_modules._global_forward_pre_hooks
+        or (
+            (all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks) and _has_global_forward_hooks()
+        )
         or all_modules._global_backward_hooks
         or all_modules._global_backward_pre_hooks
     )
@@ -206,3 +215,23 @@ def update_has_hooks(optimizer: torch.optim.Optimizer) -> bool:
             for parameter in group["params"]
         )
     )
+
+
+def as_float_mask(mask: Tensor | None, x: Tensor) -> Tensor | None:
+    """A mask as torch's encoder passes it on: 0 or -inf in place of a boolean."""
+    return nn.functional._canonical_mask(mask, "mask", None, "", x.dtype, check_other=False)
+
+
+def is_causal_mask(mask: Tensor, x: Tensor, batch_first: bool) -> bool:
+    """As torch's encoder decides it, where the caller has not said."""
+    transformer = nn.modules.transformer
+    return transformer._detect_is_causal_mask(as_float_mask(mask, x), None, transformer._get_seq_len(x, batch_first))
+
+
+# torch.compile
+
+
+def allows_graph_breaks() -> bool:
+    """Of the trace in progress: False under `fullgraph=True`."""
+    tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    return not (tracer.one_graph or tracer.error_on_graph_break)

@@ -1,15 +1,14 @@
 """torch.nn's Transformer classes, fused: the same constructors, calls and `state_dict` keys."""
 
-from fusedformer.adapters.torch_nn.modules import (
-    LayerNorm,
-    MultiheadAttention,
-    RMSNorm,
-    Transformer,
-    TransformerDecoder,
-    TransformerDecoderLayer,
-    TransformerEncoder,
-    TransformerEncoderLayer,
-)
+import functools
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+from torch import nn
+
+from fusedformer.adapters.adapter import STOCK_CLASSES, Adapter, adapted_method, install
+from fusedformer.adapters.norms import NormAdapter
+from fusedformer.adapters.torch_nn.layers import ADAPTERS
 
 __all__ = [
     "LayerNorm",
@@ -21,3 +20,69 @@ __all__ = [
     "TransformerEncoder",
     "TransformerEncoderLayer",
 ]
+
+_Class = TypeVar("_Class", bound=type[nn.Module])
+_ADAPTERS: dict[type, Adapter] = ADAPTERS | dict.fromkeys(
+    (nn.LayerNorm, nn.RMSNorm), NormAdapter(saves_host_time=False)
+)
+
+
+def _fused(cls: _Class) -> _Class:
+    """Give the class what `swap` gives an instance, and have torch's constructor end by fusing the submodules."""
+    stock: Any = cls.__base__
+    STOCK_CLASSES[cls] = stock
+
+    @functools.wraps(stock.__init__)
+    def construct(self: nn.Module, *args: Any, **kwargs: Any) -> None:
+        stock.__init__(self, *args, **kwargs)
+        for module in self.modules():
+            if type(module) in _ADAPTERS:
+                install(module, _ADAPTERS[type(module)], ExitStack())
+
+    members: dict[str, Any] = {"__init__": construct, "fused_by": ()}
+    if stock in _ADAPTERS:
+        adapter = _ADAPTERS[stock]
+        members |= {"forward": adapted_method(stock, adapter, stock.forward, stock.forward), "fused_by": (adapter,)}
+    for name, member in members.items():
+        setattr(cls, name, member)
+    return cls
+
+
+@_fused
+class LayerNorm(nn.LayerNorm):
+    """`torch.nn.LayerNorm` on the norm kernel."""
+
+
+@_fused
+class RMSNorm(nn.RMSNorm):
+    """`torch.nn.RMSNorm` on the norm kernel."""
+
+
+@_fused
+class MultiheadAttention(nn.MultiheadAttention):
+    """`torch.nn.MultiheadAttention`, fused when called with `need_weights=False`, as the layers call it."""
+
+
+@_fused
+class TransformerEncoderLayer(nn.TransformerEncoderLayer):
+    """`torch.nn.TransformerEncoderLayer` as an attention block and a feed-forward block."""
+
+
+@_fused
+class TransformerDecoderLayer(nn.TransformerDecoderLayer):
+    """`torch.nn.TransformerDecoderLayer` as two attention blocks and a feed-forward block."""
+
+
+@_fused
+class TransformerEncoder(nn.TransformerEncoder):
+    """`torch.nn.TransformerEncoder` of fused layers."""
+
+
+@_fused
+class TransformerDecoder(nn.TransformerDecoder):
+    """`torch.nn.TransformerDecoder` of fused layers."""
+
+
+@_fused
+class Transformer(nn.Transformer):
+    """`torch.nn.Transformer` of fused layers."""

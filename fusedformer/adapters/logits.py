@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusedformer.adapters.hf.heads import Reads
 from fusedformer.ops.checks import INDEX_DTYPES
 from fusedformer.ops.loss import linear_cross_entropy
 from fusedformer.ops.precision import autocast_dtype
@@ -26,12 +27,13 @@ class Logits:
     bias: Tensor | None
     dtype: torch.dtype
     losses: list[Tensor]  # those fused so far, from these logits or from any that were made of them
+    reads: Reads | None  # if the model is unpadded
     scale: float = 1.0
     cap: float | None = None
 
     def _with(self, **changes: Any) -> "Logits":
         fields = {"hidden": self.hidden, "bias": self.bias, "dtype": self.dtype, "scale": self.scale, "cap": self.cap}
-        return Logits(weight=self.weight, losses=self.losses, **(fields | changes))
+        return Logits(weight=self.weight, losses=self.losses, reads=self.reads, **(fields | changes))
 
     def compute(self) -> Tensor:
         out = F.linear(self.hidden, self.weight, self.bias).to(self.dtype)
@@ -116,8 +118,11 @@ class Logits:
                 label_smoothing=label_smoothing,
                 **options,
             )
+        hidden = self.hidden
+        if self.reads is not None and reduction != "none" and target.shape == hidden.shape[:1]:
+            hidden, target = self.reads.labelled_rows(hidden, target, ignore_index)
         loss = linear_cross_entropy(
-            self.hidden, self.weight, target, linear_bias=self.bias, label_smoothing=label_smoothing,
+            hidden, self.weight, target, linear_bias=self.bias, label_smoothing=label_smoothing,
             softcap=self.cap, logit_scale=self.scale * (self.cap or 1.0),
             out_dtype=self.dtype if autocast_dtype(self.hidden) is None else torch.float32, **options,
         )  # fmt: skip

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from fusedformer.adapters.adapter import Adapter, Fusions, fall_back, positional_names, stock_class
 from fusedformer.adapters.conditions import is_bare, is_ordinary
+from fusedformer.adapters.hf.heads import READS, Reads
 from fusedformer.adapters.known_code import is_own_code, parse, redecorated, undecorated
 from fusedformer.adapters.logits import METHODS, Logits, computed
 from fusedformer.adapters.mlp import linear_parameters
@@ -70,7 +71,7 @@ class LossAdapter(Adapter):
                 fall_back(model, obstacle)
                 return forward(model, *args, **kwargs)
             losses: list[Tensor] = []
-            output = forward(_StandIn(model, self.head, losses), *args, **kwargs)
+            output = forward(_StandIn(model, self.head, losses, kwargs.get(READS)), *args, **kwargs)
             if loss_of is not None and isinstance(output, dict) and isinstance(output.get("logits"), Logits):
                 output = type(output)(loss=loss_of(output["logits"]), **output)
             if not losses:
@@ -83,27 +84,27 @@ class LossAdapter(Adapter):
 class _StandIn:
     """A module, but for the output layer at `path` below it."""
 
-    def __init__(self, module: nn.Module, path: Path, losses: list[Tensor]) -> None:
-        object.__setattr__(self, "_stands_for", (module, path, losses))
+    def __init__(self, module: nn.Module, path: Path, losses: list[Tensor], reads: Reads | None) -> None:
+        object.__setattr__(self, "_stands_for", (module, path, losses, reads))
 
     def __getattr__(self, name: str) -> Any:
-        module, path, losses = self._stands_for
+        module, path, losses, reads = self._stands_for
         if name == "loss_function":
             return _criterion(module, name)
         value = getattr(module, name)
-        return _StandIn(value, path[1:], losses) if path and name == path[0] else value
+        return _StandIn(value, path[1:], losses, reads) if path and name == path[0] else value
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._stands_for[0], name, computed(value))
 
     def __call__(self, hidden: Any, *args: Any, **kwargs: Any) -> Any:
-        module, path, losses = self._stands_for
+        module, path, losses, reads = self._stands_for
         if path:
             return stock_class(module).forward(self, hidden, *args, **kwargs)
         if not is_ordinary(hidden) or hidden.dim() < 2:
             return module(hidden)
         weight, bias = linear_parameters(module)  # type: ignore[misc]
-        return Logits(hidden, weight, bias, product_dtype(hidden), losses)
+        return Logits(hidden, weight, bias, product_dtype(hidden), losses, reads)
 
 
 def _without_stand_ins(output: Any, drop: bool) -> Any:

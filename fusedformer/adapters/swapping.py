@@ -17,7 +17,7 @@ from fusedformer.adapters.loss import LossAdapter, recognise_loss
 from fusedformer.adapters.mlp import recognise_mlp
 from fusedformer.adapters.norms import recognise_norm
 from fusedformer.adapters.report import Entry, SwapReport, calls_sdpa, has_kernels, looks_like, where_it_runs
-from fusedformer.adapters.torch_nn.modules import FUSED_CLASSES
+from fusedformer.adapters.torch_nn.layers import ADAPTERS as TORCH_ADAPTERS
 
 
 def swap(
@@ -30,6 +30,8 @@ def swap(
             logits, and returns None for them.
         verify: example inputs: a tensor, a tuple of arguments or a dict of keyword arguments. If the outputs
             change by more than rounding explains, the swap is undone and a RuntimeError raised.
+        unpad: a Hugging Face model runs its layers on real tokens alone, on any device. Its hidden states at padded
+            positions become zeros; see docs/unpadding.md.
         timed: also time the stock and the swapped model on those inputs, and put the ratio in the report.
     """
     _check_model("swap", model)
@@ -41,14 +43,14 @@ def swap(
                 undo.callback(setattr, module, "__class__", type(module))
                 module.__class__ = STOCK_CLASSES[type(module)]
         losses = [module for module in model.modules() if fuse_loss and isinstance(recognise_loss(module), LossAdapter)]
-        before = None if verify is None else verification.observe(model, verify, losses)
+        before = None if verify is None else verification.observe(model, verify, losses, unpad)
         stock_time = verification.seconds_per_step(model, verify) if timed else None
         report = SwapReport(tuple(_swap_modules(model, fuse_loss, unpad, undo)))
         if not report.fused:
             details = f"\n{report}" if report.entries else " It has no norm, MLP, attention or loss that we recognise."
             raise ValueError(f"swap: there is nothing to fuse in {type(model).__name__}.{details}")
         if before is not None:
-            report = dataclasses.replace(report, notes=(_verify(model, verify, losses, before),))
+            report = dataclasses.replace(report, notes=(_verify(model, verify, losses, unpad, before),))
         if stock_time is not None:
             report = _with_times(report, model, stock_time, verification.seconds_per_step(model, verify))
         undo.pop_all()
@@ -71,9 +73,9 @@ def _check_model(op: str, model: object) -> None:
         raise TypeError(f"{op}: model must be a torch.nn.Module, not {type(model).__name__}")
 
 
-def _verify(model: nn.Module, inputs: Any, losses: list[nn.Module], before: Any) -> str:
+def _verify(model: nn.Module, inputs: Any, losses: list[nn.Module], unpad: bool, before: Any) -> str:
     with ops_called("fusedformer") as ops:
-        after = verification.observe(model, inputs, losses)
+        after = verification.observe(model, inputs, losses, unpad)
     problem = verification.mismatch(model, before, after)
     if problem is not None:
         raise RuntimeError(f"swap: undone, because {problem}")
@@ -152,6 +154,8 @@ def _may_hold_transformers() -> bool:
 
 
 def _recognise(module: nn.Module) -> Adapter | None:
+    if type(module) in TORCH_ADAPTERS:
+        return TORCH_ADAPTERS[type(module)]
     if _may_hold_transformers():
         from fusedformer.adapters.hf import attention, layers
 
@@ -169,17 +173,13 @@ def _swap_module(module: Any, fuse_loss: bool, undo: ExitStack) -> Fusions:
         if isinstance(loss, str) or (loss is not None and not fuse_loss):
             return {"loss": loss if isinstance(loss, str) else "pass fuse_loss=True, if you need no logits in training"}
         adapter = loss or _recognise(module)
-        if adapter is None and cls not in FUSED_CLASSES:
-            known = next((base for base in cls.__mro__ if base in FUSED_CLASSES), None)
-            is_layer = known is not None and not isinstance(module, nn.LayerNorm | nn.RMSNorm)
-            return {"its own code": f"it is a subclass of {known.__name__}"} if known and is_layer else {}
+        if adapter is None:
+            known = next((base for base in cls.__mro__ if base in TORCH_ADAPTERS), None)
+            return {} if known is None else {"its own code": f"it is a subclass of {known.__name__}"}
         if "forward" in vars(module):
             part = "loss" if loss else looks_like(module) or "its own code"
             return {part: "forward is replaced on this instance; swap before that is done"}
         # Even a module with nothing to fuse now gets the class: each call looks again, and hooks come and go.
-        if adapter is None:
-            module.__class__ = FUSED_CLASSES[cls]
-            undo.callback(setattr, module, "__class__", cls)
-        else:
-            install(module, adapter, undo)
-    return dict(module.fused_by[0].fusions(module) if hasattr(type(module), "fused_by") else module.fusions())
+        install(module, adapter, undo)
+    adapters = getattr(type(module), "fused_by", ())
+    return dict(adapters[0].fusions(module)) if adapters else {}

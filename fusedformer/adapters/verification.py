@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import statistics
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +20,7 @@ _TF32_TOLERANCE, _FP32_TOLERANCE = 1e-2, 1e-4
 _WARM_UP_STEPS, _TIMED_STEPS = 3, 9
 
 
-def observe(model: nn.Module, inputs: Any, language_models: Sequence[nn.Module]) -> dict[str, Tensor]:
+def observe(model: nn.Module, inputs: Any, language_models: Sequence[nn.Module], unpad: bool) -> dict[str, Tensor]:
     """The model's outputs by name, without dropout. A loss that is fused only in training gets a call of its own."""
     if not isinstance(inputs, Tensor | tuple | list | Mapping):
         raise TypeError(
@@ -34,7 +35,23 @@ def observe(model: nn.Module, inputs: Any, language_models: Sequence[nn.Module])
             outputs |= {f"training loss {index}": loss for index, loss in enumerate(losses)}
     if not outputs:
         raise ValueError("swap: the model returned no tensor for the inputs in verify, so there is nothing to compare")
-    return outputs
+    masks = _real_tokens(model, inputs) if unpad else []
+    return {name: _without_padding(output, masks) for name, output in outputs.items()}
+
+
+def _real_tokens(model: nn.Module, inputs: Any) -> list[Tensor]:
+    """What the example's masks and labels say of where padding may be. Unpadding changes the outputs there."""
+    if not isinstance(inputs, Mapping):
+        inputs = inspect.signature(model.forward).bind(*([inputs] if isinstance(inputs, Tensor) else inputs)).arguments
+    named = [(name, x) for name, x in _tensors(inputs, "") if x.dim() == 2]
+    return [x != 0 if "mask" in name else x != -100 for name, x in named if "mask" in name or "labels" in name]
+
+
+def _without_padding(output: Tensor, masks: list[Tensor]) -> Tensor:
+    for mask in masks:
+        if output.dim() == 3 and output.shape[:2] == mask.shape:
+            output = output.where(mask[..., None].to(output.device), 0)
+    return output
 
 
 @contextlib.contextmanager

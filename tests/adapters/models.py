@@ -47,6 +47,15 @@ MODELS = {
     "gpt-oss": ("GptOssForCausalLM", _LLAMA | {"num_local_experts": 2, "num_experts_per_tok": 1}),
     "opt": ("OPTForCausalLM", _BERT | {"ffn_dim": 48, "word_embed_proj_dim": 32}),
     "sparse": ("DeepseekV32ForCausalLM", _BERT | _SPARSE),
+    "electra": ("ElectraForMaskedLM", _BERT | {"embedding_size": 16}),
+    "modernbert": ("ModernBertForMaskedLM", _BERT | {"local_attention": 4, "cls_token_id": 1, "sep_token_id": 2}),
+    "phi3": ("Phi3ForCausalLM", _LLAMA | {"partial_rotary_factor": 0.5, "original_max_position_embeddings": 32}),
+    "smollm3": ("SmolLM3ForCausalLM", _LLAMA | {"no_rope_layer_interval": 2}),
+    "gemma": ("GemmaForCausalLM", _LLAMA),
+    "mbart": ("MBartForConditionalGeneration", _BART | {"max_position_embeddings": 32, "forced_eos_token_id": None}),
+    "m2m100": ("M2M100ForConditionalGeneration", _BART | {"max_position_embeddings": 32}),
+    "pegasus": ("PegasusForConditionalGeneration", _BART | {"max_position_embeddings": 32}),
+    "mt5": ("MT5ForConditionalGeneration", _T5 | {"num_decoder_layers": 1}),
     "bloom": ("BloomForCausalLM", _TOKENS | {"hidden_size": 32, "n_head": 2, "n_layer": 1}),
 }
 FAMILIES, RELATIVES = list(MODELS)[:10], list(MODELS)[10:17]
@@ -118,3 +127,13 @@ def kernels_in(launches):
 
 def attention_forwards(launches):
     return sum(name.startswith("attention") and name.endswith("forward") for name in names(launches))
+
+
+def blocks_behind(output):
+    """How many fused blocks its backward will run."""
+    nodes, pending = set(), [output.grad_fn]
+    for node in pending:
+        if node is not None and node not in nodes:
+            nodes.add(node)
+            pending += [source for source, _ in node.next_functions]
+    return sum("Block" in node.name() for node in nodes)

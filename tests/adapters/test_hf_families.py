@@ -62,7 +62,7 @@ def test_everything_is_fused(family):
 
 @pytest.mark.parametrize(
     ("family", "adds"),
-    {"bert": 2, "distilbert": 2, "gpt2": 1, "llama": 1, "t5": 3, "bart": 5, "whisper": 3, "vit": 1}.items(),
+    {"bert": 2, "distilbert": 2, "gpt2": 2, "llama": 2, "t5": 5, "bart": 5, "whisper": 5, "vit": 2}.items(),
 )
 def test_adds_join_their_norms_and_masks_stay_compact(family, adds, launches):
     model = swapped_copy(build(family))

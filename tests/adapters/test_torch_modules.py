@@ -5,9 +5,10 @@ import pytest
 import torch
 from torch import nn
 from torch.func import functional_call
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fusedformer as ff
-from tests.adapters.models import assert_same, kernels_in, swapped_copy
+from tests.adapters.models import assert_same, blocks_behind, kernels_in, swapped_copy
 from tests.helpers import DEVICE, OpCalls, all_pairs, describe, kernels_running, randn
 
 ALL_KERNELS = {"attention", "norm", "ffn"}
@@ -138,7 +139,11 @@ def test_bad_attention_calls_get_torchs_error(fault):
 )
 def test_transformer(case, launches):
     options = {name: value for name, value in case.items() if name not in ("training", "autocast")}
+    near_kink = case["autocast"] and case["activation"] == "relu"  # where one rounding flips a gradient
+    options["bias"] = options["bias"] or bool(near_kink)
     stock = prepared(nn.Transformer(32, 2, 1, 1, 48, dropout=0.0, **options)).train(case["training"])
+    for layer in (*stock.encoder.layers, *stock.decoder.layers) if near_kink else ():
+        layer.linear1.bias.data.copy_(torch.tensor([8.0, -8.0]).repeat(24))
     layout, padding = "batch first" if case["batch_first"] else "length first", mask_of("bool", 2, 7)
     inputs = {"src": sequence(7, 32, layout), "tgt": sequence(5, 32, layout), "tgt_mask": causal_mask(5).isinf()}
     inputs |= {"src_key_padding_mask": padding, "memory_key_padding_mask": padding}
@@ -181,7 +186,7 @@ def test_each_dropout_acts_where_it_did(norm_first, launches):
         if isinstance(module, nn.Dropout | nn.MultiheadAttention):
             dropping = copy.deepcopy(stock)
             setattr(dropping.get_submodule(name), "p" if isinstance(module, nn.Dropout) else "dropout", 1.0)
-            with torch.no_grad():
+            with torch.no_grad(), sdpa_kernel(SDPBackend.MATH):  # torch's fused kernels give NaN at a rate of 1
                 torch.testing.assert_close(swapped_copy(dropping)(*inputs), dropping(*inputs), atol=1e-4, rtol=1e-4)
 
 
@@ -259,6 +264,41 @@ def test_a_hook_on_attention_gets_torchs_masks(launches):
     stock.layers[0].self_attn.register_forward_pre_hook(favour_near_keys, with_kwargs=True)
     torch.testing.assert_close(swapped_copy(stock)(x, mask), stock(x, mask))
     assert kernels_in(launches) == ALL_KERNELS
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize(
+    ("cls", "method"),
+    [
+        (nn.MultiheadAttention, "forward"),
+        (nn.TransformerEncoderLayer, "forward"),
+        (nn.TransformerEncoderLayer, "_ff_block"),
+        (nn.TransformerEncoder, "forward"),
+        (nn.LayerNorm, "forward"),
+        (nn.Linear, "forward"),
+    ],
+)
+def test_a_patch_of_torchs_class_is_honoured(cls, method, when, monkeypatch):
+    stock, x, original = encoder(), sequence(5), getattr(cls, method)
+    model = swapped_copy(stock)
+    monkeypatch.setattr(cls, method, lambda self, x, *args, **kwargs: original(self, x.flip(1), *args, **kwargs))
+    with kernels_running():
+        torch.testing.assert_close((swapped_copy(stock) if when == "before" else model)(x), stock(x))
+
+
+def test_fx_still_treats_the_layers_as_leaves():
+    stock = prepared(nn.Sequential(nn.LayerNorm(32), encoder().layers[0], encoder()))
+    graphs = [torch.fx.symbolic_trace(model).code for model in (swapped_copy(stock), stock)]
+    assert graphs[0] == graphs[1]
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_a_layer_is_one_autograd_function_for_each_sublayer(norm_first, batch_first, launches):
+    layer = ff.nn.TransformerDecoderLayer(32, 2, 48, norm_first=norm_first, batch_first=batch_first, device=DEVICE)
+    out = layer(sequence(2), sequence(2))
+    assert out.is_contiguous()
+    assert blocks_behind(out) == 3
 
 
 def test_per_sample_gradients():

@@ -96,13 +96,13 @@ class AttentionAdapter(Adapter):
         return getattr(file, _TABLE).get_interface(module.config._attn_implementation, getattr(file, self.eager_name))
 
     def fusions(self, module: Any) -> Fusions:
-        fusions = {"attention": self._obstacle(module)}
+        fusions = {"attention": self.obstacle(module)}
         if self.rotates:
             known = rotation_of(getattr(sys.modules[self.file], _ROTARY))
             fusions["RoPE"] = None if known else f"its {_ROTARY} is not code that we know; ff.rope may replace it"
         return fusions
 
-    def _obstacle(self, module: Any) -> str | None:
+    def obstacle(self, module: Any) -> str | None:
         name, meaning = module.config._attn_implementation, meaning_of(self.stock_function(module))
         if name == NAME:
             return None

@@ -1,20 +1,206 @@
-"""The few shapes that Hugging Face modules come in. `hf_families` fills in each family's attribute names.
+"""A whole Hugging Face layer as calls of the two fused blocks. `known_layers` says where each kind keeps its parts.
 
-An adapter takes over one method. It gets the call's input, and the other arguments by name so that it can pass
-them on whatever this version of transformers calls them. Where it returns None, the stock method runs.
+Hooks, LoRA and patches may arrive after the swap, so the parts are looked up on each call. A layer that would have
+to skip a hooked or unknown child runs its stock code, which calls children that are fused one by one.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fusedformer.adapters.adapter import Adapter, Fusions
-from fusedformer.adapters.conditions import class_path, is_bare
-from fusedformer.adapters.mlp import Mlp
-from fusedformer.adapters.norms import Dropout, add_and_norm, drop
-from fusedformer.adapters.residual import Sublayer, block_fusions, run_block
+from fusedformer.adapters.adapter import Adapter, Fusions, fall_back
+from fusedformer.adapters.conditions import is_bare
+from fusedformer.adapters.hf.attention import AttentionAdapter
+from fusedformer.adapters.hf.known_layers import (
+    ATTENTIONS,
+    BERT_CHUNK,
+    BERT_INTERMEDIATE,
+    BERT_MLP,
+    BERT_OUTPUT,
+    LAYERS,
+    Attention,
+    Layer,
+    SpreadMlp,
+    Step,
+)
+from fusedformer.adapters.hf.layer_attention import Call, Heads, bind_attention, is_empty_cache
+from fusedformer.adapters.hf.packing import Packing
+from fusedformer.adapters.hf.rope import one_column_per_pair
+from fusedformer.adapters.known_code import KnownCode, digest
+from fusedformer.adapters.mlp import Mlp, read_mlp
+from fusedformer.adapters.norms import Dropout, add_and_norm, norm_obstacle
+from fusedformer.adapters.sublayers import (
+    Block,
+    Called,
+    Sublayer,
+    bind_feed_forward,
+    combined_rate,
+    projection,
+    run_sublayers,
+)
+from fusedformer.ops.modules import Linear
+
+_LARGEST_FP16 = torch.finfo(torch.float16).max - 1000  # as transformers clamps
+
+
+class Parts(NamedTuple):
+    attention: Heads
+    cross_attention: Heads | None
+    feed_forward: Block | Called
+
+
+@dataclass(frozen=True)
+class WholeLayer(Adapter):
+    layer: Layer
+    attention: Attention
+
+    def fusions(self, module: Any) -> Fusions:
+        parts = self.parts(module)
+        mlp, problem = self.layer.mlp, parts if isinstance(parts, str) else None
+        rows = {"add + norm": problem or norm_obstacle(follow(module, mlp.norm))}
+        if isinstance(mlp.branch, SpreadMlp):
+            rows |= _spread_mlp(module, mlp.branch).fusions() if problem is None else {"feed-forward": problem}
+        return rows
+
+    def covers(self, module: Any) -> tuple[str, ...]:
+        return tuple(path for path, _ in self.layer.wrappers)
+
+    def run(self, module: Any, x: Tensor, arguments: dict[str, Any]) -> Any:
+        if x.dim() != 3 or arguments.get("output_attentions"):
+            return None
+        parts = self.parts(module)
+        if isinstance(parts, str):
+            return fall_back(module, parts)
+        return self.run_blocks(module, parts, x, arguments, None)
+
+    def parts(self, module: Any) -> Parts | str:
+        """What the blocks need of the layer as it is now, or why its own code must run."""
+        row = self.layer
+        if not row.code.matches(module):
+            return "its code is patched"
+        for path, code in row.wrappers:
+            if not _can_skip(follow(module, path), code):
+                return f"{path} is replaced or has hooks"
+        if module.__dict__.get("chunk_size_feed_forward"):
+            return "chunk_size_feed_forward is set"
+        if row.relative_bias and not _has_one_wide_dtype(follow(module, row.mlp.norm), follow(module, row.mlp.branch)):
+            return "T5 clamps and casts between its sublayers in fp16; use bf16"
+        attention = self._heads(module, row.attention)
+        cross = None if row.cross_attention is None else self._heads(module, row.cross_attention)
+        if isinstance(attention, str):
+            return attention
+        return cross if isinstance(cross, str) else Parts(attention, cross, _feed_forward(module, row.mlp))
+
+    def _heads(self, layer: nn.Module, step: Step) -> Heads | str:
+        row, module = self.attention, follow(layer, step.branch)
+        if not _can_skip(module, row.code):
+            return f"{step.branch} is replaced or has hooks"
+        adapters = getattr(type(module), "fused_by", ())
+        if not (adapters and isinstance(adapters[0], AttentionAdapter)) or adapters[0].obstacle(module) is not None:
+            return "its attention is not fused"
+        rate = combined_rate(_dropout(module, row.output_dropout), _dropout(layer, step.dropout))
+        if rate is None:
+            return "a dropout module is replaced or has hooks"
+        qkv = tuple(projection(getattr(module, name)) for name in row.qkv)
+        out = projection(follow(layer, step.out or f"{step.branch}.{row.out}"))
+        first, key, last = _shape(qkv[0]), _shape(qkv[-1]), _shape(out)
+        if first is None or key is None or last is None:
+            return f"a projection of {step.branch} is no linear layer"
+        # Heads are counted as the stock code counts them, from the projections' widths: they may have been pruned.
+        size = getattr(module, row.head_size)
+        count = last[1] // size
+        kv_count = key[0] // size if len(qkv) > 1 else (key[0] // size - count) // 2
+        attention_rate = follow(module, row.dropout) if module.training else 0.0
+        return Heads(row, module, qkv, out, count, kv_count, attention_rate, rate)
+
+    def run_blocks(
+        self, module: Any, parts: Parts, x: Tensor, arguments: dict[str, Any], packing: Packing | None
+    ) -> Any:
+        """The layer's output, or None for a call that only the stock code can serve. With `packing`, `x` is [T, d]."""
+        row, keywords = self.layer, arguments
+        mask, memory_mask = keywords.pop("attention_mask", None), keywords.pop("encoder_attention_mask", None)
+        memory, rope = keywords.pop("encoder_hidden_states", None), keywords.pop("position_embeddings", None)
+        cache, old_name = keywords.pop("cache", None), keywords.pop("past_key_values", None)
+        cache = old_name if cache is None else cache
+        if memory is not None and parts.cross_attention is None:
+            return None
+        if cache is not None and not is_empty_cache(cache, parts.attention.module):
+            return None
+
+        rope = _rope_tables(rope, packing) if self.attention.rope else None
+        if self.attention.rope and rope is None:
+            return None
+        if packing is not None and packing.memory is not None:
+            memory = packing.memory.pack(memory)
+        bias = memory_bias = None
+        if row.relative_bias:
+            bias, memory_bias = keywords.pop("position_bias", None), keywords.pop("encoder_decoder_position_bias", None)
+            bias = _relative_bias(parts.attention.module, x) if bias is None else bias
+
+        call = Call(x, None, mask, bias, rope, cache, packing, keywords)
+        sublayers: list[Sublayer] = [(bind_attention(parts.attention, call), follow(module, row.attention.norm))]
+        if memory is not None and parts.cross_attention is not None and row.cross_attention is not None:
+            call = Call(x, memory, memory_mask, memory_bias, None, cache, packing, keywords)
+            sublayers.append((bind_attention(parts.cross_attention, call), follow(module, row.cross_attention.norm)))
+        sublayers.append((parts.feed_forward, follow(module, row.mlp.norm)))
+        norm_first = getattr(module, row.norm_first) if isinstance(row.norm_first, str) else row.norm_first
+        out = run_sublayers(x, sublayers, norm_first)
+
+        if row.fp16_clamp is not None and out.dtype == torch.float16:
+            clamped = out.clamp(-_LARGEST_FP16, _LARGEST_FP16)
+            out = clamped if row.fp16_clamp == "always" else torch.where(out.isfinite().all(), out, clamped)
+        if packing is not None and not packing.stays_packed_after(module):
+            out = packing.tokens.unpack(out)
+        return (out, bias, memory_bias) if row.relative_bias else out
+
+
+@dataclass(frozen=True)
+class BertOutput(Adapter):
+    """A projection, then dropout + add + norm with the residual that the caller hands in."""
+
+    def fusions(self, module: Any) -> Fusions:
+        return {"add + norm": norm_obstacle(module.LayerNorm)}
+
+    def run(self, module: Any, x: Tensor, arguments: dict[str, Any]) -> Any:
+        return add_and_norm(module.LayerNorm, module.dense(x), arguments["input_tensor"], module.dropout)
+
+
+@dataclass(frozen=True)
+class BertFeedForward(Adapter):
+    """BERT's feed-forward sublayer, in a layer whose attention we do not know."""
+
+    method = "feed_forward_chunk"
+
+    def fusions(self, module: Any) -> Fusions:
+        if not self.can_skip_children(module):
+            return {"feed-forward": "intermediate or output is replaced or has hooks"}
+        return _spread_mlp(module, BERT_MLP.branch).fusions()
+
+    def covers(self, module: Any) -> tuple[str, ...]:
+        return ("intermediate",)
+
+    def can_skip_children(self, module: Any) -> bool:
+        return _can_skip(module.intermediate, BERT_INTERMEDIATE) and _can_skip(module.output, BERT_OUTPUT)
+
+    def run(self, module: Any, x: Tensor, arguments: dict[str, Any]) -> Any:
+        if not self.can_skip_children(module):
+            return fall_back(module, "intermediate or output is replaced or has hooks")
+        return run_sublayers(x, [(_feed_forward(module, BERT_MLP), module.output.LayerNorm)], norm_first=False)
+
+
+def recognise(module: nn.Module) -> Adapter | None:
+    """The adapter of a layer, or of a part that has a residual add, if `module` is one that we know."""
+    if BERT_OUTPUT.matches(module):
+        return BertOutput()
+    for layer in LAYERS:
+        if layer.code.matches(module) and all(_holds(module, *wrapper) for wrapper in layer.wrappers):
+            for attention in ATTENTIONS:
+                if _holds(module, layer.attention.branch, attention.code):
+                    return WholeLayer(layer, attention)
+    chunk = getattr(type(module), BertFeedForward.method, None)
+    return BertFeedForward() if chunk is not None and digest(chunk) in BERT_CHUNK.digests else None
 
 
 def follow(module: nn.Module, path: str) -> Any:
@@ -23,174 +209,68 @@ def follow(module: nn.Module, path: str) -> Any:
     return module
 
 
-def is_stock(owner: nn.Module, child: nn.Module) -> bool:
-    """Whether `child` comes from the model's own file, and is not a user's replacement."""
-    fused = next(cls for cls in type(owner).__mro__ if "fused_by" in vars(cls))  # FSDP derives a class of its own
-    return type(child).__module__ == fused.__module__
+def _holds(module: nn.Module, path: str, code: KnownCode) -> bool:
+    try:
+        return code.matches(module.get_submodule(path))
+    except AttributeError:
+        return False
 
 
-def can_skip(owner: nn.Module, paths: tuple[str, ...]) -> bool:
-    """Whether `owner` may do the work of these children itself."""
-    return all(is_stock(owner, follow(owner, path)) and is_bare(follow(owner, path)) for path in paths)
-
-
-def _can_call_by_keyword(owner: nn.Module, attention: nn.Module) -> bool:
-    """A hook or a subclass may count on getting each argument just as the stock block passes it."""
-    return is_stock(owner, attention) and not (attention._forward_pre_hooks or attention._forward_hooks_with_kwargs)
+def _can_skip(module: nn.Module, code: KnownCode) -> bool:
+    return is_bare(module) and code.matches(module)
 
 
 def _dropout(owner: nn.Module, path: str | None) -> Dropout:
     dropout = 0.0 if path is None else follow(owner, path)
-    return dropout if isinstance(dropout, nn.Module) or owner.training else 0.0
+    if isinstance(dropout, nn.Module):
+        return 0.0 if type(dropout) is nn.Identity and is_bare(dropout) else dropout
+    return dropout if owner.training else 0.0
 
 
-@dataclass(frozen=True)
-class FeedForward(Adapter):
-    up: str
-    activation: str
-    down: str
-    gate: str | None = None
-    hidden_dropout: str | None = None
-    output_dropout: str | None = None
-    method: str = "forward"
-
-    def of(self, module: nn.Module) -> Mlp:
-        up, activation, down = follow(module, self.up), follow(module, self.activation), follow(module, self.down)
-        gate = None if self.gate is None else follow(module, self.gate)
-        return Mlp(up, activation, down, _dropout(module, self.hidden_dropout), gate)
-
-    def fusions(self, module: Any) -> Fusions:
-        return self.of(module).fusions()
-
-    def run(self, module: Any, x: Tensor, arguments: dict[str, Any]) -> Any:
-        return drop(_dropout(module, self.output_dropout), self.of(module).run(x))
+def _spread_mlp(layer: nn.Module, paths: SpreadMlp) -> Mlp:
+    up, activation, down = follow(layer, paths.up), follow(layer, paths.activation), follow(layer, paths.down)
+    return Mlp(up, activation, down, _dropout(layer, paths.dropout))
 
 
-@dataclass(frozen=True)
-class BertOutput(Adapter):
-    """A projection, then dropout + add + norm with the residual that the caller hands in."""
-
-    def fusions(self, module: Any) -> Fusions:
-        return block_fusions([module.LayerNorm])
-
-    def run(self, module: Any, x: Tensor, arguments: dict[str, Any]) -> Any:
-        return add_and_norm(module.LayerNorm, module.dense(x), arguments["input_tensor"], module.dropout)
-
-
-@dataclass(frozen=True)
-class BertFeedForward(Adapter):
-    """The feed-forward sublayer, which BERT spreads over two modules."""
-
-    method = "feed_forward_chunk"
-    mlp = FeedForward("intermediate.dense", "intermediate.intermediate_act_fn", "output.dense")
-
-    def covers(self, module: Any) -> tuple[str, ...]:
-        return ("intermediate",)
-
-    def fusions(self, module: Any) -> Fusions:
-        if not can_skip(module, ("intermediate", "output")):
-            return {"feed-forward": "intermediate or output is replaced or has hooks"}
-        return self.mlp.fusions(module)
-
-    def run(self, module: Any, x: Tensor, arguments: dict[str, Any]) -> Any:
-        if not can_skip(module, ("intermediate", "output")):
-            return None
-        return add_and_norm(module.output.LayerNorm, self.mlp.of(module).run(x), x, module.output.dropout)
+def _feed_forward(layer: nn.Module, step: Step) -> Block | Called:
+    dropout = _dropout(layer, step.dropout)
+    if isinstance(step.branch, SpreadMlp):
+        mlp = _spread_mlp(layer, step.branch)
+        return bind_feed_forward(mlp, dropout) or Called(mlp.run, dropout)
+    module = follow(layer, step.branch)
+    known = read_mlp(module)
+    return (None if known is None else bind_feed_forward(known, dropout)) or Called(module, dropout)
 
 
-_FOREIGN_ATTENTION: Fusions = {"add + norm": "a sublayer is replaced or has hooks"}
+def _shape(layer: Any) -> tuple[int, int] | None:
+    """(outputs, inputs)"""
+    if isinstance(layer, Linear):
+        return layer.weight.shape[0], layer.weight.shape[1]
+    if hasattr(layer, "out_features") and hasattr(layer, "in_features"):
+        return layer.out_features, layer.in_features
+    return (layer.nf, layer.nx) if hasattr(layer, "nf") else None  # GPT-2's Conv1D
 
 
-@dataclass(frozen=True)
-class Block(Adapter):
-    """Self-attention, perhaps cross-attention, and a feed-forward: each with its norm, as (branch, norm)."""
-
-    norm_first: bool
-    attention: tuple[str, str]
-    mlp: tuple[str | FeedForward, str]
-    cross_attention: tuple[str, str] | None = None
-    dropout: str | None = None
-    clamps_fp16: bool = False
-
-    def _is_stock(self, module: nn.Module) -> bool:
-        pairs = [self.attention] if self.cross_attention is None else [self.attention, self.cross_attention]
-        return all(_can_call_by_keyword(module, follow(module, path)) for path, _ in pairs)
-
-    def fusions(self, module: Any) -> Fusions:
-        if not self._is_stock(module):
-            return _FOREIGN_ATTENTION
-        norms = [follow(module, pair[1]) for pair in (self.attention, self.cross_attention, self.mlp) if pair]
-        return block_fusions(norms) | ({} if isinstance(self.mlp[0], str) else self.mlp[0].fusions(module))
-
-    def run(self, module: Any, x: Tensor, arguments: dict[str, Any]) -> Any:
-        memory = arguments.pop("encoder_hidden_states", None)
-        memory_mask = arguments.pop("encoder_attention_mask", None)
-        if not self._is_stock(module) or (memory is not None and self.cross_attention is None):
-            return None
-        dropout = _dropout(module, self.dropout)
-
-        def attending(pair: tuple[str, str], keywords: dict[str, Any]) -> Sublayer:
-            attention = follow(module, pair[0])
-            return Sublayer(lambda hidden: attention(hidden, **keywords)[0], dropout, follow(module, pair[1]))
-
-        sublayers = [attending(self.attention, arguments)]
-        if memory is not None and self.cross_attention is not None:
-            keywords = {**arguments, "key_value_states": memory, "attention_mask": memory_mask}
-            sublayers.append(attending(self.cross_attention, keywords))
-        mlp, norm = self.mlp
-        branch = follow(module, mlp) if isinstance(mlp, str) else mlp.of(module).run
-        out = run_block(x, [*sublayers, Sublayer(branch, dropout, follow(module, norm))], self.norm_first)
-        if self.clamps_fp16 and out.dtype == torch.float16:
-            limit = torch.finfo(torch.float16).max - 1000
-            clamped = out.clamp(-limit, limit)
-            # Whisper always clamps; the post-norm families do so only once a value is not finite.
-            return clamped if self.norm_first else torch.where(out.isfinite().all(), out, clamped)
-        return out
+def _has_one_wide_dtype(norm: Any, mlp: Any) -> bool:
+    dtype = norm.weight.dtype
+    return dtype != torch.float16 and mlp.wo.weight.dtype == dtype
 
 
-@dataclass(frozen=True)
-class T5Block(Adapter):
-    """Each of T5's sublayers is a module that starts with its norm and ends with its add, so fusing spans them."""
-
-    def _is_stock(self, module: Any) -> bool:
-        if not can_skip(module, tuple(f"layer.{index}" for index in range(len(module.layer)))):
-            return False
-        return _can_call_by_keyword(module, module.layer[0].SelfAttention) and (
-            not module.is_decoder or _can_call_by_keyword(module, module.layer[1].EncDecAttention)
-        )
-
-    def fusions(self, module: Any) -> Fusions:
-        if not self._is_stock(module):
-            return _FOREIGN_ATTENTION
-        return block_fusions(layer.layer_norm for layer in module.layer)
-
-    def run(self, module: Any, x: Tensor, arguments: dict[str, Any]) -> Any:
-        if x.dtype == torch.float16 or not self._is_stock(module):  # in fp16, a clamp parts each add from its norm
-            return None
-        mask, bias = arguments.pop("attention_mask", None), arguments.pop("position_bias", None)
-        memory = arguments.pop("encoder_hidden_states", None)
-        memory_mask = arguments.pop("encoder_attention_mask", None)
-        memory_bias = arguments.pop("encoder_decoder_position_bias", None)
-        biases = [None, None]
-
-        def attending(index: int, attention: nn.Module, **keywords: Any) -> Sublayer:
-            def branch(hidden: Tensor) -> Tensor:
-                out, biases[index], _ = attention(hidden, **keywords, **arguments)
-                return out
-
-            return Sublayer(branch, module.layer[index].dropout, module.layer[index].layer_norm)
-
-        sublayers = [attending(0, module.layer[0].SelfAttention, mask=mask, position_bias=bias)]
-        if module.is_decoder and memory is not None:
-            cross = module.layer[1].EncDecAttention
-            sublayers.append(attending(1, cross, mask=memory_mask, key_value_states=memory, position_bias=memory_bias))
-        last = module.layer[-1]
-        out = run_block(x, [*sublayers, Sublayer(last.DenseReluDense, last.dropout, last.layer_norm)], norm_first=True)
-        return out, *biases
+def _rope_tables(tables: Any, packing: Packing | None) -> Any:
+    """(cos, sin) with one column for each angle, where theirs have two. None if only the stock code can use them."""
+    if packing is not None:  # the stack has vouched for the module that made them
+        return tuple(packing.tokens.pack(table[..., : table.shape[-1] // 2]) for table in tables)
+    if tables is None or any(table.requires_grad or table.dim() != 3 for table in tables):
+        return None
+    cos, sin = (one_column_per_pair(table, "halves") for table in tables)
+    return None if cos is None or sin is None else (cos, sin)
 
 
-def recognise(module: nn.Module) -> Adapter | None:
-    """The adapter of a whole layer, if `module` is one that we know."""
-    from fusedformer.adapters.hf.families import ADAPTERS
-
-    return ADAPTERS.get(class_path(type(module)))
+def _relative_bias(attention: Any, x: Tensor) -> Tensor | None:
+    """T5's bias, from its own code: for each pair of positions, or for packed tokens for each distance."""
+    if not attention.has_relative_attention_bias:
+        return None
+    if x.dim() == 3:
+        return attention.compute_bias(x.shape[1], x.shape[1], device=x.device)
+    reach = attention.relative_attention_max_distance  # all greater distances share its bucket
+    return attention.compute_bias(1, 2 * reach + 1, device=x.device, past_seen_tokens=reach)[0, :, 0]

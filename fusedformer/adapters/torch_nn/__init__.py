@@ -1,1 +1,1 @@
-"""Fused subclasses of the Transformer classes of torch.nn."""
+"""Adapters for the Transformer classes of torch.nn."""

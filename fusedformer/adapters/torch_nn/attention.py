@@ -1,30 +1,47 @@
 """`nn.MultiheadAttention`'s arithmetic and mask conventions, on the attention kernels."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fusedformer.adapters.adapter import Adapter, Fusions
 from fusedformer.adapters.conditions import is_plain
-from fusedformer.kernels.attn.call import Inputs, Options
-from fusedformer.ops.attn.function import attend, runs_kernels
+from fusedformer.adapters.known_code import is_own_code
+from fusedformer.ops.attn import runs_kernels, torch_is_faster
+from fusedformer.ops.attn.padded import attention
 from fusedformer.ops.backends import KERNEL_DTYPES
+from fusedformer.ops.modules import Linear
 
-OP = "MultiheadAttention"
+
+class Masks(NamedTuple):
+    """As torch takes them: a boolean is True where a key is hidden, and a float is added to the score."""
+
+    padding: Any
+    pairs: Any
+    is_causal: bool | None  # a hint that `pairs` is the causal mask
+
+
+def is_patched(cls: type[nn.Module]) -> bool:
+    return not is_own_code(cls, cls.forward)
 
 
 def module_obstacle(module: nn.MultiheadAttention) -> str | None:
+    if is_patched(nn.MultiheadAttention):
+        return "its forward is patched"
     if module.bias_k is not None or module.add_zero_attn:
         return "add_bias_kv and add_zero_attn have no kernel"
     return None
 
 
-def fits(
-    module: nn.MultiheadAttention, query: Tensor, key: Tensor, value: Tensor, padding: Any, attn_mask: Any
-) -> bool:
+def fits(module: Any, query: Tensor, key: Tensor, value: Tensor, masks: Masks) -> bool:
     """Whether a call is well-formed and within the kernels' reach. Torch runs the others, or says what is wrong."""
-    for tensor in (key, value, padding, attn_mask, module.in_proj_weight, module.q_proj_weight):
+    padding, attn_mask, is_causal = masks
+    if module_obstacle(module) is not None or (is_causal and attn_mask is None):
+        return False
+    for tensor in (key, value, padding, attn_mask, module.in_proj_weight, module.q_proj_weight, module.out_proj.weight):
         if not is_plain(tensor) or (tensor is not None and tensor.device != query.device):
             return False
     if query.dim() not in (2, 3) or key.dim() != query.dim() or key.shape[:-1] != value.shape[:-1]:
@@ -38,7 +55,7 @@ def fits(
         and (padding is None or (padding.shape == (*batch, key_count) and _is_mask(padding)))
         and (attn_mask is None or (attn_mask.shape == (pairs if attn_mask.dim() == 2 else per_head)))
         and (attn_mask is None or _is_mask(attn_mask))
-        and runs_kernels(OP, query[..., : module.head_dim], None)
+        and runs_kernels("MultiheadAttention", query[..., : module.head_dim], None)
     )
 
 
@@ -50,54 +67,79 @@ def _is_mask(mask: Tensor) -> bool:
     return mask.dtype == torch.bool or mask.dtype in KERNEL_DTYPES
 
 
-def _project(module: Any, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-    """q, k and v. Those with one input stay stacked: one product makes them, and one buffer takes their gradient."""
-    inputs = [query, key, value]
-    if module._qkv_same_embed_dim and key is value:
-        inputs = [query] if query is key else [query, key]
-    if len(inputs) == 1:
-        return [F.linear(query, module.in_proj_weight, module.in_proj_bias)]
-    sizes = [module.embed_dim] * 3 if len(inputs) == 3 else [module.embed_dim, 2 * module.embed_dim]
+def projections(module: Any, self_attention: bool) -> tuple[Linear, ...]:
+    """For q, k and v where k and v have one input. Those with the same input stay stacked, and are one matmul."""
+    if module._qkv_same_embed_dim and self_attention:
+        return (Linear(module.in_proj_weight, module.in_proj_bias),)
+    return _split_projections(module, 2 if module._qkv_same_embed_dim else 3)
+
+
+def _split_projections(module: Any, count: int) -> tuple[Linear, ...]:
+    sizes = [module.embed_dim] * 3 if count == 3 else [module.embed_dim, 2 * module.embed_dim]
     separate = module.q_proj_weight, module.k_proj_weight, module.v_proj_weight
     weights = module.in_proj_weight.split(sizes) if module._qkv_same_embed_dim else separate
-    biases = [None] * len(inputs) if module.in_proj_bias is None else module.in_proj_bias.split(sizes)
-    return [F.linear(*layer) for layer in zip(inputs, weights, biases, strict=True)]
+    biases = [None] * count if module.in_proj_bias is None else module.in_proj_bias.split(sizes)
+    return tuple(Linear(weight, bias) for weight, bias in zip(weights, biases, strict=True))
 
 
-def _masks(padding: Tensor | None, attn_mask: Tensor | None, heads: int) -> tuple[Tensor | None, ...]:
-    """(bias, key_mask, mask). Torch's boolean masks are True where a key is hidden."""
-    bias = key_mask = mask = None
+def mask_options(masks: Masks, heads: int) -> dict[str, Any]:
+    """Torch's masks as arguments of `attention`."""
+    padding, attn_mask, is_causal = masks
+    if is_causal and padding is None:  # only then does torch take the hint in place of the mask
+        return {"causal": "top_left"}
+    options: dict[str, Any] = {}
     if attn_mask is not None:
         attn_mask = attn_mask[None, None] if attn_mask.dim() == 2 else attn_mask.unflatten(0, (-1, heads))
-        bias, mask = (None, ~attn_mask) if attn_mask.dtype == torch.bool else (attn_mask, None)
+        options = {"mask": ~attn_mask} if attn_mask.dtype == torch.bool else {"bias": attn_mask}
     if padding is not None:
         padding = torch.atleast_2d(padding)
         if padding.dtype == torch.bool:
-            key_mask = ~padding
+            options["key_mask"] = ~padding
         else:
-            bias = padding[:, None, None] if bias is None else bias + padding[:, None, None]
-    return bias, key_mask, mask
+            options["bias"] = padding[:, None, None] + options["bias"] if "bias" in options else padding[:, None, None]
+    return options
 
 
-def multi_head_attention(
-    module: nn.MultiheadAttention,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    padding: Tensor | None,
-    attn_mask: Tensor | None,
-    is_causal: bool,
-) -> Tensor:
-    """The module's output, for a call that `fits`."""
-    batch_axis = 0 if module.batch_first else 1
-    operands: list[Any] = [None, None, None]
-    for index, x in enumerate(_project(module, query, key, value)):
-        x = x[None] if x.dim() == 2 else x.movedim(batch_axis, 0)
-        operands[index] = x.unflatten(2, (x.shape[2] // module.head_dim, module.head_dim)).transpose(1, 2)
-    causal = is_causal and padding is None  # only then does torch take the hint in place of the mask
-    inputs = Inputs(*operands, *_masks(padding, None if causal else attn_mask, module.num_heads))
-    rate = float(module.dropout) if module.training else 0.0
-    options = Options(module.head_dim**-0.5, module.num_heads, right=0 if causal else None, dropout_p=rate)
-    out = attend(OP, inputs, options)[0].transpose(1, 2).flatten(2)
-    out = out[0] if query.dim() == 2 else out.movedim(0, batch_axis)
-    return F.linear(out, module.out_proj.weight, module.out_proj.bias)
+def batch_first(module: nn.MultiheadAttention, x: Tensor) -> Tensor:
+    """[B, L, d] from the module's layout."""
+    return x[None] if x.dim() == 2 else x if module.batch_first else x.transpose(0, 1)
+
+
+def in_layout_of(module: nn.MultiheadAttention, x: Tensor, like: Tensor) -> Tensor:
+    return x[0] if like.dim() == 2 else x if module.batch_first else x.transpose(0, 1).contiguous()
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, dropout_p: float, options: dict[str, Any]) -> Tensor:
+    """Our kernels, or torch's where those are the faster."""
+    if options.keys() <= {"causal"} and torch_is_faster(q, k, dropout_p=dropout_p):
+        return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout_p, is_causal="causal" in options)
+    return attention(q, k, v, dropout_p=dropout_p, **options)
+
+
+@dataclass(frozen=True)
+class Attention(Adapter):
+    """`nn.MultiheadAttention`, when it is called with `need_weights=False`, as the layers call it."""
+
+    def fusions(self, module: Any) -> Fusions:
+        return {"attention, if need_weights=False": module_obstacle(module)}
+
+    def run(self, module: Any, x: Tensor, arguments: dict[str, Any]) -> Any:
+        key, value = arguments.get("key"), arguments.get("value")
+        masks = Masks(arguments.get("key_padding_mask"), arguments.get("attn_mask"), arguments.get("is_causal"))
+        if (
+            arguments.get("need_weights", True)
+            or key is None
+            or value is None
+            or not fits(module, x, key, value, masks)
+        ):
+            return None
+        layers = projections(module, x is key) if key is value else _split_projections(module, 3)
+        heads: list[Tensor] = []
+        for source, (weight, bias) in zip((x, key, value), layers, strict=False):
+            projected = batch_first(module, F.linear(source, weight, bias))
+            count = weight.shape[0] // module.embed_dim
+            heads += projected.unflatten(2, (count, module.num_heads, module.head_dim)).unbind(2)
+        q, k, v = (operand.transpose(1, 2) for operand in heads)
+        rate = float(module.dropout) if module.training else 0.0
+        out = attend(q, k, v, rate, mask_options(masks, module.num_heads)).transpose(1, 2).flatten(2)
+        return F.linear(in_layout_of(module, out, x), module.out_proj.weight, module.out_proj.bias), None

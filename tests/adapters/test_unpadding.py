@@ -1,0 +1,401 @@
+"""`swap(unpad=True)` changes nothing at real tokens, and does only their work."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import fusedformer as ff
+from tests.adapters.models import MODELS, VOCABULARY, build, swapped_copy
+from tests.helpers import DEVICE
+
+MASKS = {
+    "right": ["1111111", "1111000", "1100000"],
+    "left": ["1111111", "0001111", "0000011"],
+    "holes": ["1111111", "1101100", "1000101"],
+    "empty row": ["1111111", "0000000", "1110000"],
+    "none": ["1111111"] * 3,
+}
+ENCODERS = ["bert", "roberta", "xlm-roberta", "distilbert", "electra", "modernbert"]
+DECODERS = ["llama", "mistral", "qwen2", "qwen3", "phi3", "smollm3", "gemma", "gpt2", "bert decoder"]
+SEQ2SEQ = ["bart", "marian", "mbart", "m2m100", "pegasus", "t5", "gated t5", "mt5"]
+ONE_OF_EACH = ["bert", "modernbert", "qwen3", "gpt2", "bart", "t5"]
+
+
+def two_layers(family, head=None, **options):
+    """So that packed tokens pass from one layer to the next."""
+    deep = {name: 2 for name in MODELS[family][1] if name.endswith(("layer", "layers"))}
+    model = build(family, **deep | options)
+    if head is None:
+        return model
+    other = getattr(transformers, type(model.config).__name__.removesuffix("Config") + head)(model.config)
+    other.base_model.load_state_dict(model.base_model.state_dict(), strict=False)
+    return other.to(DEVICE).eval()
+
+
+def mask_of(padding):
+    return torch.tensor([[int(digit) for digit in row] for row in MASKS[padding]], device=DEVICE)
+
+
+def examples(model, padding="right", decoder_mask=False):
+    """With a label wherever it is predicted from a real token."""
+    mask = mask_of(padding)
+    ids = torch.randint(3, VOCABULARY, mask.shape, generator=torch.Generator().manual_seed(1)).to(DEVICE) * mask
+    inputs = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
+    if model.config.is_encoder_decoder:
+        target_mask = (mask if decoder_mask else mask_of("right")).roll(1, 0)[:, :6]
+        inputs["labels"] = (ids.flip(1)[:, :6] % 40 + 3).masked_fill(target_mask == 0, -100)
+        if decoder_mask:
+            inputs |= {"decoder_attention_mask": target_mask, "decoder_input_ids": ids[:, 1:] % 40 + 3}
+    elif model.can_generate():
+        inputs["labels"][:, 1:].masked_fill_(mask[:, :-1] == 0, -100)
+    return inputs
+
+
+def real_outputs(inputs):
+    if "decoder_attention_mask" in inputs:
+        return inputs["decoder_attention_mask"].bool()
+    return inputs["attention_mask"].bool() if inputs["labels"].shape[1] == 7 else inputs["labels"] != -100
+
+
+def step(model, inputs, **options):
+    model.zero_grad()
+    output = model(**inputs, **options)
+    output.loss.backward()
+    return output, {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
+
+
+def assert_same_step(model, stock, inputs, **options):
+    (ours, our_gradients), (theirs, their_gradients) = step(model, inputs, **options), step(stock, inputs, **options)
+    torch.testing.assert_close(ours.loss, theirs.loss)
+    torch.testing.assert_close(our_gradients, their_gradients, atol=2e-5, rtol=1e-4)
+    if ours.logits is not None:
+        real = real_outputs(inputs) if ours.logits.dim() == 3 else slice(None)
+        torch.testing.assert_close(ours.logits[real], theirs.logits[real], atol=2e-5, rtol=1e-4)
+    return ours, theirs
+
+
+@pytest.fixture
+def packed_layers(monkeypatch):
+    """A list that gains the number of tokens of each layer that runs unpadded."""
+    from fusedformer.adapters.hf.layers import WholeLayer
+
+    counts, run_blocks = [], WholeLayer.run_blocks
+
+    def counting(self, module, parts, x, arguments, packing):
+        counts.extend([] if packing is None else [len(x)])
+        return run_blocks(self, module, parts, x, arguments, packing)
+
+    monkeypatch.setattr(WholeLayer, "run_blocks", counting)
+    return counts
+
+
+def check_family(family, padding, packed_layers):
+    stock = two_layers(family)
+    inputs = examples(stock, padding, decoder_mask=padding != "right")
+    assert_same_step(swapped_copy(stock, unpad=True), stock, inputs)
+    counts_distance = family in ("modernbert", "mistral") or "t5" in family
+    if (padding == "holes" and counts_distance) or (padding == "empty row" and family in SEQ2SEQ):
+        assert not packed_layers
+    else:
+        assert packed_layers[:2] == [inputs["attention_mask"].sum()] * 2
+        assert packed_layers[2:] == [real_outputs(inputs).sum()] * (2 if family in SEQ2SEQ else 0)
+
+
+@pytest.mark.parametrize("padding", ["right", "left", "holes", "empty row"])
+@pytest.mark.parametrize("family", ENCODERS + DECODERS + SEQ2SEQ)
+def test_loss_outputs_and_gradients_are_stocks(family, padding, packed_layers):
+    with ff.backend("torch"):
+        check_family(family, padding, packed_layers)
+
+
+@pytest.mark.parametrize(
+    ("family", "padding"),
+    [
+        pytest.param(family, padding, marks=() if family in ONE_OF_EACH and padding == "left" else pytest.mark.slow)
+        for family in ENCODERS + DECODERS + SEQ2SEQ
+        for padding in (["right", "left", "holes", "empty row"] if family in ONE_OF_EACH else ["left"])
+    ],
+)
+def test_the_same_through_the_kernels(family, padding, packed_layers, launches):
+    check_family(family, padding, packed_layers)
+
+
+@pytest.mark.parametrize("family", ONE_OF_EACH)
+def test_autocast(family, packed_layers):
+    stock = two_layers(family)
+    inputs = examples(stock)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        ours, theirs = (model(**inputs) for model in (swapped_copy(stock, unpad=True), stock))
+    assert packed_layers
+    assert ours.logits.dtype == theirs.logits.dtype
+    exact, real = stock(**inputs).logits, real_outputs(inputs)
+    assert (ours.logits - exact)[real].norm() < 2 * (theirs.logits - exact)[real].norm()
+
+
+@pytest.mark.parametrize("family", ["bert", "gpt2", "mbart", "t5"])
+def test_hidden_states_keep_their_shape_and_are_zero_at_padding(family):
+    stock = two_layers(family)
+    stock = stock.get_encoder() if stock.config.is_encoder_decoder else stock.base_model
+    inputs = examples(two_layers("bert"), "left")
+    del inputs["labels"]
+    model, real = swapped_copy(stock, unpad=True), inputs["attention_mask"].bool()
+    ours, theirs = (m(**inputs, output_hidden_states=True) for m in (model, stock))
+    assert len(ours.hidden_states) == len(theirs.hidden_states) == 3
+    for mine, other in zip(ours.hidden_states[1:], theirs.hidden_states[1:], strict=True):
+        torch.testing.assert_close(mine, other * real[..., None], atol=2e-5, rtol=1e-4)
+    as_tuple = model(**inputs, return_dict=False)  # the recording hooks stay, idle
+    assert type(as_tuple) is tuple
+    torch.testing.assert_close(as_tuple[0], ours.last_hidden_state)
+
+
+@pytest.mark.parametrize("family", ["bert", "llama", "t5"])
+def test_matmuls_do_only_the_real_tokens_work(family):
+    def flops(model, inputs):
+        with FlopCounterMode(display=False) as counter:
+            step(model, inputs)
+        counts = counter.get_flop_counts()["Global"]
+        return counts.get(torch.ops.aten.mm, 0) + counts.get(torch.ops.aten.addmm, 0)
+
+    stock = two_layers(family).train()
+    inputs = examples(stock)
+    needed = 0
+    for row, length in enumerate(inputs["attention_mask"].sum(1)):
+        labels = inputs["labels"][row : row + 1, : real_outputs(inputs)[row].sum()]
+        needed += flops(stock, {"input_ids": inputs["input_ids"][row : row + 1, :length], "labels": labels})
+    assert flops(stock, inputs) > 1.4 * needed
+    assert 0.9 * needed < flops(swapped_copy(stock, unpad=True, fuse_loss=True), inputs) < 1.1 * needed
+
+
+@pytest.mark.parametrize(("family", "head"), [("bert", None), ("llama", None), ("t5", None)])
+def test_a_label_on_padding_runs_padded(family, head, packed_layers):
+    stock = two_layers(family, head)
+    inputs = examples(stock, "left", decoder_mask=True)
+    labels = inputs["labels"]
+    labels[2, 5 if family == "llama" else 0] = 9  # Llama predicts its first real token from the last pad
+    assert_same_step(swapped_copy(stock, unpad=True), stock, inputs)
+    assert len(packed_layers) == (2 if family == "t5" else 0)
+
+
+@pytest.mark.parametrize("padding", ["right", "left"])
+@pytest.mark.parametrize("family", ["bert", "roberta", "distilbert", "electra", "modernbert", "llama", "gpt2"])
+def test_classifiers(family, padding, packed_layers):
+    stock = two_layers(family, "ForSequenceClassification")
+    inputs = examples(stock, padding) | {"labels": torch.tensor([0, 1, 1], device=DEVICE)}
+    assert_same_step(swapped_copy(stock, unpad=True), stock, inputs)
+    assert bool(packed_layers) == (padding == "right" or family in DECODERS)
+
+
+def test_a_decoders_classifier_that_reads_padding_runs_padded(packed_layers):
+    stock = two_layers("llama", "ForSequenceClassification", pad_token_id=1)  # but the batch is padded with 0
+    inputs = examples(stock) | {"labels": torch.tensor([0, 1, 1], device=DEVICE)}
+    assert_same_step(swapped_copy(stock, unpad=True), stock, inputs)
+    assert not packed_layers
+
+
+def test_multiple_choice(packed_layers):
+    stock = two_layers("roberta", "ForMultipleChoice")
+    inputs = {name: value[None] for name, value in examples(stock).items()} | {"labels": torch.tensor([1]).to(DEVICE)}
+    assert_same_step(swapped_copy(stock, unpad=True), stock, inputs)
+    assert packed_layers
+
+
+def test_the_report_says_which_stacks_are_unpadded():
+    def rows(model):
+        return {entry.path: entry.reason for entry in ff.swap(model, unpad=True).entries if entry.part == "unpadding"}
+
+    assert rows(build("t5")) == {"encoder": None, "decoder": None}
+    assert rows(nn.ModuleDict({"text": build("bert").bert})) == {"text": None}
+    assert "softmax over padded" in rows(two_layers("bert", "ForQuestionAnswering"))[""]
+    assert "BloomModel is no stack that we know" in rows(build("bloom"))[""]
+    assert "no model of transformers" in rows(nn.TransformerEncoderLayer(32, 2))[""]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"use_cache": True},
+        {"output_attentions": True},
+        {"logits_to_keep": 2, "labels": None},
+        {"is_causal": False},
+        {"attention_mask": mask_of("right").bool()[:, None, None]},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_calls_that_cannot_be_served_run_padded(change, packed_layers):
+    stock = two_layers("llama", attn_implementation="eager" if "output_attentions" in change else "sdpa")
+    inputs = examples(stock) | change
+    ours, theirs = (model(**inputs) for model in (swapped_copy(stock, unpad=True), stock))
+    torch.testing.assert_close((ours.logits, ours.attentions), (theirs.logits, theirs.attentions), atol=2e-5, rtol=1e-4)
+    assert not packed_layers
+
+
+@pytest.mark.parametrize("family", ["llama", "bart", "t5"])
+def test_generation(family):
+    stock = two_layers(family)
+    inputs = examples(stock, "left") | {"labels": None, "max_new_tokens": 3, "min_new_tokens": 3}
+    inputs |= {"return_dict_in_generate": True, "output_logits": True}
+    del inputs["labels"]
+    ours, theirs = (model.generate(**inputs).logits for model in (swapped_copy(stock, unpad=True), stock))
+    torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "t5"])
+def test_the_cache_that_a_decoder_makes_by_default_can_be_continued(family, packed_layers):
+    stock = two_layers(family)
+    inputs = examples(stock, "left")
+    del inputs["labels"]
+    ids, mask = inputs["input_ids"], inputs["attention_mask"]
+    if family == "t5":
+        first, second = inputs | {"decoder_input_ids": ids[:, -2:]}, inputs | {"decoder_input_ids": ids[:, -1:]}
+    else:
+        first, second = inputs, {"input_ids": ids[:, -1:], "attention_mask": torch.cat([mask, mask[:, -1:]], 1)}
+    ours, theirs = (
+        model(**second, past_key_values=model(**first).past_key_values).logits
+        for model in (swapped_copy(stock, unpad=True), stock)
+    )
+    torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=1e-4)
+    assert packed_layers
+
+
+def test_a_decoder_without_a_mask_drops_only_unlabelled_trailing_pads(packed_layers):
+    stock = two_layers("llama")
+    inputs = examples(stock)
+    mask = inputs.pop("attention_mask").bool()
+    inputs["labels"][0, 3:] = -100  # real tokens, whose logits someone may want
+    inputs["labels"][1, 4] = 0  # the end token, which is also the pad
+    ours, theirs = (model(**inputs) for model in (swapped_copy(stock, unpad=True), stock))
+    torch.testing.assert_close((ours.loss, ours.logits[mask]), (theirs.loss, theirs.logits[mask]), atol=2e-5, rtol=1e-4)
+    assert packed_layers == [mask.sum() + 1] * 2
+
+
+def test_training_without_labels_keeps_what_predicts_a_real_token(packed_layers):
+    """As when `Trainer` smooths labels, and so computes the loss itself."""
+    model = swapped_copy(two_layers("llama"), unpad=True).train()
+    for padding, layers in (("left", 0), ("right", 2)):
+        model(**examples(model, padding) | {"labels": None})
+        assert len(packed_layers) == layers
+
+
+def test_hooks_see_the_stock_shapes(packed_layers):
+    def steer(module, arguments, output):
+        return output + torch.arange(7, device=DEVICE)[:, None] / 7
+
+    stock = two_layers("llama")
+    stock.model.layers[0].register_forward_hook(steer)
+    assert_same_step(swapped_copy(stock, unpad=True), stock, examples(stock))
+    assert len(packed_layers) == 2
+    model = swapped_copy(stock, unpad=True)
+    for twin in (model, stock):
+        twin.model.layers[1].mlp.down_proj.register_forward_hook(steer)
+    assert_same_step(model, stock, examples(stock))
+    assert len(packed_layers) == 2
+
+
+@pytest.mark.parametrize("name", ["BertSelfAttention", "BertIntermediate", "BertLayer", "BertEncoder"])
+def test_a_class_that_is_patched_after_the_swap_is_honoured(name, monkeypatch, packed_layers):
+    stock = two_layers("bert")
+    model, cls = swapped_copy(stock, unpad=True), getattr(transformers.models.bert.modeling_bert, name)
+    original = cls.forward
+    monkeypatch.setattr(cls, "forward", lambda self, x, *args, **kwargs: original(self, x.flip(1), *args, **kwargs))
+    assert_same_step(model, stock, examples(stock))
+    assert not packed_layers
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("family", ["llama", "t5"])
+def test_gradient_checkpointing(family, reentrant, packed_layers):
+    stock = two_layers(family, **{"dropout_rate": 0.0} if family == "t5" else {}).train()
+    model = swapped_copy(stock, unpad=True, fuse_loss=True)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_same_step(model, stock, examples(stock))
+    assert len(packed_layers) == (8 if family == "t5" else 4)
+
+
+def test_layerdrop_may_skip_the_last_layer(packed_layers):
+    stock = two_layers("mbart", encoder_layerdrop=0.5, decoder_layerdrop=0.5, dropout=0.0).train()
+    model, inputs = swapped_copy(stock, unpad=True), examples(stock)
+    for seed in range(6):
+        losses = []
+        for twin in (model, stock):
+            torch.manual_seed(seed)
+            losses.append(twin(**inputs).loss)
+        torch.testing.assert_close(*losses)
+    assert 0 < len(packed_layers) < 24
+
+
+@pytest.mark.parametrize(
+    ("family", "targets"), [("bert", ["query", "dense"]), ("gpt2", ["c_attn"]), ("t5", ["q", "wo"])]
+)
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_lora_added_after_the_swap(family, targets, packed_layers):
+    peft = pytest.importorskip("peft")
+    stock = two_layers(family)
+    inputs, models = examples(stock), []
+    for model in (swapped_copy(stock, unpad=True), stock):
+        torch.manual_seed(0)
+        models.append(peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False)))
+    assert_same_step(*(model.eval() for model in models), inputs)
+    assert packed_layers
+
+
+def test_copies_stay_unpadded_and_restore_undoes_it(packed_layers):
+    stock = two_layers("bart")
+    model, inputs = swapped_copy(stock, unpad=True), examples(stock)
+    ff.swap(model, unpad=True)
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert type(twin.model.encoder) is type(model.model.encoder)
+        assert_same_step(twin, stock, inputs)
+    ff.restore(model)
+    assert torch.equal(model(**inputs).logits, stock(**inputs).logits)
+    assert len(packed_layers) == 8
+
+
+def test_verify_compares_real_tokens_only():
+    model = two_layers("bert")
+    ff.swap(model, unpad=True, verify=examples(model))
+
+
+def test_filler_rows_change_nothing(packed_layers):
+    stock = two_layers("bert")
+    inputs = {name: value.repeat(11, 1) for name, value in examples(stock).items()}
+    assert_same_step(swapped_copy(stock, unpad=True), stock, inputs)
+    assert packed_layers == [144, 144]  # for 143 tokens
+
+
+def test_a_batch_without_padding_runs_the_stock_code():
+    stock = two_layers("bert")
+    inputs = examples(stock, "none")
+    with ff.backend("torch"):
+        assert torch.equal(swapped_copy(stock, unpad=True)(**inputs).logits, stock(**inputs).logits)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "stacks"), [("bert", 1), ("t5", 2)])
+def test_one_host_sync_for_each_stack(family, stacks):
+    model = swapped_copy(two_layers(family), unpad=True, fuse_loss=True).train()
+    inputs = examples(model)
+    step(model, inputs)
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with pytest.warns(UserWarning, match="synchroniz") as caught:
+            step(model, inputs)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    waits = [warning for warning in caught if "called a synchronizing" in str(warning.message)]
+    assert len(waits) == stacks
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_compile(fullgraph):
+    torch.compiler.reset()
+    stock = two_layers("bert")
+    model = swapped_copy(stock, unpad=True)
+    model.compile(backend="aot_eager", fullgraph=fullgraph)
+    inputs = examples(stock)
+    ours, theirs = assert_same_step(model, stock, inputs)
+    assert torch.allclose(ours.logits, theirs.logits, atol=1e-4) == fullgraph  # one graph runs padded
