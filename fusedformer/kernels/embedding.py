@@ -17,7 +17,6 @@ from fusedformer.kernels.dropout import Dropout, drop, dropout_for, keep_mask
 from fusedformer.kernels.launch import launch
 
 _NO_ROW = tl.constexpr(2**31 - 1)  # for a token that reads nothing; it sorts last
-_MOST_SORTED = 8192  # tokens at a time, since our sort takes time in the square of their number
 
 
 @triton.jit
@@ -45,7 +44,7 @@ def _look_up(table: Strided, table_rows: tl.tensor, rows: tl.tensor, cols: tl.te
     return tl.where(live & ~found, float("nan"), tile), tl.where(found, rows, _NO_ROW)
 
 
-@triton.jit(do_not_specialize=["count", "length", "sequences", "vocabulary", "max_positions"])
+@triton.jit(do_not_specialize=["count", "length", "sequences", "vocabulary", "max_positions", "padding_idx"])
 def embed_forward(
     weight: Strided,
     position_table: Strided,
@@ -60,6 +59,7 @@ def embed_forward(
     sequences: tl.tensor,
     vocabulary: tl.tensor,
     max_positions: tl.tensor,
+    padding_idx: tl.tensor,
     scale: tl.tensor,
     dropout: Dropout,
     ROWS: tl.constexpr,
@@ -82,7 +82,7 @@ def embed_forward(
     tile, rows = _look_up(weight, vocabulary, _load_indices(ids, tokens, length, live), cols, live)
     tile *= scale
     if words_read is not None:
-        tl.store(words_read + tokens, rows, notes_rows)
+        tl.store(words_read + tokens, tl.where(rows == padding_idx, _NO_ROW, rows), notes_rows)
     if position_table is not None:
         if positions is not None:
             rows = _load_indices(positions, tokens, length, live)
@@ -100,34 +100,41 @@ def embed_forward(
 
 
 @triton.jit
-def _load_keys(rows_read: tl.tensor, tokens: tl.tensor, end: tl.tensor) -> tl.tensor:
-    """A token's row above its own index: no two keys are equal, and within a row they keep the tokens' order."""
-    return (tl.load(rows_read + tokens, tokens < end, other=_NO_ROW).to(tl.int64) << 32) | tokens
-
-
-@triton.jit(do_not_specialize=["start", "end"])
-def embed_sort(
-    rows_read: tl.tensor, keys: tl.tensor, start: tl.tensor, end: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr
-) -> None:
-    """Sorts the keys of tokens `start` to `end`. One program places ROWS of them, by counting the smaller ones."""
-    tokens = start + tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    own = _load_keys(rows_read, tokens, end)
-    smaller = tl.zeros((ROWS, COLS), tl.int32)
-    for first in range(start, end, COLS):
-        smaller += (_load_keys(rows_read, first + tl.arange(0, COLS), end)[None, :] < own[:, None]).to(tl.int32)
-    tl.store(keys + tl.sum(smaller, 1), own, tokens < end)
+def _row_at(rows: tl.tensor, index: tl.tensor, count: tl.tensor) -> tl.tensor:
+    return tl.load(rows + index, (index >= 0) & (index < count), other=_NO_ROW)
 
 
 @triton.jit
-def _row_at(keys: tl.tensor, slots: tl.tensor, count: tl.tensor) -> tl.tensor:
-    inside = (slots >= 0) & (slots < count)
-    return tl.where(inside, (tl.load(keys + slots, inside, other=0) >> 32).to(tl.int32), _NO_ROW)
+def _sort_key(rows_read: tl.tensor, tokens: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """A token's row above its own index: no two keys are equal, and within a row they keep the tokens' order."""
+    return (_row_at(rows_read, tokens, count).to(tl.int64) << 32) | tokens
+
+
+@triton.jit(do_not_specialize=["count"])
+def embed_sort(
+    rows_read: tl.tensor,
+    sorted_rows: tl.tensor,
+    order: tl.tensor,
+    count: tl.tensor,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+) -> None:
+    """A stable sort of `rows_read` in one launch. One program places ROWS tokens, by counting those before each."""
+    tokens = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    own = _sort_key(rows_read, tokens, count)
+    before = tl.zeros((ROWS, COLS), tl.int32)
+    for first in range(0, count, COLS):
+        before += (_sort_key(rows_read, first + tl.arange(0, COLS), count)[None, :] < own[:, None]).to(tl.int32)
+    slots = tl.sum(before, 1)
+    tl.store(sorted_rows + slots, own >> 32, tokens < count)
+    tl.store(order + slots, tokens, tokens < count)
 
 
 @triton.jit(do_not_specialize=["count"])
 def embed_backward(
     grad_out: Strided,
-    keys: tl.tensor,
+    sorted_rows: tl.tensor,
+    order: tl.tensor,
     grad_table: Strided,
     count: tl.tensor,
     scale: tl.tensor,
@@ -135,7 +142,7 @@ def embed_backward(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
-    """One program takes the runs that begin among ROWS sorted `keys`, and adds COLS columns of each to its table row.
+    """One program takes the runs that begin among ROWS sorted tokens, and adds COLS columns of each to its table row.
 
     A matmul with a matrix of zeros and ones sums the runs. The last may go on for many tiles.
     """
@@ -144,15 +151,15 @@ def embed_backward(
     first_col = tl.program_id(0) % col_tiles * COLS
     cols = first_col + tl.arange(0, COLS)[None, :]
     slots = first_slot + tl.arange(0, ROWS)
-    rows = _row_at(keys, slots, count)
-    begins_run = (rows != _row_at(keys, slots - 1, count)) & (rows != _NO_ROW)
+    rows = _row_at(sorted_rows, slots, count)
+    begins_run = (rows != _row_at(sorted_rows, slots - 1, count)) & (rows != _NO_ROW)
     last_row = tl.max(tl.where(begins_run, rows, -1))
 
     sums = tl.zeros((ROWS, COLS), tl.float32)
-    while _row_at(keys, first_slot, count) <= last_row:
+    while _row_at(sorted_rows, first_slot, count) <= last_row:
         slots = first_slot + tl.arange(0, ROWS)
-        their_rows = _row_at(keys, slots, count)
-        tokens = tl.load(keys + slots, slots < count, other=0).to(tl.int32)
+        their_rows = _row_at(sorted_rows, slots, count)
+        tokens = tl.load(order + slots, slots < count, other=0)
         grad = load_tile(grad_out, tokens[:, None], cols, (their_rows <= last_row)[:, None] & (cols < grad_out.width))
         if dropout is not None:  # its scale waits for the fp32 sums
             grad = tl.where(keep_mask(dropout, 0, tokens, first_col, COLS, False), grad, 0.0).to(grad.dtype)
@@ -190,37 +197,45 @@ def forward(
         return
     tile = tiles.for_embedding("embed_forward", runtime.gpu_of(out))
     max_positions = 0 if position_table is None else len(position_table)
+    padding_idx = -1 if options.padding_idx is None else options.padding_idx
     sequences = 0 if cu_seqlens is None else len(cu_seqlens) - 1
     launch(
         embed_forward, runtime.ceil_div(count, tile.rows) * runtime.ceil_div(width, tile.cols), tile, out,
         strided(weight), strided(position_table), _indices(ids, ids.shape), _indices(positions, ids.shape),
         strided(cu_seqlens, fixed_width=False), strided(out.view(count, width)), words_read, places_read,
-        count, ids.shape[-1], sequences, len(weight), max_positions,
+        count, ids.shape[-1], sequences, len(weight), max_positions, padding_idx,
         options.scale, dropout_for(options.dropout_p, seed), tile.rows, tile.cols,
     )  # fmt: skip
+
+
+def sort(outputs: tuple[Tensor, Tensor], rows_read: Tensor) -> None:
+    count, tile = len(rows_read), tiles.for_embedding("embed_sort", runtime.gpu_of(rows_read))
+    launch(
+        embed_sort,
+        runtime.ceil_div(count, tile.rows),
+        tile,
+        rows_read,
+        rows_read,
+        *outputs,
+        count,
+        tile.rows,
+        tile.cols,
+    )
 
 
 def backward(
     _outputs: None,
     grad_table: Tensor,
     grad_out: Tensor,
-    rows_read: Tensor,
+    sorted_rows: Tensor,
+    order: Tensor,
     seed: Tensor | None,
     scale: float,
     dropout_p: float,
 ) -> None:
-    gpu, (total, width) = runtime.gpu_of(grad_out), grad_out.shape
-    sorting, summing = (tiles.for_embedding(kernel, gpu) for kernel in ("embed_sort", "embed_backward"))
-    col_tiles = runtime.ceil_div(width, summing.cols)
-    keys = runtime.empty((min(total, _MOST_SORTED),), rows_read, torch.int64)
-    for start in range(0, total, _MOST_SORTED):
-        count = min(total - start, _MOST_SORTED)
-        launch(
-            embed_sort, runtime.ceil_div(count, sorting.rows), sorting, keys,
-            rows_read, keys, start, start + count, sorting.rows, sorting.cols,
-        )  # fmt: skip
-        launch(
-            embed_backward, runtime.ceil_div(count, summing.rows) * col_tiles, summing, keys,
-            strided(grad_out), keys, strided(grad_table), count, scale, dropout_for(dropout_p, seed),
-            summing.rows, summing.cols,
-        )  # fmt: skip
+    (count, width), tile = grad_out.shape, tiles.for_embedding("embed_backward", runtime.gpu_of(grad_out))
+    launch(
+        embed_backward, runtime.ceil_div(count, tile.rows) * runtime.ceil_div(width, tile.cols), tile, grad_out,
+        strided(grad_out), sorted_rows, order, strided(grad_table), count,
+        scale, dropout_for(dropout_p, seed), tile.rows, tile.cols,
+    )  # fmt: skip

@@ -15,6 +15,7 @@ from fusedformer.ops.checks import (
     INDEX_DTYPES,
     check_broadcasts,
     check_choice,
+    check_integer,
     check_probability,
     check_tensor,
     check_values,
@@ -24,9 +25,11 @@ from fusedformer.ops.library import distinct, first_order_only, kernel_op, needs
 from fusedformer.ops.precision import cast
 
 _OP = "embed"
+_MOST_COUNTED = 8192  # our sort is one launch, but takes time in the square of the tokens
 
 
 class EmbedOptions(NamedTuple):
+    padding_idx: int | None
     scale: float
     dropout_p: float
     out_dtype: torch.dtype
@@ -52,11 +55,31 @@ def _forward_op(
     )
 
 
+@kernel_op("embed_sort", launcher="embedding:sort")
+def _sort_op(rows_read: Tensor) -> tuple[Tensor, Tensor]:
+    """`rows_read.sort(stable=True)`"""
+    return runtime.empty(rows_read.shape, rows_read), runtime.empty(rows_read.shape, rows_read, torch.int64)
+
+
 @kernel_op("embed_backward", launcher="embedding:backward", mutates=("grad_table",))
-def _add_gradient_op(
+def _add_runs_op(
+    grad_table: Tensor,
+    grad_out: Tensor,
+    sorted_rows: Tensor,
+    order: Tensor,
+    seed: Tensor | None,
+    scale: float,
+    dropout_p: float,
+) -> None:
+    """Adds to `grad_table`, and allocates nothing."""
+
+
+def _add_gradient(
     grad_table: Tensor, grad_out: Tensor, rows_read: Tensor, seed: Tensor | None, scale: float, dropout_p: float
 ) -> None:
-    """Adds to `grad_table`."""
+    is_short = rows_read.shape[0] <= _MOST_COUNTED
+    sorted_rows, order = _sort_op(rows_read) if is_short else rows_read.sort(stable=True)
+    _add_runs_op(grad_table, grad_out, sorted_rows, order, seed, scale, dropout_p)
 
 
 class Embed(torch.autograd.Function):
@@ -92,10 +115,10 @@ class Embed(torch.autograd.Function):
             words, places = ctx.tables
             if words_read is not None:
                 grad_weight = _zeros(grad_out, *words) if grad_weight is None else grad_weight
-                _add_gradient_op(grad_weight, grad_out, words_read, seed, ctx.options.scale, ctx.options.dropout_p)
+                _add_gradient(grad_weight, grad_out, words_read, seed, ctx.options.scale, ctx.options.dropout_p)
             if places_read is not None:
                 grad_places = _zeros(grad_out, *places)
-                _add_gradient_op(grad_places, grad_out, places_read, seed, 1.0, ctx.options.dropout_p)
+                _add_gradient(grad_places, grad_out, places_read, seed, 1.0, ctx.options.dropout_p)
         return tied.offer(ctx, grad_weight), grad_places, *[None] * 7
 
 
@@ -140,7 +163,7 @@ def _check_contents(tokens: _Tokens, weight: Tensor, position_table: Tensor | No
 
 
 def _torch_embed(tokens: _Tokens, weight: Tensor, position_table: Tensor | None, options: EmbedOptions) -> Tensor:
-    out = F.embedding(tokens.ids, weight)
+    out = F.embedding(tokens.ids, weight, options.padding_idx)
     if position_table is not None and tokens.positions is not None:
         out = torch.add(F.embedding(tokens.positions, position_table), out, alpha=options.scale)
     elif options.scale != 1:
@@ -180,6 +203,7 @@ def embed(
     ids: Tensor,
     weight: Tensor,
     *,
+    padding_idx: int | None = ...,
     scale: float = ...,
     position_table: Tensor | None = ...,
     positions: Tensor | None = ...,
@@ -194,6 +218,7 @@ def embed(
     ids: Tensor,
     weight: Tensor,
     *,
+    padding_idx: int | None = ...,
     scale: float = ...,
     position_table: Tensor | None = ...,
     positions: Tensor | None = ...,
@@ -207,6 +232,7 @@ def embed(
     ids: Tensor,
     weight: Tensor,
     *,
+    padding_idx: int | None = None,
     scale: float = 1.0,
     position_table: Tensor | None = None,
     positions: Tensor | None = None,
@@ -221,6 +247,7 @@ def embed(
     Args:
         ids: [..., L], or packed [T] with `cu_seqlens`. Out of range, an id or a position raises on the CPU, and on a
             GPU gives NaN or a device-side assertion.
+        padding_idx: a row of `weight` that gets no gradient from this lookup, as in `nn.Embedding`.
         positions: broadcast to `ids`. By default they count from 0 along each sequence.
         cu_seqlens: [B + 1] offsets. Tokens past the last give zeros and no gradient, whatever their ids.
         out_dtype: by default that of `weight`.
@@ -233,7 +260,13 @@ def embed(
     check_choice(_OP, "out_dtype", out_dtype, (None, *FLOAT_DTYPES))
     if seed is not None:
         check_tensor(_OP, "seed", seed, dtypes=(torch.int64,), device=weight.device)
-    options = EmbedOptions(float(scale), float(dropout_p), out_dtype or weight.dtype)
+        if seed.numel() == 0:
+            raise ValueError(f"{_OP}: seed is empty")
+    if padding_idx is not None:
+        check_integer(_OP, "padding_idx", padding_idx, 0, weight.shape[0] - 1)
+    if isinstance(scale, Tensor):  # it would get no gradient
+        raise TypeError(f"{_OP}: scale must be a number, not a tensor")
+    options = EmbedOptions(padding_idx, float(scale), float(dropout_p), out_dtype or weight.dtype)
     kernels = use_kernels(_OP, weight, None if options.out_dtype in KERNEL_DTYPES else "out_dtype is torch.float64")
     if ids.is_cpu or not kernels:
         tokens = _locate(ids, positions, cu_seqlens, position_table is not None)

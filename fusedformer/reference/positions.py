@@ -12,6 +12,7 @@ def embed(
     ids: Tensor,
     weight: Tensor,
     *,
+    padding_idx: int | None = None,
     scale: float = 1.0,
     position_table: Tensor | None = None,
     positions: Tensor | None = None,
@@ -24,6 +25,8 @@ def embed(
     lengths = [ids.shape[-1]] if cu_seqlens is None else cu_seqlens.diff().tolist()
     used = sum(lengths)
     out = scale * weight.to(wide)[ids[..., :used]]
+    if padding_idx is not None:
+        out = torch.where(ids[..., :used, None] == padding_idx, out.detach(), out)
     if position_table is not None:
         if positions is None:
             counted = [position for length in lengths for position in range(length)]

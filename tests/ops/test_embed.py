@@ -26,6 +26,7 @@ SETTINGS = all_pairs(
     width=[1, 48, 300],
     positions=["none", "counted", "given", "one", "packed", "packed and given"],
     scale=[1.0, 22.6],
+    padding_idx=[None, 0, 12],
     index_dtype=[torch.int32, torch.int64],
     dropout_p=[0.0, 0.25],
 )
@@ -45,7 +46,9 @@ def test_options_in_pairs(backend, setting):
     inputs = {name: x if x.is_floating_point() else x.to(setting["index_dtype"]) for name, x in inputs.items()}
     ones = {name: torch.ones_like(x) if x.is_floating_point() else x for name, x in inputs.items()}
     keep = seeded(ff.embed)(**ones, dropout_p=rate) != 0
-    assert_matches_with_mask("embed", inputs, keep, scale=setting["scale"], dropout_p=rate)
+    assert_matches_with_mask(
+        "embed", inputs, keep, **{name: setting[name] for name in ("scale", "padding_idx", "dropout_p")}
+    )
 
 
 @settings(max_examples=12, derandomize=True, deadline=None, database=None)
@@ -57,12 +60,12 @@ def test_runs_of_one_id_may_begin_and_end_anywhere_in_a_tile(counts):
     assert ("embed_backward" in names(launches)) == any(counts)
 
 
-def test_many_tokens_are_sorted_a_part_at_a_time(launches, monkeypatch):
-    monkeypatch.setattr("fusedformer.kernels.embedding._MOST_SORTED", 50)
+def test_many_tokens_are_sorted_by_torch(launches, monkeypatch):
+    monkeypatch.setattr(embedding, "_MOST_COUNTED", 50)
     inputs = embed_inputs((3, 2, 19))
     keep = seeded(ff.embed)(**inputs, dropout_p=0.25) != 0
     assert_matches_with_mask("embed", train_only(inputs, ["weight"]), keep, dropout_p=0.25)
-    assert names(launches).count("embed_sort") == 3
+    assert set(names(launches)) == {"embed_forward", "embed_backward"}
 
 
 def test_an_fp32_table_gives_16_bit_rows_and_keeps_an_fp32_gradient(backend):
@@ -107,7 +110,8 @@ def test_tied_gradients_share_the_buffer_of_the_loss_and_backward_repeats(launch
     with OpCalls() as calls:
         (first,) = torch.autograd.grad(loss, inputs["weight"], retain_graph=True)
     assert not {"clone", "new_zeros", "add", "add_"} & set(calls.names())
-    assert torch.equal(first.clone(), torch.autograd.grad(loss, inputs["weight"])[0])
+    loss.backward()
+    assert torch.equal(first, inputs["weight"].grad)
 
 
 def test_a_gradient_that_others_hold_too_is_not_written(launches):
@@ -158,6 +162,8 @@ BAD_INPUT = [
     ({"position_table": torch.ones(40, 8)}, r"expected \[positions, 48\]"),
     ({"positions": IDS[:4]}, "does not broadcast"),
     ({"positions": IDS, "position_table": None}, "position_table, which was not given"),
+    ({"padding_idx": 13}, "padding_idx must be an int from 0 to 12"),
+    ({"scale": torch.ones(())}, "scale must be a number"),
     ({"dropout_p": 2}, "dropout_p must be between"),
     ({"out_dtype": torch.int32}, "out_dtype must be one of"),
 ]
