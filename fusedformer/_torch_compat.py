@@ -53,6 +53,15 @@ def compiler_has_memory_budget() -> bool:
     return is_annotated or config.activation_memory_budget < 1
 
 
+def mark_length_as_varying(tensor: Tensor) -> None:
+    torch._dynamo.maybe_mark_dynamic(tensor, 0)
+
+
+def varying_int(value: int) -> int:
+    """An int that `torch.compile` does not take for a constant."""
+    return torch.fx.experimental.sym_node.DynamicInt(value)
+
+
 def assert_on_device(holds: Tensor, message: str) -> None:
     torch._assert_async(holds, message)
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fusedformer.ops.dropout import torch_dropout
@@ -13,11 +14,25 @@ from fusedformer.transformer.config import TransformerConfig
 from fusedformer.transformer.positions import sinusoids, table_of
 
 
+def _draw_normal(weight: Tensor, std: float) -> None:
+    if not weight.is_meta:  # as when a model is loaded; there torch would spend seconds importing its compiler
+        nn.init.normal_(weight, std=std)
+
+
+def position_embedding_for(config: TransformerConfig) -> nn.Embedding | None:
+    """A stack's table of learned positions, if it has one."""
+    if config.positions != "learned":
+        return None
+    table = nn.Embedding.from_pretrained(torch.empty(config.max_positions, config.d_model), freeze=False)
+    _draw_normal(table.weight, 1.0)
+    return table
+
+
 class TokenEmbedding(nn.Embedding):
     """Scaled by sqrt(d_model), so that the same weights suit the output layer."""
 
     def reset_parameters(self) -> None:
-        nn.init.normal_(self.weight, std=self.embedding_dim**-0.5)
+        _draw_normal(self.weight, self.embedding_dim**-0.5)
 
     def forward(self, input: Tensor) -> Tensor:
         return super().forward(input) * self.embedding_dim**0.5

@@ -21,7 +21,7 @@ from fusedformer.transformer.attention_weights import AttentionWeights, record_a
 from fusedformer.transformer.batch import Batch
 from fusedformer.transformer.config import TransformerConfig
 from fusedformer.transformer.context import Attend, Context, Seeds, draw_seeds_for
-from fusedformer.transformer.embedding import Embedder, TokenEmbedding, source_embedding_for
+from fusedformer.transformer.embedding import Embedder, TokenEmbedding, position_embedding_for, source_embedding_for
 from fusedformer.transformer.head import logits_or_loss
 from fusedformer.transformer.inputs import Input, check_same_size, read_ids, read_source
 from fusedformer.transformer.positions import rope_for
@@ -144,7 +144,7 @@ class Stack(nn.Module):
         is_decoder = causal or attends_source
         check_integer("TransformerConfig", "num_decoder_layers" if is_decoder else "num_encoder_layers", depth, 1)
         self.config, self.is_decoder = config, is_decoder
-        self.positions = nn.Embedding(config.max_positions, config.d_model) if config.positions == "learned" else None
+        self.positions = position_embedding_for(config)
         self.input_norm = _norm(config) if config.norm_first else None
         self.layers = nn.ModuleList(Layer(config, causal, attends_source) for _ in range(depth))
 

@@ -1,5 +1,6 @@
 """Sequences laid end to end, with no padding."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusedformer import _torch_compat
 from fusedformer.ops.checks import INDEX_DTYPES, check_tensor
 
 
@@ -98,9 +100,8 @@ def longest(lengths: Tensor) -> int:
 
 def _of_any_size(values: Tensor, offsets: Tensor, max_length: int) -> Packed:
     """Tell `torch.compile` that the sizes vary, or it would compile for the first batch's alone."""
-    from torch._dynamo import maybe_mark_dynamic
-    from torch.fx.experimental.sym_node import DynamicInt
-
+    if "torch._dynamo" not in sys.modules:  # nothing is being compiled, and that import takes seconds
+        return Packed(values, offsets, max_length)
     for tensor in (values, offsets):
-        maybe_mark_dynamic(tensor, 0)
-    return Packed(values, offsets, DynamicInt(max_length))
+        _torch_compat.mark_length_as_varying(tensor)
+    return Packed(values, offsets, _torch_compat.varying_int(max_length))

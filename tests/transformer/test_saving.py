@@ -2,6 +2,8 @@ import contextlib
 import itertools
 import json
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -42,6 +44,17 @@ def test_round_trip(variant, tmp_path):
     assert not loaded.training
     assert all(parameter.requires_grad for parameter in loaded.parameters())
     assert sorted(os.listdir(tmp_path / "new" / "folder")) == ["config.json", "model.safetensors"]
+
+
+def test_loading_and_generating_leave_the_compiler_unimported(tmp_path):
+    """Importing it takes longer than importing torch."""
+    build("learned").save_pretrained(tmp_path)
+    script = """
+import sys, torch, fusedformer as ff
+ff.Transformer.from_pretrained(sys.argv[1]).generate(ff.Packed.from_sequences([[3, 4], [5]]), num_beams=2)
+assert "torch._dynamo" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-W", "error", "-c", script, tmp_path], check=True, cwd=FIXTURES.parents[2])
 
 
 def test_format_1_still_opens():

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fusedformer.ops.attn.cached import decode_attention
 from fusedformer.ops.attn.packed import varlen_attention
+from fusedformer.ops.torch_path.decoding import Decoder, DecodingStep
 from fusedformer.transformer.batch import Batch
 from fusedformer.transformer.context import Attend
 
@@ -47,6 +48,12 @@ class KVCache(NamedTuple):
             for past, source in zip(_by_layer(self.past), _by_layer(self.source), strict=True)
         ]
 
+    def cpu_step(self, decoder: Decoder, lengths: Tensor, ancestors: Tensor | None) -> DecodingStep:
+        """As `for_steps`, but with the layers too."""
+        return DecodingStep(
+            decoder, _by_layer(self.past), lengths, ancestors, _by_layer(self.source), self.source_lengths
+        )
+
 
 def _by_layer(cache: Tensor) -> list[tuple[Tensor, ...]]:
     """Each layer's keys and values, [S * K, Hkv, slots, D]."""
@@ -68,6 +75,8 @@ def _store_and_attend_prompts(
 ) -> Tensor:
     _store(keys, values, places, k, v)
     offsets, longest = prompts.offsets, prompts.max_length
+    if longest == 1:  # a lone token attends to itself
+        return v.repeat_interleave(q.shape[1] // v.shape[1], 1)
     return varlen_attention(q, k, v, offsets, offsets, longest, longest, causal=True)
 
 

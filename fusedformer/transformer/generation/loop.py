@@ -7,15 +7,17 @@ import torch
 from torch import Tensor
 
 from fusedformer.graphs import Graph
+from fusedformer.ops.backends import use_kernels
 from fusedformer.ops.search import beam_search_step, greedy_step, sampling_step
 from fusedformer.transformer.batch import Batch
-from fusedformer.transformer.context import Attend, Context, inferring
+from fusedformer.transformer.context import Context, inferring
 from fusedformer.transformer.embedding import Embedder
 from fusedformer.transformer.generation.options import Options
 from fusedformer.transformer.generation.state import DRAWS_AT_ONCE, Sizes, State
-from fusedformer.transformer.generation.workspace import Workspace, round_up, workspace_for
+from fusedformer.transformer.generation.workspace import Workspace, read_weights, round_up, workspace_for
 from fusedformer.transformer.head import logits_of
 from fusedformer.transformer.packing import Packed, longest, offsets_of
+from fusedformer.transformer.positions import rope_for
 from fusedformer.transformer.sharding import Ranks
 
 _FIRST_NEW_SLOTS = 48  # the cache then doubles whenever it is full
@@ -105,6 +107,9 @@ class Decoding:
         self._longest_prompt, self._most_steps = longest(prompt_lengths), longest(limits)
         self._most_slots = longest(prompt_lengths + (limits - 1).clamp(min=0))
         self._steps = 0
+        weight = model.embedding.weight
+        is_on_torch_path = weight.is_cpu and not use_kernels("generate", weight)
+        self._cpu_weights = read_weights(self._decoder) if workspace.as_built and is_on_torch_path else None
         self._pieces: list[tuple[Tensor, Tensor]] = []
 
     def start(self, inputs: Batch, encoded: Any) -> None:
@@ -114,8 +119,6 @@ class Decoding:
         slots = max(min(self._most_slots, self._longest_prompt + _FIRST_NEW_SLOTS), 1)
         sizes = Sizes(count, beams, slots, 0 if sources is None else max(sources.max_length, 1))
         self._buffers = self._workspace.buffers(self._model, sizes, self._options)
-        self._view(self._buffers.state.sizes.sentences)
-
         state = self._buffers.state.first(count)
         lengths = self._prompt_lengths[:, None]
         state.search.positions.copy_((lengths - 1).to(self._device, non_blocking=True))
@@ -124,9 +127,11 @@ class Decoding:
         if sources is not None:
             state.cache.source_lengths.copy_(sources.lengths())
         self._workspace.banned[config.pad_id].fill_(True)
+        self._view(self._buffers.state.sizes.sentences)
 
         self._prepare_step()
-        hidden = self._decode(prompts, state.cache.for_prompts(prompts, sources), sources, encoded)
+        context, attend = Context(prompts, sources, dropout=False), state.cache.for_prompts(prompts, sources)
+        hidden = self._decoder(self._embed(prompts), context, encoded, attend=attend)[-1]
         last = hidden if sources is not None else hidden.index_select(0, prompts.offsets[1:] - 1)
         self._choose(self._logits(last).unsqueeze(1).expand(-1, beams, -1), state)
         self._steps = 1
@@ -147,13 +152,17 @@ class Decoding:
 
     def _step(self) -> None:
         """Reads and changes nothing but the state."""
-        sentences, beams = self._front.search.tokens.shape
-        logits = self._logits(self._decode(self._next_tokens, self._attend))
+        batch, (sentences, beams) = self._next_tokens, self._front.search.tokens.shape
+        x = self._embed(batch)
+        if self._cpu_weights is None:
+            hidden = self._decoder(x, Context(batch, dropout=False), attend=self._attend)[-1]
+        else:
+            hidden = self._cpu_step(x, rope_for(self._model.config, batch, x))
+        logits = self._logits(hidden)
         self._choose(logits.view(sentences, beams, logits.shape[1]), self._front)
 
-    def _decode(self, batch: Batch, attend: list[Attend], sources: Batch | None = None, encoded: Any = None) -> Tensor:
-        x = Embedder(self._model, dropout=False).target(batch)
-        return self._decoder(x, Context(batch, sources, dropout=False), encoded, attend=attend)[-1]
+    def _embed(self, batch: Batch) -> Tensor:
+        return Embedder(self._model, dropout=False).target(batch)
 
     def _logits(self, hidden: Tensor) -> Tensor:
         cast = self._workspace.cast_output_weight
@@ -182,7 +191,10 @@ class Decoding:
         self._front = front = self._buffers.state.first(count)
         search, ancestors = front.search, front.beams.ancestors.flatten(0, 1) if self._options.num_beams > 1 else None
         self._next_tokens = self._one_token_each(search.tokens.view(-1), search.positions.view(-1), front.sizes.slots)
-        self._attend = front.cache.for_steps(search.lengths.view(-1), ancestors)
+        if self._cpu_weights is None:
+            self._attend = front.cache.for_steps(search.lengths.view(-1), ancestors)
+        else:
+            self._cpu_step = front.cache.cpu_step(self._cpu_weights, search.lengths.view(-1), ancestors)
 
     def _prepare_step(self) -> None:
         """What depends on the step's number, and so cannot be part of a graph."""

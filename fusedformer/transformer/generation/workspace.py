@@ -11,8 +11,10 @@ from torch import Tensor, nn
 
 from fusedformer import _torch_compat
 from fusedformer.graphs import Graph
-from fusedformer.ops.modules import is_plain, read_linear
+from fusedformer.ops.modules import is_plain, read_linear, read_norm
 from fusedformer.ops.precision import product_dtype
+from fusedformer.ops.torch_path import decoding
+from fusedformer.transformer.config import TransformerConfig
 from fusedformer.transformer.fingerprint import fingerprint
 from fusedformer.transformer.generation.options import Options
 from fusedformer.transformer.generation.state import Sizes, State
@@ -20,7 +22,6 @@ from fusedformer.transformer.generation.state import Sizes, State
 _MOST_KEPT_STATES = 8
 _KEPT_SHARE_OF_MEMORY = 1 / 16
 _FEWEST_SLOTS = 64
-_TORCH_MODULES = nn.LayerNorm, nn.RMSNorm, nn.Embedding, nn.ModuleList
 
 
 class Buffers(NamedTuple):
@@ -115,12 +116,33 @@ def _matmul_weights(model: Any) -> list[Tensor]:
     return [model.embedding.weight, *(weight for projection in projections for weight in projection.parameters())]
 
 
-def _is_as_built(module: nn.Module) -> bool:
+def _is_as_built(module: nn.Module, config: TransformerConfig) -> bool:
     """Whether it runs no code of the user's, which a graph would skip and whose settings we would not know."""
-    if type(module) is nn.Linear:
-        return read_linear(module) is not None
-    is_known = type(module) in _TORCH_MODULES or type(module).__module__.startswith("fusedformer.")
-    return is_known and is_plain(module) and not _torch_compat.is_compiled(module)
+    kind = type(module)
+    if kind in (nn.Linear, nn.LayerNorm, nn.RMSNorm):
+        return (read_linear(module) or read_norm(module)) is not None
+    is_known = kind in (nn.Embedding, nn.ModuleList) or kind.__module__.startswith("fusedformer.")
+    has_own_config = vars(module).get("config", config) is not config and module.config != config
+    return is_known and not has_own_config and is_plain(module) and not _torch_compat.is_compiled(module)
+
+
+def read_weights(decoder: Any) -> decoding.Decoder:
+    """Of a decoder that is as built."""
+    linear: Any = read_linear
+    norm: Any = read_norm
+
+    def of_layer(layer: Any) -> decoding.Layer:
+        own, cross, mlp = layer.self_attention, layer.attends_source and layer.cross_attention, layer.feed_forward
+        return decoding.Layer(
+            decoding.Attention(linear(own.qkv), linear(own.out), norm(layer.self_attention_norm)),
+            decoding.Attention(linear(cross.q), linear(cross.out), norm(layer.cross_attention_norm)) if cross else None,
+            decoding.FeedForward(linear(mlp.up), linear(mlp.gate), linear(mlp.down), norm(layer.feed_forward_norm)),
+        )
+
+    config = decoder.config
+    return decoding.Decoder(
+        norm(decoder.input_norm), [*map(of_layer, decoder.layers)], config.num_heads, config.activation
+    )
 
 
 _kept: weakref.WeakKeyDictionary[nn.Module, Workspace] = weakref.WeakKeyDictionary()
@@ -130,7 +152,7 @@ _kept: weakref.WeakKeyDictionary[nn.Module, Workspace] = weakref.WeakKeyDictiona
 def workspace_for(model: Any, options: Options) -> Iterator[Workspace]:
     """A call takes the kept workspace away while it runs, so a call from another thread makes its own."""
     modules, device = [*model.embedding.modules(), *model.decoder.modules()], model.embedding.weight.device
-    as_built, settings = all(map(_is_as_built, modules)), None
+    as_built, settings = all(_is_as_built(module, model.config) for module in modules), None
     graphed = as_built and options.cuda_graph and device.type == "cuda"
     workspace = _kept.pop(model, None) if options.cuda_graph else None
     if graphed:

@@ -1,8 +1,8 @@
 """Attention of a few new queries to a KV cache.
 
-Torch's fused CPU attention is built for many queries a head, and takes about 40 ns a key for one. So on the CPU the
-cache is read where it lies, as a table of [D] vectors: a sampled matmul (SDDMM) gives the scores, and an embedding
-bag weighs the values. That is several times as fast, and following `ancestors` copies nothing.
+Torch's fused CPU attention is built for many queries a head, and is slow for one. So on the CPU the cache is read where
+it lies, as a table of [D] vectors: a sampled matmul (SDDMM) gives the scores, and an embedding bag weighs the values.
+That is several times as fast, and following `ancestors` copies nothing.
 """
 
 import functools
@@ -22,8 +22,7 @@ from fusedformer.ops.torch_path.attention.padded import masked_attention
 _OP = "decode_attention"
 _BAD_LENGTH = "lengths must lie between 0 and the capacity"
 _BAD_ANCESTOR = "ancestors names a row not in the cache"
-_FEWEST_SCORES_IN_PLACE = 1024  # below that, the fused op's one call wins
-_MOST_QUERIES_IN_PLACE = 8  # for one key head; above that, its matmuls win
+_MOST_QUERIES_IN_PLACE = 8  # for one key head; above that, the fused op's matmuls win
 
 
 def check_indices(k: Tensor, lengths: Tensor, ancestors: Tensor | None, new_tokens: int) -> None:
@@ -33,142 +32,177 @@ def check_indices(k: Tensor, lengths: Tensor, ancestors: Tensor | None, new_toke
         check_values(_OP, unread | ((ancestors >= 0) & (ancestors < len(k))), _BAD_ANCESTOR)
 
 
-def cached_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    lengths: Tensor,
-    ancestors: Tensor | None,
-    options: Options,
-    new_k: Tensor | None = None,
-    new_v: Tensor | None = None,
-) -> Tensor:
-    """Checks `lengths` and `ancestors` as it reads them."""
-    batch_size, heads, query_count, _ = q.shape
-    new_tokens = 0 if new_k is None else query_count
-    shortest, longest, can_look = 0, k.shape[2], q.is_cpu and can_read_values(q) and batch_size > 0
-    if can_look:
-        shortest, longest = (lengths.item(),) * 2 if batch_size == 1 else map(int, lengths.aminmax())
-        if shortest < 0 or longest > k.shape[2]:
-            raise ValueError(f"{_OP}: {_BAD_LENGTH}")
-    else:
-        check_indices(k, lengths, ancestors, new_tokens)
-    ragged = None if shortest == longest else lengths
+class CacheReader:
+    """Works out, and checks, which slots each query reads. That holds for all layers whose caches are laid out alike.
 
-    if new_k is not None and new_v is not None:
-        for cache, new in (k, new_k), (v, new_v):
-            _append(cache, new, ragged, longest)
-    used = None if ragged is None else torch.arange(longest, device=q.device) < ragged.unsqueeze(1)
-    rows = None if ancestors is None else _rows_to_read(ancestors, ragged, longest, new_tokens)
-    if rows is not None and can_look and longest:
-        lowest, highest = map(int, rows.aminmax())
-        if lowest < 0 or highest >= len(k):
-            raise ValueError(f"{_OP}: {_BAD_ANCESTOR}")
+    Args:
+        heads, query_count: of the queries, which also append their keys and values if `appends`.
+        k, v: one layer's cache.
+    """
 
-    sees_all = options.left is None and (options.right is None or (options.bottom_right and query_count == 1))
-    if shortest and sees_all and options.softcap is None and _is_quicker_in_place(q, k, v, longest, rows is not None):
+    def __init__(
+        self,
+        heads: int,
+        query_count: int,
+        k: Tensor,
+        v: Tensor,
+        lengths: Tensor,
+        ancestors: Tensor | None,
+        options: Options,
+        appends: bool,
+    ) -> None:
+        self._lengths, self._options = lengths, options
+        self._can_look = k.is_cpu and can_read_values(k) and len(lengths) > 0
+        new_tokens, shortest, longest = query_count * appends, 0, k.shape[2]
+        if self._can_look:
+            shortest, longest = _range_within(lengths, longest, _BAD_LENGTH)
+        else:
+            check_indices(k, lengths, ancestors, new_tokens)
+        self._longest, self._slots = longest, torch.arange(longest, device=k.device)
+        self._used = None if shortest == longest else self._slots < lengths.unsqueeze(1)
+        self._rows = None if ancestors is None else self._rows_to_read(ancestors, new_tokens)
+        if self._rows is not None and self._can_look and longest:
+            _range_within(self._rows, len(k) - 1, _BAD_ANCESTOR)
+
+        last_sees_all = options.bottom_right and query_count == 1
+        self._sees_all = options.left is None and (options.right is None or last_sees_all)
+        group, self._table = heads // k.shape[1], None
+        if shortest and _are_tables(k, v):
+            is_worth_it = self._rows is not None or group * query_count <= _MOST_QUERIES_IN_PLACE
+            is_plain = self._sees_all and options.softcap is None and k.dtype in (torch.float32, torch.float64)
+            if is_worth_it and is_plain and query_count:
+                self._table = _Table(k, self._rows, self._used, len(lengths), self._slots, group, query_count)
+            elif self._rows is not None:
+                self._table = _Table(k, self._rows, self._used, len(lengths), self._slots, None, 1)
+
+    def _rows_to_read(self, ancestors: Tensor, new_tokens: int) -> Tensor:
+        """[B, slots]: the cache row of each. New tokens lie in a sequence's own row; unused slots read row 0."""
+        own = torch.arange(len(ancestors), device=ancestors.device).unsqueeze(1)
+        is_old = self._slots < self._lengths.unsqueeze(1) - new_tokens
+        rows = torch.where(is_old, ancestors.narrow(1, 0, self._longest), own)
+        return rows if self._used is None else rows * self._used
+
+    def append(self, cache: Tensor, new: Tensor) -> None:
+        """Write [B, Hkv, Lq, D] to each sequence's last used slots. What would come before slot 0 is left out."""
+        batch_size, _, count, _ = new.shape
+        if self._used is None and count <= self._longest and len(cache) == batch_size:
+            cache.narrow(2, self._longest - count, count).copy_(new)
+            return
+        rows = torch.arange(batch_size, device=cache.device)
+        for age in reversed(range(count if self._longest else 0)):
+            slots, fits = (self._lengths - 1 - age).clamp(min=0), (self._lengths > age).view(-1, 1, 1)
+            cache[rows, :, slots] = torch.where(fits, new[:, :, -1 - age], cache[rows, :, slots])
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if self._table is not None and self._table.attends:
+            return self._table.attend(q, k, v, self._options.scale)
+        k, v = self._gather(k), self._gather(v)
+        batch_size, heads, query_count, size = q.shape
+        if not self._sees_all:
+            return self._attend_to_used(q, k, v, self._lengths.view(-1, 1, 1, 1) - query_count, self._options)
+        # A group of heads can be the queries of one, and so read its keys once.
+        grouped = q.reshape(batch_size, k.shape[1], heads // k.shape[1] * query_count, size)
+        out = self._attend_to_used(grouped, k, v, 0, self._options._replace(right=None, bottom_right=False))
+        return out.reshape(batch_size, heads, query_count, v.shape[3])
+
+    def _gather(self, cache: Tensor) -> Tensor:
+        """[B, Hkv, slots, D]"""
+        if self._table is not None:
+            return self._table.gather(cache)
+        if self._rows is None:
+            return cache.narrow(2, 0, self._longest)
+        return cache.transpose(1, 2)[self._rows, self._slots].transpose(1, 2)
+
+    def _attend_to_used(self, q: Tensor, k: Tensor, v: Tensor, length_gap: Tensor | int, options: Options) -> Tensor:
+        if self._used is None:
+            return masked_attention(Inputs(q, k, v), options, k.shape[2] - q.shape[2])[0]
+        visible = self._used[:, None, None]
+        if self._can_look:  # unused slots can only turn the result into NaN, so copy the cache only if they did
+            out = masked_attention(Inputs(q, k, v, mask=visible), options, length_gap)[0]
+            if not out.sum().isnan():
+                return out
+        k, v = (torch.where(visible.mT, cache, 0) for cache in (k, v))
+        return masked_attention(Inputs(q, k, v, mask=visible), options, length_gap)[0]
+
+
+def _range_within(integers: Tensor, most: int, problem: str) -> tuple[int, int]:
+    lowest, highest = map(int, integers.aminmax())
+    if lowest < 0 or highest > most:
+        raise ValueError(f"{_OP}: {problem}")
+    return lowest, highest
+
+
+def _are_tables(k: Tensor, v: Tensor) -> bool:
+    """Whether every vector starts a whole number of vectors into its cache, and at the same place in both."""
+    is_alike = (k.shape, k.stride(), k.stride(3)) == (v.shape, v.stride(), 1)
+    return is_alike and k.numel() > 0 and math.gcd(*k.stride()[:3]) % k.shape[3] == 0
+
+
+class _Table:
+    """The index of each vector that is read. With the `group` of query heads that share a key head, it `attends`."""
+
+    def __init__(
+        self,
+        cache: Tensor,
+        rows: Tensor | None,
+        used: Tensor | None,
+        batch_size: int,
+        slots: Tensor,
+        group: int | None,
+        query_count: int,
+    ) -> None:
+        *counts, size = cache.shape
+        row_step, head_step, slot_step = steps = [stride // size for stride in cache.stride()[:3]]
+        self._shape = 1 + sum((count - 1) * step for count, step in zip(counts, steps, strict=True)), size
+        rows = torch.arange(batch_size, device="cpu").unsqueeze(1) if rows is None else rows
+        starts = torch.add(slots * slot_step, rows, alpha=row_step)
+        if used is not None:  # an unused slot may hold NaN, which a weight of 0 would not hide
+            starts = starts.where(used, starts[:, :1])
+        head_offsets = [head * head_step for head in range(counts[1]) for _ in range(group or 1)] * query_count
+        self._index = starts.unsqueeze(1) + torch.tensor(head_offsets, device="cpu").unsqueeze(1)  # [B, Lq * H, slots]
+        self.attends = group is not None
+        if self.attends:
+            self._flat_index = self._index.view(-1)
+            self._bags = torch.arange(0, len(self._flat_index) + 1, len(slots), device="cpu")
+            scores = cache.new_zeros(len(self._flat_index))
+            self._sampled = _sparse_rows(self._bags, self._flat_index, scores, self._shape[0])
+            self._hidden = None if used is None else torch.where(used, cache.new_zeros(()), -math.inf).unsqueeze(1)
+
+    def _vectors(self, cache: Tensor) -> Tensor:
+        return cache.as_strided(self._shape, (self._shape[1], 1))
+
+    def gather(self, cache: Tensor) -> Tensor:
+        return torch.embedding(self._vectors(cache), self._index)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        batch_size, heads, query_count, size = q.shape
+        queries = q.transpose(1, 2).reshape(-1, size)
         with without_autocast(q):
-            return _attend_in_place(q, k, v, rows, used, longest, options.scale)
-
-    if rows is None:
-        k, v = k.narrow(2, 0, longest), v.narrow(2, 0, longest)
-    else:
-        k, v = (cache.transpose(1, 2)[rows, torch.arange(longest, device=q.device)].transpose(1, 2) for cache in (k, v))
-    if not sees_all:
-        return _attend_to_used(q, k, v, used, lengths.view(-1, 1, 1, 1) - query_count, options, can_look)
-    # A group of heads can be the queries of one, and so read its keys once.
-    grouped = (
-        q if heads == k.shape[1] else q.reshape(batch_size, k.shape[1], heads // k.shape[1] * query_count, q.shape[3])
-    )
-    out = _attend_to_used(grouped, k, v, used, 0, options._replace(right=None, bottom_right=False), can_look)
-    return out if grouped is q else out.reshape(batch_size, heads, query_count, v.shape[3])
+            torch.sparse.sampled_addmm(
+                self._sampled, queries, self._vectors(k).T, beta=0, alpha=scale, out=self._sampled
+            )
+            scores = self._sampled.values().view_as(self._index)
+            weights = _softmax(scores if self._hidden is None else scores + self._hidden)
+            out = torch.embedding_bag(self._vectors(v), self._flat_index, self._bags, False, 0, False, weights, True)[0]
+        return out.view(batch_size, query_count, heads, size).transpose(1, 2)
 
 
-def _append(cache: Tensor, new: Tensor, ragged: Tensor | None, longest: int) -> None:
-    """Write the new tokens to each sequence's last used slots. One that would come before slot 0 is left out."""
-    batch_size, _, count, _ = new.shape
-    if ragged is None:
-        own = cache if len(cache) == batch_size else cache[:batch_size]
-        own.narrow(2, max(longest - count, 0), min(count, longest)).copy_(
-            new if count <= longest else new[:, :, count - longest :]
-        )
-        return
-    rows = torch.arange(batch_size, device=cache.device)
-    for age in reversed(range(count)):
-        slots, fits = (ragged - 1 - age).clamp(min=0), (ragged > age).view(-1, 1, 1)
-        cache[rows, :, slots] = torch.where(fits, new[:, :, -1 - age], cache[rows, :, slots])
+def _softmax(scores: Tensor) -> Tensor:
+    """Along the last axis, flattened. There torch's is slow for less than one vector, so many short rows are turned."""
+    slots = scores.shape[2]
+    if slots >= VECTOR_WIDTH or scores.numel() < 64 * slots:
+        return scores.softmax(2).view(-1)
+    return scores.view(-1, slots).T.softmax(0).T.reshape(-1)
 
 
-def _rows_to_read(ancestors: Tensor, ragged: Tensor | None, longest: int, new_tokens: int) -> Tensor:
-    """[B, longest]: the cache row of each slot. New tokens lie in a sequence's own row; unused slots read row 0."""
-    slots, own = (torch.arange(size, device=ancestors.device) for size in (longest, len(ancestors)))
-    lengths = longest if ragged is None else ragged.unsqueeze(1)
-    rows = torch.where(slots < lengths - new_tokens, ancestors.narrow(1, 0, longest), own.unsqueeze(1))
-    return rows if ragged is None else rows * (slots < lengths)
+def _sparse_rows(offsets: Tensor, columns: Tensor, values: Tensor, width: int) -> Tensor:
+    """A CSR matrix whose columns may repeat, and come in any order: the sampled matmul takes one at a time."""
+    _silence_beta_notice()
+    return torch.sparse_csr_tensor(offsets, columns, values, (len(offsets) - 1, width), check_invariants=False)
 
 
-def _attend_to_used(
-    q: Tensor, k: Tensor, v: Tensor, used: Tensor | None, length_gap: Tensor | int, options: Options, can_look: bool
-) -> Tensor:
-    if used is None:
-        return masked_attention(Inputs(q, k, v), options, k.shape[2] - q.shape[2])[0]
-    visible = used[:, None, None]
-    if can_look:  # unused slots can only turn the result into NaN, so copy the cache without them only if they did
-        out = masked_attention(Inputs(q, k, v, mask=visible), options, length_gap)[0]
-        if not out.sum().isnan():
-            return out
-    k, v = (torch.where(visible.mT, cache, 0) for cache in (k, v))
-    return masked_attention(Inputs(q, k, v, mask=visible), options, length_gap)[0]
-
-
-def _is_quicker_in_place(q: Tensor, k: Tensor, v: Tensor, longest: int, follows_ancestors: bool) -> bool:
-    batch_size, heads, query_count, size = q.shape
-    is_worth_it = follows_ancestors or (
-        batch_size * heads * query_count * longest >= _FEWEST_SCORES_IN_PLACE
-        and heads // k.shape[1] * query_count <= _MOST_QUERIES_IN_PLACE
-    )
-    return (
-        is_worth_it
-        and q.dtype in (torch.float32, torch.float64)
-        and q.numel() > 0
-        and (k.shape, k.stride(), k.stride(3)) == (v.shape, v.stride(), 1)
-        and math.gcd(*k.stride()[:3]) % size == 0
-    )
-
-
-def _attend_in_place(
-    q: Tensor, k: Tensor, v: Tensor, rows: Tensor | None, used: Tensor | None, longest: int, scale: float
-) -> Tensor:
-    batch_size, heads, query_count, size = q.shape
-    row_step, head_step, slot_step = (stride // size for stride in k.stride()[:3])
-    vectors = 1 + (k.shape[0] - 1) * row_step + (k.shape[1] - 1) * head_step + (k.shape[2] - 1) * slot_step
-    keys, values = k.as_strided((vectors, size), (size, 1)), v.as_strided((vectors, size), (size, 1))
-
-    rows = torch.arange(batch_size, device=q.device).unsqueeze(1) if rows is None else rows
-    starts = torch.add(torch.arange(longest, device=q.device) * slot_step, rows, alpha=row_step)
-    if used is not None:  # an unused slot may hold NaN, which a weight of 0 would not hide
-        starts = starts.where(used, starts[:, :1])
-    head_offsets = _head_offsets(query_count, heads, heads // k.shape[1], head_step)
-    index = (starts.unsqueeze(1) + head_offsets).view(-1)  # [B, Lq * H, longest]
-    bags = torch.arange(0, len(index) + 1, longest, device=q.device)
-
-    queries = q.transpose(1, 2).reshape(-1, size)
-    sampled = torch.sparse_csr_tensor(
-        bags, index, q.new_zeros(len(index)), (len(queries), vectors), check_invariants=False
-    )
-    scores = torch.sparse.sampled_addmm(sampled, queries, keys.T, alpha=scale, out=sampled).values()
-    if used is not None:
-        scores.view(batch_size, -1, longest).add_(torch.where(used, 0, -math.inf).unsqueeze(1))
-    scores = scores.view(-1, longest)
-    # Along the last axis, torch's softmax is slow for less than one vector.
-    weights = scores.softmax(1) if longest >= VECTOR_WIDTH or len(scores) < 64 else scores.T.softmax(0).T
-    out = torch.embedding_bag(values, index, bags, False, 0, False, weights.reshape(-1), True)[0]
-    return out.view(batch_size, query_count, heads, size).transpose(1, 2)
-
-
-@functools.lru_cache(maxsize=64)
-def _head_offsets(query_count: int, heads: int, group: int, head_step: int) -> Tensor:
-    """[Lq * H, 1]: how many vectors into a slot each query's key head lies."""
-    with warnings.catch_warnings(action="ignore"):  # torch says once that CSR tensors are in beta
+@functools.cache
+def _silence_beta_notice() -> None:
+    """Torch says once that CSR tensors are in beta, which our users have not asked for."""
+    with warnings.catch_warnings(action="ignore"):
         torch.zeros(1, 1, device="cpu").to_sparse_csr()
-    return (torch.arange(heads, device="cpu") // group * head_step).repeat(query_count).unsqueeze(1)
