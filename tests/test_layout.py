@@ -22,7 +22,7 @@ MAY_IMPORT = {
     "transformer": OPS,
     "nn": {"adapters"},
     "hf": {"adapters", "optim"},
-    "training": OPS | {"transformer", "optim"},
+    "training": {"ops", "transformer", "optim"},
 }
 
 
