@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 
@@ -90,6 +91,13 @@ def _cpu_seconds(run: Step, calls: int) -> float:
     return (time.process_time() - start) / calls
 
 
+def _all_indices(mask: torch.Tensor) -> torch.Tensor:
+    """In the place of `nonzero`, by which the loss finds the tokens that have a label: the mock holds no labels."""
+    torch.cuda.current_stream().synchronize()
+    return torch.arange(len(mask), device=mask.device)[:, None]
+
+
+@mock.patch.object(torch.Tensor, "nonzero", _all_indices)
 def count(work: Work, rounds: int = _ROUNDS) -> dict[str, Any]:
     """Forward and backward. A host time is the best of several rounds, taken in turn."""
     steps, sides = {"ours": work.ours(), "stock": work.stock()}, {}

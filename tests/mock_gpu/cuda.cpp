@@ -11,6 +11,7 @@
 #include <atomic>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <map>
 #include <mutex>
 #include <string>
@@ -519,6 +520,10 @@ CUresult cuPointerGetAttribute(void* out, CUpointer_attribute, CUdeviceptr addre
 }
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   return CUresult(answer(module, new std::vector(parameter_sizes_in((const char*)image))));
+}
+CUresult cuModuleLoad(CUmodule* module, const char* path) {  // as Inductor's kernels come
+  std::ifstream file(path, std::ios::binary);
+  return cuModuleLoadData(module, std::string(std::istreambuf_iterator(file), {}).c_str());
 }
 CUresult cuModuleUnload(CUmodule) { return CUDA_SUCCESS; }
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
