@@ -41,56 +41,53 @@ def step(op, inputs):
 
 
 def as_the_driver_sees(function):
-    """A call's launches, with each address as (the order in which its allocation first appears, offset)."""
-    with driver.recording() as launches, every_buffer_kept() as kept:
+    """A call's launches, matmuls and results. An address is (its allocation's order of appearance, offset)."""
+    with driver.recording() as launches, keeping_memory() as (matmuls, _kept):
         outputs = function()
-    allocations = [
-        (block["address"], block["size"]) for segment in torch.cuda.memory_snapshot() for block in segment["blocks"]
-    ]
+        blocks_in_use = [block for segment in torch.cuda.memory_snapshot() for block in segment["blocks"]]
     order = {}
 
     def named(word):
-        for start, size in allocations:
-            if start <= word < start + size:
-                return order.setdefault(start, len(order)), word - start
+        for block in blocks_in_use:
+            if 0 <= word - block["address"] < block["size"]:
+                return order.setdefault(block["address"], len(order)), word - block["address"]
         return word
 
-    seen = [
-        (*launch[:-1], [named(int.from_bytes(parameter, "little")) for parameter in launch.parameters])
-        for launch in launches
-    ]
-    del kept
-    return seen, [(named(x.data_ptr()), x.shape, x.stride(), x.dtype) for x in outputs]
+    def described(values):
+        return [(named(x.data_ptr()), x.shape, x.stride(), x.dtype) if torch.is_tensor(x) else x for x in values]
+
+    def with_addresses_named(launch):
+        return launch._replace(parameters=[named(int.from_bytes(word, "little")) for word in launch.parameters])
+
+    return list(map(with_addresses_named, launches)), list(map(described, matmuls)), described(outputs)
 
 
 @contextlib.contextmanager
-def every_buffer_kept():
-    """So that no address serves two tensors."""
-    kept = []
+def keeping_memory():
+    """Yields torch's calls with their arguments, and all buffers: while those live, no address serves two."""
+    matmuls, kept = [], []
+    allocate, run = replay._torch_compat.gpu_allocator(), replay._TorchCall.run
+    fresh, call = replay.runtime.fresh, replay.runtime.call
 
-    def keeping(function):
-        def call(*arguments):
-            kept.append(function(*arguments))
-            return kept[-1]
+    def keep(tensor):
+        kept.append(tensor)
+        return tensor
 
-        return call
+    def ordinary_call(function, *arguments):
+        matmuls.append((function, *arguments))
+        return keep(call(function, *arguments))
 
-    allocator = keeping(replay._torch_compat.gpu_allocator())
-    with (
-        mock.patch.object(replay._torch_compat, "gpu_allocator", return_value=allocator),
-        mock.patch.object(replay.runtime, "fresh", keeping(replay.runtime.fresh)),
-        mock.patch.object(replay.runtime, "call", keeping(replay.runtime.call)),
-        mock.patch.object(replay._TorchCall, "run", keeping_memory(replay._TorchCall.run, kept)),
-    ):
-        yield kept
-
-
-def keeping_memory(run, kept):
-    def call(self, memory, *arguments):
-        run(self, memory, *arguments)
+    def replayed_call(step, memory, *others):
+        matmuls.append((step.function, *replay._resolve(step.arguments, memory)))
+        run(step, memory, *others)
         kept.extend(memory)
 
-    return call
+    with (
+        mock.patch.object(replay._torch_compat, "gpu_allocator", return_value=lambda *layout: keep(allocate(*layout))),
+        mock.patch.multiple(replay.runtime, fresh=lambda buffer: keep(fresh(buffer)), call=ordinary_call),
+        mock.patch.object(replay._TorchCall, "run", replayed_call),
+    ):
+        yield matmuls, kept
 
 
 def assert_replays_as_launched(op, recorded_inputs, inputs):
@@ -99,7 +96,7 @@ def assert_replays_as_launched(op, recorded_inputs, inputs):
         replayed = as_the_driver_sees(lambda: step(op, inputs))
     with ordinary_launches():
         assert replayed == as_the_driver_sees(lambda: step(op, inputs))
-    return replays.call_count, sum(kind == "Triton" for kind, *_ in replayed[0])
+    return replays.call_count, sum(launch.kind == "Triton" for launch in replayed[0])
 
 
 QUICK = "layer norm", "attention block"
@@ -120,6 +117,28 @@ def test_a_replay_on_other_tensors_sends_the_bytes_that_triton_would(name):
 def test_a_replay_under_autocast_repeats_the_casts_and_matmuls():
     op = torch.autocast("cuda", torch.bfloat16)(EXAMPLES["feed-forward block"].__call__)
     replays, launches = assert_replays_as_launched(op, *(blocks.feed_forward_inputs(torch.float32) for _ in range(2)))
+    assert replays == launches > 0
+
+
+@on_the_mock
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["cross", "rope"])
+def test_a_replay_finds_the_views_of_inputs_that_lie_inside_one_buffer(kind):
+    def make_inputs(gap):
+        inputs = blocks.attention_inputs(torch.float16)
+        if kind == "cross":
+            inputs["memory"] = randn(2, 5, blocks.WIDTH, dtype=torch.float16)
+        else:
+            inputs |= {name: randn(5, 8, trainable=False) for name in ("cos", "sin")}
+            inputs |= blocks.norm_inputs("q_norm", torch.float16, 16, bias=False)
+        flat = torch.empty(2**16, dtype=torch.float16, device="cuda")  # as FSDP holds parameters
+        for place, (name, x) in enumerate(inputs.items()):
+            if x.requires_grad:
+                inputs[name] = flat[place * gap :][: x.numel()].view(x.shape).requires_grad_()
+        return inputs
+
+    op = EXAMPLES["attention block"].with_dropout()
+    replays, launches = assert_replays_as_launched(op, make_inputs(1024), make_inputs(2048))
     assert replays == launches > 0
 
 
