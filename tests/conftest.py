@@ -26,6 +26,17 @@ def _repeatable():
     torch.backends.cuda.matmul.fp32_precision = "ieee"
 
 
+@pytest.fixture(autouse=True)
+def _replace_a_worker_whose_gpu_has_faulted():
+    """After a stray access or a device-side assertion, every later CUDA call in that process would fail."""
+    yield
+    if "PYTEST_XDIST_WORKER" in os.environ and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except torch.AcceleratorError:
+            os._exit(1)
+
+
 @pytest.fixture
 def launches():
     """Forces the kernels, and fails the test unless a Triton kernel ran."""

@@ -1,6 +1,9 @@
 """The launchers, unchanged, compile for GPUs that are absent. The machine code is then read, and never run."""
 
+import ast
 import functools
+import importlib
+import pkgutil
 import random
 import re
 from unittest import mock
@@ -10,8 +13,11 @@ import torch
 import triton
 
 import fusedformer as ff
+from fusedformer import kernels
 from fusedformer.kernels import tiles
 from fusedformer.kernels.attn.tiling import tile_for
+from fusedformer.ops.search import beam_search_step, greedy_step
+from fusedformer.transformer.generation.state import Sizes, State
 from tests.helpers import names, randn
 from tests.ops.inputs import (
     attention_inputs,
@@ -72,6 +78,32 @@ def rope(size=128, pairs=64, dtype=BF16, length=64, norms="qk", **options):
 def embed(width=512, tokens=40):
     inputs = embed_inputs((tokens,), torch.float32, width, "cpu") | {"cu_seqlens": offsets_of([tokens], "cpu")}
     train(ff.embed, inputs, dropout_p=0.1, out_dtype=BF16)
+
+
+def attention_with_learned_terms():
+    bias, sinks = randn(256, dtype=BF16, device="cpu"), randn(2, dtype=BF16, device="cpu")
+    attention(bias=bias, sinks=sinks, key_mask=random_mask(2, 256, device="cpu"), dropout_p=0.1)
+
+
+def search():
+    config, logits = ff.TransformerConfig(1000), torch.zeros(2, 4, 1000, dtype=BF16)
+    greedy, beams = (State.empty(Sizes(2, width, 32, 8), config, 1, logits, False) for width in (1, 4))
+    banned = torch.zeros(1000, dtype=torch.bool)
+    greedy_step(logits[:, 0], banned, greedy.search, 2)
+    beam_search_step(logits, banned, beams.search, beams.beams, 2, 1.0)
+
+
+def cast():
+    with torch.autocast("cpu", BF16), torch.no_grad():
+        ff.feed_forward_block(torch.zeros(4, 64), torch.nn.Linear(64, 64), torch.nn.Linear(64, 64))
+
+
+def every_kernel():
+    """The package's jit functions that no other one calls."""
+    modules = [importlib.import_module(x.name) for x in pkgutil.walk_packages(kernels.__path__, "fusedformer.kernels.")]
+    functions = [x for module in modules for x in vars(module).values() if isinstance(x, triton.JITFunction)]
+    called = {node.id for function in functions for node in ast.walk(function.parse()) if isinstance(node, ast.Name)}
+    return {function.__name__ for function in functions} - called
 
 
 def compiled(arch, *calls):
@@ -148,13 +180,22 @@ def test_16_bit_defaults_on_sm_90_are_vectorised_unspilled_and_overlap_their_pro
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", ff.testing.GPUS)
 def test_every_kernel_compiles(arch):
-    launches = compiled(arch, norm, ffn, biased_attention, varlen, decode, rope, embed)
-    assert set(names(launches)) == {
-        *("rope_forward", "rope_backward", "embed_forward", "embed_sort", "embed_backward"),
-        *("norm_forward", "norm_backward", "column_sums", "ffn_forward", "ffn_backward"),
-        *("attention_forward", "attention_backward_queries", "attention_backward_keys", "attention_backward_bias"),
-        *("attention_short_forward", "attention_short_backward", "attention_decode", "attention_decode_merge"),
-    }
+    launches = compiled(arch, norm, ffn, attention_with_learned_terms, varlen, decode, rope, embed, search, cast)
+    assert set(names(launches)) == every_kernel()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lengths", [(20, 50), (20,) * 500 + (200,)], ids=["few sentences", "many and a long one"])
+def test_the_kernels_of_a_models_step_are_sound_on_sm_90(lengths):
+    """The blocks pass them other strides and options than the single ops do."""
+    config = ff.TransformerConfig(64, 512, 8, 1, 0, 256, attention_dropout=0.1, activation_dropout=0.1)
+    source = ff.Packed.from_lengths(torch.full((sum(lengths),), 3), lengths)
+
+    def step():
+        with torch.autocast("cpu", BF16):
+            train(ff.EncoderOnlyTransformer(config).encode, {"source": source})
+
+    assert any(launch.count("HGMMA") for launch in compiled("sm_90", step))
 
 
 @pytest.mark.slow
