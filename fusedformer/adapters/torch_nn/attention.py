@@ -25,7 +25,7 @@ class Masks(NamedTuple):
 
 
 def is_patched(cls: type[nn.Module]) -> bool:
-    return not is_own_code(cls, cls.forward)
+    return not is_own_code(cls.forward, "torch.nn.")
 
 
 def module_obstacle(module: nn.MultiheadAttention) -> str | None:

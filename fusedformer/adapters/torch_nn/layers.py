@@ -93,7 +93,7 @@ _OVERRIDDEN = "one of its methods is overridden or patched"
 
 def _is_overridden(layer: nn.Module, stock: type[nn.Module], skipped: tuple[str, ...]) -> bool:
     """Whether a subclass, an instance or a patch has changed a method whose work the blocks would do."""
-    own = (name not in layer.__dict__ and is_own_code(stock, getattr(type(layer), name)) for name in skipped)
+    own = (name not in layer.__dict__ and is_own_code(getattr(type(layer), name), "torch.nn.") for name in skipped)
     return is_patched(stock) or not all(own)
 
 
