@@ -92,11 +92,6 @@ def _register(
 
 def define_op(name: str, implementation: Function, fake: Callable[..., Any], mutates: Sequence[str] = ()) -> Function:
     """`implementation` as the op `fusedformer::<name>`. `fake` takes the same arguments, and only allocates."""
-    if "(" in name:  # TRANSITION
-        name = _library.define(name)
-        _library.impl(name, implementation, "CompositeExplicitAutograd")
-        _library.impl(name, fake, "Meta")
-        return getattr(torch.ops.fusedformer, name).default
     signature = _Signature(implementation)
     op = _register(name, signature, lambda *flat: implementation(*signature.unflatten(flat)), fake, mutates)
 

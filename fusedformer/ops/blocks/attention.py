@@ -9,20 +9,11 @@ from torch import Tensor
 
 from fusedformer.kernels.calls import Linear
 from fusedformer.ops import rotary
-from fusedformer.ops.attn import (
-    Inputs,
-    Options,
-    Sizes,
-    Wanted,
-    attention_backward,
-    attention_forward,
-    checked_options,
-    for_kernels,
-    unstack,
-)
+from fusedformer.ops.attn import Inputs, Options, Sizes, checked_options, for_kernels, unstack
 from fusedformer.ops.attn.function import LARGEST_HEAD
 from fusedformer.ops.attn.function import attend as run_attention
 from fusedformer.ops.backends import use_kernels
+from fusedformer.ops.blocks.attention_core import ROPE_INPUTS, AttentionCore, split_heads
 from fusedformer.ops.blocks.frame import (
     Frame,
     LinearLike,
@@ -33,97 +24,15 @@ from fusedformer.ops.blocks.frame import (
     project,
 )
 from fusedformer.ops.blocks.function import run_block
-from fusedformer.ops.blocks.stacks import Gradients, Stack, Tensors, add_stack
+from fusedformer.ops.blocks.stacks import Stack, Tensors, add_stack
 from fusedformer.ops.checks import check_integer, check_tensor
 from fusedformer.ops.dropout import seed_for
 from fusedformer.ops.modules import read_norm
 from fusedformer.ops.norm import normalise
 from fusedformer.ops.precision import cast, product_dtype
-from fusedformer.ops.projections import as_rows, linear, matmul
 
 _OP = "attention_block"
 _PROJECTION_NAMES = {1: ("qkv",), 2: ("q", "kv"), 3: ("q", "k", "v")}
-_OPTIONAL_INPUTS = tuple(name for name in Inputs._fields if name not in ("q", "k", "v", "seed"))
-_TRAINABLE_OPTIONS = tuple(name for name in Wanted._fields if name in _OPTIONAL_INPUTS)
-_ROPE_INPUTS = "cos", "sin", "q_norm.weight", "k_norm.weight"
-
-
-def _split_heads(projected: Tensor, tokens: Sequence[int], head_size: int) -> Tensor:
-    """A view as [T, heads, D] or [B, heads, L, D], where `tokens` is (T,) or (B, L)."""
-    heads = projected.view(*tokens, projected.shape[-1] // head_size, head_size)
-    return heads if len(tokens) == 1 else heads.transpose(1, 2)
-
-
-def _merge_heads(heads: Tensor) -> Tensor:
-    """[tokens, heads * D]"""
-    width = heads.shape[1] * heads.shape[-1]
-    return (heads if heads.dim() == 3 else heads.transpose(1, 2)).reshape(-1, width)
-
-
-class _Core(NamedTuple):
-    stacks: tuple[Stack, ...]  # Q, K and V together, or Q and then the memory's K and V
-    options: Options
-    rope: rotary.RopeOptions | None
-    head_size: int
-    tokens: Sequence[int]
-    memory_tokens: Sequence[int]
-
-    def forward(
-        self, rows: Tensor, weights: dict[str, list[Linear]], tensors: Tensors, saved: Tensors | None
-    ) -> Tensor:
-        kept = {name: tensors[name] for name in _OPTIONAL_INPUTS if name in tensors}
-        inputs = dict(kept, k=None, v=None, seed=tensors["seed"] if self.options.dropout_p else None)
-        inputs["q"] = _split_heads(linear(rows, *weights[self.stacks[0].name][0]), self.tokens, self.head_size)
-        if len(self.stacks) == 2:
-            memory = kept["memory"] = as_rows(tensors["memory"])
-            projected = linear(memory, *weights[self.stacks[1].name][0])
-            inputs["k"] = _split_heads(projected, self.memory_tokens, self.head_size)
-        if self.rope is not None:
-            kept |= {name: tensors.get(name) for name in _ROPE_INPUTS}
-            if self.rope.q_eps is not None or self.rope.k_eps is not None:
-                kept["unnormed"] = inputs["q"]
-            tables = map(tensors.get, _ROPE_INPUTS)
-            inputs["q"] = rotary.rope_forward_stacked(inputs["q"], self.options.kv_heads, *tables, self.rope)
-        out, statistics, _ = attention_forward(Inputs(**inputs), self.options, False)
-        if saved is not None:
-            saved.update(kept, stacked=inputs["q"], memory_stacked=inputs["k"], attended=out, statistics=statistics)
-        return _merge_heads(out)
-
-    def backward(self, grad_branch: Tensor, out: Stack, saved: Tensors, gradients: Gradients) -> Tensor:
-        attended, (out_weight,) = saved["attended"], out.saved_weights(saved)
-        gradients.of_weights(out, grad_branch, _merge_heads(attended))
-        grad_attended = _split_heads(matmul(grad_branch, out_weight, out_weight.dtype), self.tokens, self.head_size)
-
-        optional = {name: saved[name] for name in _OPTIONAL_INPUTS if name in saved}
-        seed = saved["seed"] if self.options.dropout_p else None
-        inputs = Inputs(saved["stacked"], saved["memory_stacked"], None, seed=seed, **optional)
-        memory = self.stacks[1] if len(self.stacks) == 2 else None
-        wants_memory = memory is not None and gradients.wants_any(("memory", *memory.weights, *memory.biases))
-        wanted = Wanted(True, wants_memory, False, **{name: gradients.wants(name) for name in _TRAINABLE_OPTIONS})
-        found = attention_backward(inputs, self.options, attended, saved["statistics"], grad_attended, None, wanted)
-        gradients.found.update({name: getattr(found, name) for name in _TRAINABLE_OPTIONS})
-
-        assert found.q is not None
-        if self.rope is not None:
-            self._backward_through_rope(found.q, saved, gradients)
-        if memory is not None and found.k is not None:
-            grad_memory = _merge_heads(found.k)
-            gradients.of_weights(memory, grad_memory, saved["memory"])
-            gradients.sum_biases(memory, grad_memory)
-            if gradients.wants("memory"):
-                grad_rows = memory.source_gradient(grad_memory, saved, gradients.dtypes["memory"])
-                gradients.found["memory"] = grad_rows.view(*self.memory_tokens, grad_rows.shape[1])
-        grad_projected = _merge_heads(found.q)
-        gradients.sum_biases(self.stacks[0], grad_projected)
-        return grad_projected
-
-    def _backward_through_rope(self, grad_stacked: Tensor, saved: Tensors, gradients: Gradients) -> None:
-        grad_q, grad_k, _ = unstack(grad_stacked, None, None, self.options.kv_heads)
-        q, k, _ = unstack(saved["unnormed"], None, None, self.options.kv_heads) if "unnormed" in saved else [None] * 3
-        gradients.found["q_norm.weight"], gradients.found["k_norm.weight"] = rotary.rope_backward_in_place(
-            grad_q, grad_k, q, k, *map(saved.get, _ROPE_INPUTS), self.rope,
-            gradients.wants("q_norm.weight"), gradients.wants("k_norm.weight"),
-        )  # fmt: skip
 
 
 class _Call(NamedTuple):
@@ -179,7 +88,7 @@ def _fused(frame: Frame, call: _Call, out: Linear, seed: Tensor | None) -> Any:
         if rotary.kernel_obstacle(head_size, cos, sin):
             return None
         q_weight, k_weight, rope = rotary.kernel_arguments(call.q_norm, call.k_norm, call.interleaved)
-        tables = zip(_ROPE_INPUTS, (cos, sin, q_weight, k_weight), strict=True)
+        tables = zip(ROPE_INPUTS, (cos, sin, q_weight, k_weight), strict=True)
         tensors = {name: tensor for name, tensor in tables if tensor is not None}
     elif call.q_norm is not None or call.k_norm is not None:
         return None
@@ -187,12 +96,12 @@ def _fused(frame: Frame, call: _Call, out: Linear, seed: Tensor | None) -> Any:
     inputs, options = call.checked_options(x, head_size, frame.dtype)
     tensors |= {name: tensor for name, tensor in for_kernels(inputs)._asdict().items() if tensor is not None}
     if memory is None:
-        stacks: tuple[Stack, ...] = (add_stack(tensors, **projections),)
+        stacks: tuple[Stack, ...] = (add_stack(tensors, projections, join=True),)
     else:
         tensors["memory"] = memory
         of_memory = {name: projection for name, projection in projections.items() if name != "q"}
-        stacks = add_stack(tensors, q=projections["q"]), add_stack(tensors, **of_memory)
-    core = _Core(stacks, options, rope, head_size, x.shape[:-1], () if memory is None else memory.shape[:-1])
+        stacks = add_stack(tensors, {"q": projections["q"]}), add_stack(tensors, of_memory, join=True)
+    core = AttentionCore(stacks, options, rope, head_size, x.shape[:-1], () if memory is None else memory.shape[:-1])
     return run_block(frame, core, tensors, out, seed)
 
 
@@ -224,7 +133,7 @@ def _compose(frame: Frame, call: _Call, attend: Callable[..., Tensor] | None, se
     head_size = call.head_size({name: tensor.shape[-1] for name, tensor in projected.items()})
     counts = call.head_counts()
     heads = [
-        _split_heads(cast(tensor, frame.dtype), tensor.shape[:-1], tensor.shape[-1] // counts[name])
+        split_heads(cast(tensor, frame.dtype), tensor.shape[:-1], tensor.shape[-1] // counts[name])
         for name, tensor in projected.items()
     ]
     q, k, v = *heads, *[None] * (3 - len(heads))  # stacked as they were projected

@@ -169,7 +169,7 @@ def feed_forward_block(
         seed = seed_for(dropout_p or activation_dropout_p, x, seed)
         if frame.can_fuse() and isinstance(up, Linear) and isinstance(down, Linear) and not callable(gate):
             tensors: Tensors = {}
-            stack = add_stack(tensors, up=up) if gate is None else add_stack(tensors, gate=gate, up=up)
+            stack = add_stack(tensors, {"up": up} if gate is None else {"gate": gate, "up": up})
             if gate_first is False:
                 options = options._replace(gate_first=False)
             core = _Core((stack,), options, gated=gate is not None or gate_first is not None)

@@ -76,7 +76,7 @@ def run_block(frame: Frame, core: Core, tensors: Tensors, out: Linear, seed: Ten
         tensors["seed"] = seed
     plan = Plan(
         core,
-        add_stack(tensors, out=out),
+        add_stack(tensors, {"out": out}),
         _add_norm(tensors, "pre_norm", frame.pre_norm),
         _add_norm(tensors, "post_norm", frame.post_norm),
         frame.dropout_p,

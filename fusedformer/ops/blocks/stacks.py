@@ -20,6 +20,7 @@ class Stack(NamedTuple):
     weights: tuple[str, ...]
     biases: tuple[str, ...]  # all or none
     widths: tuple[int, ...]
+    must_join: bool  # into one weight, since the outputs have to share a buffer
 
     def saved_weights(self, saved: Tensors) -> list[Tensor]:
         return [saved[self.name]] if self.name in saved else [saved[name] for name in self.weights]
@@ -36,11 +37,11 @@ class Stack(NamedTuple):
         return add
 
 
-def add_stack(tensors: Tensors, **projections: Linear) -> Stack:
+def add_stack(tensors: Tensors, projections: dict[str, Linear], join: bool = False) -> Stack:
     """Enter the projections' parameters in `tensors`."""
     weights, biases = zip(*projections.values(), strict=True)
     has_bias = any(bias is not None for bias in biases)
-    stack = _stack(tuple(projections), has_bias, tuple([weight.shape[0] for weight in weights]))
+    stack = _stack(tuple(projections), has_bias, tuple([weight.shape[0] for weight in weights]), join)
     tensors.update(zip(stack.weights, weights, strict=True))
     for name, weight, bias in zip(stack.biases, weights, biases, strict=False):
         tensors[name] = weight.new_zeros(len(weight)) if bias is None else bias
@@ -48,9 +49,9 @@ def add_stack(tensors: Tensors, **projections: Linear) -> Stack:
 
 
 @functools.lru_cache(maxsize=256)
-def _stack(names: tuple[str, ...], has_bias: bool, widths: tuple[int, ...]) -> Stack:
+def _stack(names: tuple[str, ...], has_bias: bool, widths: tuple[int, ...], join: bool) -> Stack:
     biases = tuple(f"{name}.bias" for name in names if has_bias)
-    return Stack("+".join(names), tuple(f"{name}.weight" for name in names), biases, widths)
+    return Stack("+".join(names), tuple(f"{name}.weight" for name in names), biases, widths, join and len(names) > 1)
 
 
 def prepare(
@@ -59,8 +60,7 @@ def prepare(
     """Bring all that a matmul reads to `dtype`, in one launch.
 
     Returns `tensors` with the `activations` cast, each stack's projections for forward, and the weights for backward.
-    Attention's projections are joined, so that they are one matmul; a gate and an up projection only if they are
-    copied anyway. A joined weight is kept for backward only if it is a cast, which autocast would keep too.
+    A stack that is copied becomes one weight. Backward keeps that only if it is a cast, as autocast would.
     """
     groups: dict[str, Sequence[str]] = {
         name: (name,) for name in activations if name in tensors and tensors[name].dtype != dtype
@@ -68,7 +68,7 @@ def prepare(
     for_backward = {}
     for stack in stacks:
         is_cast = any(tensors[name].dtype != dtype for name in stack.weights)
-        if is_cast or (len(stack.weights) > 1 and stack.name != "gate+up"):
+        if is_cast or stack.must_join:
             groups[stack.name] = stack.weights
             if stack.biases:
                 groups[stack.name + ".biases"] = stack.biases
