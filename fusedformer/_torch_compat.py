@@ -73,6 +73,11 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
+def softmax_or_zeros(scores: Tensor) -> Tensor:
+    """Over the last axis. A row that is all -inf gives zeros, and no gradient."""
+    return torch.ops.aten._safe_softmax(scores, -1)
+
+
 def norm_of_each(tensors: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
     return torch._foreach_norm(tensors, 2, dtype=dtype)
 

@@ -1,5 +1,6 @@
 """Input checks that both backends share. Every message names the op, the argument and the cause."""
 
+import operator
 from collections.abc import Collection, Sequence
 
 import torch
@@ -83,11 +84,15 @@ def check_integer(op: str, name: str, value: object, least: int, most: int | Non
 def check_offsets(op: str, names: tuple[str, str, str], offsets: Tensor, row_count: int, longest: int) -> None:
     """Require the offsets of packed sequences. `names` are those of the offsets, the rows and the longest length."""
     offsets_name, rows_name, longest_name = names
-    lengths = offsets.diff()
-    if not offsets.is_cpu or torch.compiler.is_compiling():  # one assertion, in fewer launches
-        is_valid = lengths.clamp(0, longest).cumsum(0).clamp(max=row_count) == offsets[1:]
+    if not offsets.is_cpu or torch.compiler.is_compiling():  # one assertion, in few launches
+        is_valid = offsets.diff().clamp(0, longest).cumsum(0).clamp(max=row_count) == offsets[1:]
         check_values(op, is_valid, f"{offsets_name} must rise from 0, within {rows_name}, by at most {longest_name}")
         return
-    check_values(op, (offsets[0] == 0) & (lengths >= 0).all(), f"{offsets_name} must start at 0 and never fall")
-    check_values(op, offsets[-1] <= row_count, f"{offsets_name} ends beyond the rows of {rows_name}")
-    check_values(op, lengths <= longest, f"{longest_name} is less than the longest sequence")
+    on_host = offsets.tolist()
+    lengths = list(map(operator.sub, on_host[1:], on_host))
+    if on_host[0] != 0 or min(lengths, default=0) < 0:
+        raise ValueError(f"{op}: {offsets_name} must start at 0 and never fall")
+    if on_host[-1] > row_count:
+        raise ValueError(f"{op}: {offsets_name} ends beyond the rows of {rows_name}")
+    if max(lengths, default=0) > longest:
+        raise ValueError(f"{op}: {longest_name} is less than the longest sequence")

@@ -168,9 +168,18 @@ def _checked_lengths(
     longest_q = _known_bound(op, "max_seqlen_q", longest_q, sizes.query_count)
     longest_k = _known_bound(op, "max_seqlen_k", longest_k, sizes.key_count)
     if query_offsets.is_cpu:
-        check_offsets(op, ("cu_seqlens_q", "q", "max_seqlen_q"), query_offsets, sizes.query_count, longest_q)
-        check_offsets(op, ("cu_seqlens_k", "k", "max_seqlen_k"), key_offsets, sizes.key_count, longest_k)
+        check_offset_values(
+            op, query_offsets, key_offsets, (sizes.query_count, sizes.key_count), (longest_q, longest_k)
+        )
     return longest_q, longest_k
+
+
+def check_offset_values(
+    op: str, query_offsets: Any, key_offsets: Any, row_counts: tuple[int, int], longest: tuple[int, int]
+) -> None:
+    check_offsets(op, ("cu_seqlens_q", "q", "max_seqlen_q"), query_offsets, row_counts[0], longest[0])
+    if key_offsets is not query_offsets or row_counts[0] != row_counts[1] or longest[0] != longest[1]:
+        check_offsets(op, ("cu_seqlens_k", "k", "max_seqlen_k"), key_offsets, row_counts[1], longest[1])
 
 
 def _known_bound(op: str, name: str, given: int | Tensor, row_count: int) -> int:

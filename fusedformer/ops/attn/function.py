@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fusedformer.kernels import runtime
 from fusedformer.kernels.attn.call import Gradients, Inputs, Options, Outputs, Wanted
+from fusedformer.ops.attn.arguments import check_offset_values
 from fusedformer.ops.backends import use_kernels
 from fusedformer.ops.dropout import seed_for
 from fusedformer.ops.library import distinct, first_order_only, kernel_op, needs_gradient
@@ -125,11 +126,20 @@ def runs_kernels(op: str, q: Tensor, v: Tensor | None) -> bool:
     return use_kernels(op, q, None if fits else f"the kernels take head sizes of at most {LARGEST_HEAD}")
 
 
+def _attend_with_torch(op: str, inputs: Inputs, options: Options, return_lse: bool) -> tuple[Tensor, Any]:
+    if inputs.query_offsets is None:
+        return padded_attention(inputs, options, return_lse)
+    if not inputs.q.is_cpu:  # where `checked_options` left the offsets' values to the kernels
+        row_counts = inputs.q.shape[0], (inputs.q if inputs.k is None else inputs.k).shape[0]
+        longest = options.max_seqlen_q, options.max_seqlen_k
+        check_offset_values(op, inputs.query_offsets, inputs.key_offsets, row_counts, longest)
+    return packed_attention(inputs, options, return_lse)
+
+
 def attend(op: str, inputs: Inputs, options: Options, return_lse: bool = False) -> tuple[Tensor, Any]:
     """Padded or packed attention on checked input: (out, the logsumexp if it is asked for)."""
     if not runs_kernels(op, inputs.q, inputs.v):
-        torch_path = padded_attention if inputs.query_offsets is None else packed_attention
-        return torch_path(inputs, options, return_lse)
+        return _attend_with_torch(op, inputs, options, return_lse)
     if options.dropout_p or inputs.seed is not None:
         inputs = inputs._replace(seed=seed_for(options.dropout_p, inputs.q, inputs.seed))
     inputs = for_kernels(inputs)

@@ -1,13 +1,24 @@
+import contextlib
 import math
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import fusedformer as ff
-from tests.helpers import randn
-from tests.ops.inputs import filled, random_mask
+from tests.helpers import DEVICE, OpCalls, randn
+from tests.ops.inputs import attention_inputs, filled, random_mask
+
+
+@contextlib.contextmanager
+def deterministic_algorithms():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def assert_matches_torch(query, key, value, **options):
@@ -69,6 +80,41 @@ def test_masks_broadcast(backend, leading, mask, boolean):
 
 def test_a_row_hidden_completely_gives_zeros_as_in_torch(backend):
     assert_matches_torch((2,), (2,), (2,), attn_mask=filled(randn(5, 7), 2, -math.inf))
+
+
+@pytest.mark.parametrize(("make_bias", "diagonal"), [(causal_upper_left, 0), (causal_lower_right, 2)])
+def test_torch_s_causal_mask_objects(backend, make_bias, diagonal):
+    q, k, v = attention_inputs(5, 7).values()
+    mask = torch.ones(5, 7, dtype=torch.bool, device=DEVICE).tril(diagonal)
+    out = ff.scaled_dot_product_attention(q, k, v, make_bias(5, 7))
+    torch.testing.assert_close(out, ff.reference.attention(q, k, v, mask=mask))
+
+
+@pytest.mark.parametrize("length", [8, 40])
+def test_it_can_take_the_place_of_torch_s_function(backend, length, monkeypatch):
+    inputs = attention_inputs(length, length)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", ff.scaled_dot_product_attention)
+    out = F.scaled_dot_product_attention(*inputs.values(), is_causal=True)
+    torch.testing.assert_close(out, ff.reference.attention(**inputs, causal=True))
+
+
+@pytest.mark.gpu(arithmetic=False)
+@pytest.mark.parametrize(
+    ("length", "dtype", "options", "scope", "runs_ours"),
+    [
+        (256, torch.bfloat16, {"is_causal": True}, contextlib.nullcontext, False),
+        (16, torch.float32, {}, contextlib.nullcontext, False),
+        (128, torch.bfloat16, {}, contextlib.nullcontext, True),
+        (256, torch.bfloat16, {"dropout_p": 0.1}, contextlib.nullcontext, True),
+        (256, torch.bfloat16, {}, lambda: ff.backend("kernels"), True),
+        (256, torch.bfloat16, {}, deterministic_algorithms, True),
+    ],
+    ids=["long", "fp32", "short", "dropout", "forced", "deterministic"],
+)
+def test_torch_gets_the_calls_at_which_it_is_faster(length, dtype, options, scope, runs_ours):
+    with scope(), torch.no_grad(), OpCalls() as calls:
+        ff.scaled_dot_product_attention(*attention_inputs(length, length, dtype).values(), **options)
+    assert bool(calls.ours()) == runs_ours
 
 
 def test_dropout_is_passed_on(backend):

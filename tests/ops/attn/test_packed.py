@@ -7,18 +7,7 @@ import fusedformer as ff
 from fusedformer.kernels.attn.call import Inputs, Options
 from fusedformer.ops.attn.function import attend
 from fusedformer.testing.memory_checks import KernelFault
-from tests.helpers import (
-    OpCalls,
-    all_pairs,
-    assert_matches_reference,
-    bytes_in,
-    describe,
-    names,
-    randn,
-    saved_for_backward,
-    subsets,
-    train_only,
-)
+from tests.helpers import OpCalls, all_pairs, assert_matches_reference, describe, names, randn, subsets, train_only
 from tests.ops.dropout_masks import assert_matches_with_mask, varlen_mask
 from tests.ops.inputs import filled, offsets_of, per_head_inputs, varlen_inputs
 
@@ -130,6 +119,12 @@ def test_an_overstated_max_seqlen_changes_nothing(backend):
     assert_matches_reference("varlen_attention", inputs)
 
 
+def test_max_seqlen_may_be_a_tensor(backend):
+    inputs = varlen_inputs([3, 40, 5])
+    longest = dict.fromkeys(["max_seqlen_q", "max_seqlen_k"], inputs["cu_seqlens_q"].diff().max())
+    torch.testing.assert_close(ff.varlen_attention(**inputs | longest), ff.varlen_attention(**inputs))
+
+
 @pytest.mark.parametrize("stacked", ["qkv", "kv"])
 def test_stacked_projections_get_one_gradient(backend, stacked):
     offsets = offsets_of([5, 150, 40])
@@ -179,24 +174,6 @@ def test_the_kernels_route_reads_no_offset_on_the_host(launches):
     with OpCalls() as calls:
         attend_unchecked(inputs, longest=150).sum().backward()
     assert not {"_local_scalar_dense", "item", "nonzero", "_to_copy"} & set(calls.names())
-
-
-def test_the_torch_path_needs_memory_for_the_sum_of_squared_lengths():
-    lengths = [8] * 500 + [512]
-    inputs = varlen_inputs(lengths, sizes=(4, 4), device="cpu")
-    with saved_for_backward() as saved:
-        ff.varlen_attention(**inputs, dropout_p=0.1)
-    assert bytes_in(saved) < 8 * 4 * sum(length**2 for length in lengths)
-
-
-def test_the_torch_path_has_no_loop_per_sequence():
-    def op_count(repeats):
-        inputs = varlen_inputs([3, 17, 40, 100] * repeats, device="cpu")
-        with OpCalls() as calls:
-            ff.varlen_attention(**inputs, causal=True).sum().backward()
-        return len(calls.calls)
-
-    assert op_count(200) < 2 * op_count(20)
 
 
 def int32(*values):

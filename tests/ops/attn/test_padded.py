@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+from torch.nn.attention.bias import causal_lower_right
 
 import fusedformer as ff
 from fusedformer.kernels.attn.call import Inputs, Options
@@ -139,6 +140,21 @@ def test_a_bias_with_heads_last_as_a_position_table_gives_it(backend, length):
     assert_matches_reference("attention", attention_inputs(length, length, heads=(2, 2)) | {"bias": bias})
 
 
+@pytest.mark.parametrize("radius", [0, 1, 31, 32, 200])
+@pytest.mark.parametrize(("queries", "keys"), [(20, 20), (70, 40), (40, 100)])
+def test_position_biases_narrower_and_wider_than_the_sequence(backend, queries, keys, radius):
+    inputs = attention_inputs(queries, keys)
+    inputs |= per_head_inputs(inputs["q"], radius, sinks=False)
+    assert_matches_reference("attention", inputs, causal="bottom_right" if queries < keys else False)
+
+
+@pytest.mark.parametrize("length", ROUTES)
+def test_sinks_that_take_nothing_or_everything(backend, length):
+    inputs = attention_inputs(length, length, heads=(3, 1)) | {"key_mask": random_mask(1, length, shown=0.3)}
+    inputs["sinks"] = torch.tensor([-math.inf, 0.5, 200], device=DEVICE, requires_grad=True)
+    assert_matches_reference("attention", inputs, causal=True, return_lse=True)
+
+
 @pytest.mark.parametrize("scale", [0.0, -0.5])
 def test_a_scale_that_is_not_positive(backend, scale):
     assert_matches_reference("attention", attention_inputs(20, 20), scale=scale, causal=True, return_lse=True)
@@ -202,6 +218,25 @@ def test_scores_far_beyond_the_range_of_exp(backend, length):
 
 
 @pytest.mark.parametrize("length", ROUTES)
+@pytest.mark.parametrize("size", [32, 16_384])
+def test_the_values_gradient_stays_accurate_at_large_scores(backend, size, length):
+    """Multiples of 1/16 make the products exact, and each key comes twice, so that no denominator is 1."""
+    inputs = attention_inputs(length, length, sizes=(128, 16))
+    inputs |= {name: (inputs[name].detach() * 16).round() * (size / 16) for name in "qk"}
+    inputs["k"][:, :, 1::2] = inputs["k"][:, :, ::2]
+    assert_matches_reference("attention", inputs)
+
+
+@pytest.mark.parametrize("keys", [1, 8, 20])
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_nan_query_gives_nan(backend, keys, trains):
+    inputs = attention_inputs(3, keys)
+    with torch.set_grad_enabled(trains):
+        out = ff.attention(**inputs | {"q": filled(inputs["q"], (0, 0, 1, 0), math.nan)})
+    assert out.isnan().all(3)[0, 0].tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("length", ROUTES)
 @pytest.mark.parametrize("name", ["q", "k", "v", "bias"])
 def test_nan_in_live_data_comes_through(backend, name, length):
     inputs = attention_inputs(length, length, torch.float16) | {"bias": randn(1, 1, length, length)}
@@ -252,6 +287,11 @@ def test_every_row_of_the_tile_table(arch, size, rate):
     assert "attention_backward_keys" in names(launched)
 
 
+def test_a_causal_mask_object_is_never_read_as_a_bias():
+    with pytest.raises(TypeError, match="attention: bias is a CausalBias, whose meaning need not be its elements"):
+        ff.attention(**attention_inputs(5, 7, device="cpu"), bias=causal_lower_right(5, 7))
+
+
 def test_heads_too_large_for_the_kernels_take_the_torch_path():
     inputs = attention_inputs(5, 5, sizes=(300, 16), device="cpu")
     with ff.testing.interpret() as launched:
@@ -275,6 +315,8 @@ def test_heads_too_large_for_the_kernels_take_the_torch_path():
         ({"key_mask": torch.ones(1, 5, dtype=torch.bool)}, ValueError, r"key_mask has shape \[1, 5\]"),
         ({"mask": torch.ones(5, 7)}, TypeError, "mask has dtype torch.float32, expected torch.bool"),
         ({"bias": torch.ones(2, 5, 7)}, ValueError, r"bias has shape \[2, 5, 7\], which does not broadcast"),
+        ({"position_bias": torch.ones(8, 4)}, ValueError, r"position_bias has 4 columns, expected an odd 2R \+ 1"),
+        ({"sinks": torch.ones(2)}, ValueError, r"sinks has shape \[2\], expected \[8\]"),
         ({"causal": True}, ValueError, "causal=True needs as many queries as keys; otherwise name the alignment"),
         ({"causal": "left"}, ValueError, "causal must be one of"),
         ({"window": (2, 2)}, ValueError, "window needs as many queries as keys"),

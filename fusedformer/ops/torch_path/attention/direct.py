@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as torch_sdpa  # bound now: ours may take its place in F
 
+from fusedformer import _torch_compat
 from fusedformer.kernels.attn.call import Inputs, Options, features
 from fusedformer.ops.backends import can_read_values
 from fusedformer.ops.dropout import torch_dropout
@@ -23,11 +24,17 @@ from fusedformer.ops.precision import at_least_fp32, cast, without_autocast
 # Beside a bias, the fused op's backward pass would lose the denominator of a row whose bias is very large.
 _FUSED_IN_TRAINING = {"mask", "left", "right"}
 _FUSED_IN_INFERENCE = _FUSED_IN_TRAINING | {"bias", "position_bias"}
+_MOST_KEYS_FOR_THE_FORMULA = 32  # up to here it trains faster than the fused op, and keeps no more
 VECTOR_WIDTH = 16  # of fp32, on the widest CPUs
 
 
 def is_transformed() -> bool:
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    return _torch_compat.in_functorch_transform() or _torch_compat.in_forward_mode()
+
+
+def _can_branch_on(tensor: Tensor) -> bool:
+    """Not while anything traces or transforms the call, or stands in for its tensors."""
+    return tensor.is_cpu and can_read_values(tensor) and not _torch_compat.dispatcher_has_listeners()
 
 
 def intersect(first: Tensor | None, second: Tensor | None) -> Tensor | None:
@@ -61,21 +68,34 @@ def softmax_weights(
     """The [B, H, Lq, Lk] weights, in fp32 at least, and their logsumexp if asked for."""
     dtype = at_least_fp32(inputs.q.dtype)
     mask, bias = _mask_and_bias(inputs, options, diagonal)
-    scores = _grouped_matmul(cast(inputs.q, dtype) * options.scale, cast(inputs.k, dtype).mT)
+    scores, scale = _grouped_matmul(_by_head(inputs.q, dtype), _by_head(inputs.k, dtype).mT), options.scale
     if options.softcap is not None:
-        scores = torch.tanh(scores / options.softcap) * options.softcap
+        scores, scale = torch.tanh(scores * (scale / options.softcap)), options.softcap
     if mask is not None:  # as a term it is usually smaller than the scores, and costs nothing in backward
         bias = torch.where(mask, scores.new_zeros(()) if bias is None else bias, -math.inf)
-    if bias is not None:
-        scores = scores + cast(bias, dtype)
+    scores = scores * scale if bias is None else torch.add(cast(bias, dtype), scores, alpha=scale)
     if inputs.sinks is not None:
         scores = torch.cat([scores, inputs.sinks.to(dtype).view(-1, 1, 1).expand(*scores.shape[:3], 1)], 3)
     lse = None
     if return_lse:
         sees_nothing = (scores == -math.inf).all(-1)
         lse = scores.masked_fill(sees_nothing[..., None], 0).logsumexp(-1).masked_fill(sees_nothing, -math.inf)
-    weights = torch.ops.aten._safe_softmax(scores, -1)
+    weights = _torch_compat.softmax_or_zeros(scores) if _may_hide_a_whole_row(bias) else scores.softmax(-1)
     return weights if inputs.sinks is None else weights[..., :-1], lse
+
+
+def _may_hide_a_whole_row(bias: Tensor | None) -> bool:
+    """Looking at the bias is far quicker than a softmax that looks at every score."""
+    if bias is None or bias.shape[3] == 0:
+        return False
+    return not _can_branch_on(bias) or bool(bias.detach().amax(3).isneginf().any())
+
+
+def _by_head(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Each head's rows together. Left to itself, a matmul would make this copy of the keys one element at a time."""
+    if tensor.dtype != dtype:
+        return tensor.to(dtype, memory_format=torch.contiguous_format)
+    return tensor.contiguous() if tensor.stride(1) < tensor.stride(2) else tensor
 
 
 def _grouped_matmul(per_query_head: Tensor, per_key_head: Tensor) -> Tensor:
@@ -100,7 +120,7 @@ def _by_formula(
         else:
             draws = torch.rand(weights.shape, generator=generator, dtype=torch.float32, device=weights.device)
             weights = weights * draws.ge_(options.dropout_p).div_(1 - options.dropout_p)
-        return cast(_grouped_matmul(weights, cast(inputs.v, weights.dtype)), inputs.q.dtype), lse
+        return cast(_grouped_matmul(weights, _by_head(inputs.v, weights.dtype)), inputs.q.dtype), lse
 
 
 def _is_training(inputs: Inputs) -> bool:
@@ -109,16 +129,27 @@ def _is_training(inputs: Inputs) -> bool:
 
 def can_fuse(inputs: Any, options: Options, return_lse: bool) -> bool:
     """Whether torch's fused CPU op can do this call."""
-    q, k, v = inputs.q, inputs.k, inputs.v
+    q, k, v, is_training = inputs.q, inputs.k, inputs.v, _is_training(inputs)
     return (
         q.is_cpu
         and not return_lse
-        and features(inputs, options) <= (_FUSED_IN_TRAINING if _is_training(inputs) else _FUSED_IN_INFERENCE)
+        and features(inputs, options) <= (_FUSED_IN_TRAINING if is_training else _FUSED_IN_INFERENCE)
         and q.shape[3] == v.shape[3]
         and q.stride(3) == k.stride(3) == v.stride(3) == 1
-        and (k.shape[2] >= VECTOR_WIDTH or can_read_values(q))
+        and (k.shape[2] >= VECTOR_WIDTH or _can_branch_on(q))
         and not is_transformed()
+        and not (is_training and not torch.compiler.is_compiling() and _may_have_large_scores(q, k, options.scale))
     )
+
+
+def _may_have_large_scores(q: Tensor, k: Tensor, scale: float) -> bool:
+    """The fused op's backward pass starts from a rounded logsumexp, so its error grows with the scores."""
+    if not _can_branch_on(q):
+        return True
+    if q.numel() == 0 or k.numel() == 0:
+        return False
+    longest_q, longest_k = (torch.linalg.vector_norm(x.detach(), dim=3).max().item() for x in (q, k))
+    return longest_q * longest_k * scale > (2**7 if q.dtype == torch.float32 else 2**13)
 
 
 def is_plain_causal(inputs: Inputs, options: Options, diagonal: Tensor | int) -> bool:
@@ -185,7 +216,8 @@ def attend_directly(
     inputs: Any, options: Options, diagonal: Tensor | int, return_lse: bool, generator: torch.Generator | None = None
 ) -> tuple[Tensor, Any]:
     """(out, lse or None). Dropout draws from `generator`, if there is one."""
-    if can_fuse(inputs, options, return_lse):
+    has_few_keys = not torch.compiler.is_compiling() and inputs.k.shape[2] <= _MOST_KEYS_FOR_THE_FORMULA
+    if not (has_few_keys and _is_training(inputs)) and can_fuse(inputs, options, return_lse):
         out = _by_fused_op(inputs, options, diagonal)
         # With less than a vector of keys, the fused op takes a row of NaN scores for a hidden one, and gives zeros.
         if inputs.k.shape[2] >= VECTOR_WIDTH or out.select(3, 0).all():
