@@ -8,6 +8,7 @@ To print digests:  python -m fusedformer.adapters.known_code llama.LlamaDecoderL
 
 import ast
 import dataclasses
+import dis
 import functools
 import hashlib
 import inspect
@@ -131,6 +132,27 @@ def redecorated(function: Any, inner: Callable[..., Any]) -> Callable[..., Any]:
     old, new = function.__wrapped__, redecorated(function.__wrapped__, inner)
     cells = tuple(CellType(new) if cell.cell_contents is old else cell for cell in function.__closure__)
     copy = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__, cells)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def global_names(function: Any) -> set[str]:
+    """The names that the function's own code uses as globals, and in no other way."""
+    uses = [(step.argval, step.opname) for step in dis.get_instructions(function) if step.opcode in dis.hasname]
+    return {name for name, _ in uses} - {name for name, how in uses if how != "LOAD_GLOBAL"}
+
+
+def rebound(function: Any, replacements: dict[str, Any]) -> Callable[..., Any]:
+    """A copy of `function` that finds these in the place of the globals of the same names.
+
+    It looks them up under new names, which are added to its file. So it still sees patches of any other global, and
+    nothing changes for other code.
+    """
+    renamed = {name: f"_fusedformer_{name}" for name in replacements.keys() & global_names(function)}
+    for name, new_name in renamed.items():
+        function.__globals__.setdefault(new_name, replacements[name])
+    code = function.__code__.replace(co_names=tuple(renamed.get(name, name) for name in function.__code__.co_names))
+    copy = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
 

@@ -12,12 +12,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedformer.adapters.adapter import Adapter, Fusions, fall_back, positional_names, stock_class
 from fusedformer.adapters.conditions import is_bare, is_ordinary
 from fusedformer.adapters.hf.heads import READS, Reads
-from fusedformer.adapters.known_code import is_own_code, parse, redecorated, undecorated
+from fusedformer.adapters.known_code import is_own_code, parse, rebound, redecorated, undecorated
 from fusedformer.adapters.logits import METHODS, Logits, computed
 from fusedformer.adapters.mlp import linear_parameters
 from fusedformer.adapters.tracing import Path, follow, is_projection
@@ -46,6 +48,8 @@ class LossAdapter(Adapter):
                 return f"{self.head[count - 1]}, around the output layer, has hooks or code of its own"
         if linear_parameters(follow(model, self.head)) is None:
             return "the output layer has LoRA or hooks, or is sharded; keep it a plain nn.Linear"
+        if not _uses_torchs_cross_entropy(stock_class(model).forward, F.cross_entropy):
+            return "torch's cross-entropy is patched"
         for name in self.criteria:
             if not _is_stock_criterion(_criterion(model, name)):
                 return f"the model has its own {name}; call ff.linear_cross_entropy in its place"
@@ -56,6 +60,7 @@ class LossAdapter(Adapter):
 
     def rewrite(self, method: Any) -> Callable[..., Any]:
         forward: Any = undecorated(method)
+        fusable_forward = rebound(forward, {"CrossEntropyLoss": _cross_entropy_loss})
         names = positional_names(forward)
         labels = next(name for name in _LABELS if name in forward.__code__.co_varnames)
         position = names.index(labels) if labels in names else len(names) + 1
@@ -71,12 +76,12 @@ class LossAdapter(Adapter):
                 fall_back(model, obstacle)
                 return forward(model, *args, **kwargs)
             losses: list[Tensor] = []
-            output = forward(_StandIn(model, self.head, losses, kwargs.get(READS)), *args, **kwargs)
+            output = fusable_forward(_StandIn(model, self.head, losses, kwargs.get(READS)), *args, **kwargs)
             if loss_of is not None and isinstance(output, dict) and isinstance(output.get("logits"), Logits):
                 output = type(output)(loss=loss_of(output["logits"]), **output)
             if not losses:
                 fall_back(model, "its logits did not reach a cross-entropy in a form that we can fuse")
-            return _without_stand_ins(output, drop=bool(losses))
+            return _without_stand_ins(output, drop=len(losses) > 0)
 
         return redecorated(method, without_logits)
 
@@ -125,10 +130,22 @@ def _criterion(model: Any, name: str) -> Any:
     return LOSS_MAPPING.get(model.loss_type, LOSS_MAPPING["ForCausalLM"])  # as the property does, which also logs
 
 
+@run_at_trace_time
+def _uses_torchs_cross_entropy(method: Any, function: Any) -> bool:
+    cls = inspect.unwrap(method).__globals__.get("CrossEntropyLoss", nn.CrossEntropyLoss)
+    return is_own_code(function, "torch.") and is_own_code(getattr(cls, "forward", None), "torch.")
+
+
+def _cross_entropy_loss(*args: Any, **kwargs: Any) -> Any:
+    """`nn.CrossEntropyLoss`, to which the compiler of torch 2.11 passes nothing but tensors."""
+    if not torch.compiler.is_dynamo_compiling():
+        return nn.CrossEntropyLoss(*args, **kwargs)
+    return lambda logits, target: F.cross_entropy(logits, target, *args, **kwargs)
+
+
 def _is_stock_criterion(criterion: Any) -> bool:
     if isinstance(criterion, nn.Module):
-        is_torchs = type(criterion) is nn.CrossEntropyLoss and is_own_code(nn.CrossEntropyLoss.forward, "torch.")
-        return is_torchs and is_bare(criterion)
+        return type(criterion) is nn.CrossEntropyLoss and is_bare(criterion)
     return type(criterion) is type(_criterion) and _is_stock_function(criterion)
 
 

@@ -22,6 +22,7 @@ _BART = _TOKENS | {"d_model": 32, "decoder_start_token_id": 1} | {
     for name, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 48))
 }  # fmt: skip
 _WHISPER = {"num_mel_bins": 4, "max_source_positions": 7, "max_target_positions": 32, "begin_suppress_tokens": None}
+_EAGER = {"attn_implementation": "eager"}
 _SPARSE = {"num_key_value_heads": 2, "kv_lora_rank": 16, "q_lora_rank": 16, "index_topk": 3, "index_n_heads": 2}
 
 MODELS = {
@@ -43,7 +44,7 @@ MODELS = {
     "qwen2": ("Qwen2ForCausalLM", _LLAMA),
     "qwen3": ("Qwen3ForCausalLM", _LLAMA),
     # These have no row in the table of families.
-    "gemma2": ("Gemma2ForCausalLM", _LLAMA | {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 4}),
+    "gemma2": ("Gemma2ForCausalLM", _LLAMA | {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 4} | _EAGER),
     "gpt-oss": ("GptOssForCausalLM", _LLAMA | {"num_local_experts": 2, "num_experts_per_tok": 1}),
     "opt": ("OPTForCausalLM", _BERT | {"ffn_dim": 48, "word_embed_proj_dim": 32}),
     "sparse": ("DeepseekV32ForCausalLM", _BERT | _SPARSE),

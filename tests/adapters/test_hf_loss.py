@@ -114,6 +114,13 @@ def test_a_customised_loss_is_kept(family, customise):
     assert [entry.part for entry in ff.swap(models[0], fuse_loss=True).left] == ["loss"]
 
 
+@pytest.mark.parametrize("family", ["bert", "llama"])
+def test_a_patched_cross_entropy_gets_real_logits(family, monkeypatch):
+    models = training_pair(family)
+    monkeypatch.setattr(F, "cross_entropy", lambda logits, *_, **__: logits.clone().sum())
+    assert torch.equal(*(model(**batch(model, labels=True)).loss for model in models))
+
+
 def test_a_hook_and_a_thread_that_call_the_head_get_real_logits():
     def watch(model, seen):
         def hook(_, __, hidden):

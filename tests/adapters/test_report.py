@@ -87,9 +87,9 @@ def test_recording_hidden_states_once_unfuses_nothing(family):
 
 def test_in_an_untested_transformers_only_known_code_is_fused(monkeypatch):
     monkeypatch.setattr(attention, "_STOCK_SDPA", None)
-    assert outcomes(ff.swap(build("gemma2")))["Gemma2Attention", "attention"].count("fused")
+    assert not ff.swap(build("llama"), fuse_loss=True).left
     monkeypatch.setattr(attention, "_MEANINGS", {})
-    assert "not code that we know" in outcomes(ff.swap(build("gemma2")))["Gemma2Attention", "attention"]
+    assert "not code that we know" in outcomes(ff.swap(build("llama")))["LlamaAttention", "attention"]
 
 
 def test_a_large_model_on_the_meta_device():

@@ -52,7 +52,7 @@ ARCHITECTURES = {
         "causal",
         LLAMA | _LINEAR | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
     ),
-    "gemma2": ("causal", LLAMA | _WINDOWS | {"final_logit_softcapping": 2.0}),
+    "gemma2": ("causal", LLAMA | _WINDOWS | {"final_logit_softcapping": 2.0, "attn_implementation": "eager"}),
     "gemma3_text": ("causal", LLAMA | _WINDOWS),
     "gemma4_text": (
         "causal",

@@ -4,14 +4,13 @@ A swapped attention module runs its own code, but for two names in it: the table
 rotary function. The config, and so the implementation's name and the masks, stay as they were.
 """
 
-import dis
 import functools
 import inspect
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +24,7 @@ from fusedformer.adapters.adapter import Adapter, Fusions, fall_back, stock_clas
 from fusedformer.adapters.conditions import engages, is_idle, is_ordinary, is_plain
 from fusedformer.adapters.hf.masks import Documents, documents_in, structure_of, within_documents
 from fusedformer.adapters.hf.rope import apply_rotary, rotation_of
-from fusedformer.adapters.known_code import digest, is_own_code, redecorated, undecorated
+from fusedformer.adapters.known_code import digest, global_names, is_own_code, rebound, redecorated, undecorated
 from fusedformer.ops.attn import runs_kernels, torch_is_faster
 from fusedformer.ops.attn.packed import varlen_attention
 from fusedformer.ops.attn.padded import attention
@@ -110,6 +109,8 @@ class AttentionAdapter(Adapter):
             return f"its attention function, {name!r}, is not code that we know; load the model with 'sdpa'"
         if _wants_weights(meaning, module):
             return "its attention weights may be wanted, by its config, its code or a hook; load the model with 'sdpa'"
+        if getattr(module, "attn_logit_softcapping", None) and "softcap" not in meaning.extras:
+            return f"{name!r} does not apply its soft cap; load the model with 'eager'"
         if meaning.eager and getattr(module, "reorder_and_upcast_attn", False):
             return "reorder_and_upcast_attn is on; load the model with 'sdpa'"
         return None
@@ -118,20 +119,11 @@ class AttentionAdapter(Adapter):
         return False
 
     def rewrite(self, method: Any) -> Callable[..., Any]:
-        """The code looks the two names up under new ones. They are added to its file, where nothing else reads them."""
-        forward: Any = undecorated(method)
         file = sys.modules[self.file]
-        ours = {
-            _TABLE: _Table(file),
-            _ROTARY: lambda *args, **kwargs: apply_rotary(getattr(file, _ROTARY), *args, **kwargs),
-        }
-        renamed = {name: f"_fusedformer_{name}" for name in ([_TABLE, _ROTARY] if self.rotates else [_TABLE])}
-        for name, new_name in renamed.items():
-            vars(file).setdefault(new_name, ours[name])
-        code = forward.__code__.replace(co_names=tuple(renamed.get(name, name) for name in forward.__code__.co_names))
-        copy = FunctionType(code, forward.__globals__, forward.__name__, forward.__defaults__, forward.__closure__)
-        copy.__kwdefaults__ = forward.__kwdefaults__
-        return redecorated(method, copy)
+        replacements: dict[str, Any] = {_TABLE: _Table(file)}
+        if self.rotates:
+            replacements[_ROTARY] = lambda *args, **kwargs: apply_rotary(getattr(file, _ROTARY), *args, **kwargs)
+        return redecorated(method, rebound(undecorated(method), replacements))
 
 
 def recognise_attention(module: nn.Module) -> AttentionAdapter | None:
@@ -143,8 +135,7 @@ def _recognise(method: Any) -> AttentionAdapter | None:
     forward = undecorated(method)
     if forward is None or _TABLE not in forward.__code__.co_names:
         return None
-    uses = [(step.argval, step.opname) for step in dis.get_instructions(forward) if step.opcode in dis.hasname]
-    names = {name for name, _ in uses} - {name for name, how in uses if how != "LOAD_GLOBAL"}
+    names = global_names(forward)
     eager_names = [name for name in names if name.endswith("eager_attention_forward")]
     file = forward.__globals__.get("__name__", "")
     if (
