@@ -333,7 +333,7 @@ def test_bad_input():
         optimizer.step()
 
 
-@pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
+@pytest.mark.gpu
 @on_both
 def test_a_cuda_graph_follows_the_learning_rate():
     params, lr = parameters([(5,), (9000,)]), torch.tensor(0.1, device=DEVICE)
@@ -351,4 +351,24 @@ def test_a_cuda_graph_follows_the_learning_rate():
             graph.replay()
         torchs.param_groups[0]["lr"] = rate
         torchs.step()
+    assert_close(params, twins)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("extension_calls")
+def test_a_cuda_graph_follows_the_betas():
+    params, betas = parameters([(9,)]), on_device(0.9, 0.999)
+    twins = twins_of(params)
+    ours, torchs = ff.optim.AdamW(params, 0.1, betas), torch.optim.AdamW(twins, 0.1)
+    assert ours.runs_kernel
+    give_gradients(params, twins)
+    ours.step()
+    torchs.step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        ours.step()
+    torchs.param_groups[0]["betas"] = 0.5, 0.7
+    for beta, value in zip(betas, (0.5, 0.7), strict=True):
+        beta.fill_(value)
+    graph.replay()
+    torchs.step()
     assert_close(params, twins)

@@ -114,6 +114,14 @@ def test_tied_gradients_share_the_buffer_of_the_loss_and_backward_repeats(launch
     assert torch.equal(first, inputs["weight"].grad)
 
 
+def test_the_buffer_of_the_loss_becomes_the_weights_grad(launches):
+    inputs, addresses = tied_inputs(), []
+    rows, tied = ff.embed(inputs["source"], inputs["weight"], return_weight=True)
+    tied.register_hook(lambda grad: addresses.append(grad.data_ptr()))
+    ff.linear_cross_entropy(rows, tied, inputs["labels"]).backward()
+    assert addresses == [inputs["weight"].grad.data_ptr()]
+
+
 def test_a_gradient_that_others_hold_too_is_not_written(launches):
     """Addition sends one tensor to both its terms, as with a LoRA update to the output layer."""
     ids, _, weight, labels = tied_inputs().values()

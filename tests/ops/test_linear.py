@@ -13,8 +13,9 @@ from tests.helpers import randn
 @pytest.fixture
 def layer():
     x, weight, bias = (randn(*shape, scale=0.1, device="cpu") for shape in [(256, 128), (96, 128), (96,)])
-    if "OneDnn" not in linear(x, weight, bias).grad_fn.name():
+    if not torch.backends.mkldnn.is_available():
         pytest.skip("this torch has no oneDNN")
+    assert "OneDnn" in type(linear(x, weight, bias).grad_fn).__name__
     return x, weight, bias
 
 

@@ -368,12 +368,12 @@ def test_a_quarter_of_the_memory():
 @pytest.mark.parametrize(("op", "reduction"), [(OPS[0], "mean"), (OPS[1], "sum"), (OPS[1], "none")])
 def test_compiles_once_for_all_lengths(op, reduction):
     torch.compiler.reset()
-    function = functools.partial(getattr(ff, op), reduction=reduction, label_smoothing=0.1)
+    function = functools.partial(getattr(ff, op), reduction=reduction, **EVERY_OPTION)
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
     reference = functools.partial(getattr(ff.reference, op), **function.keywords)
     for rows in 6, 37:
         with torch._dynamo.config.patch(error_on_recompile=rows != 6):
-            ff.testing.assert_accurate(compiled, reference, inputs_for(op, rows))
+            ff.testing.assert_accurate(compiled, reference, inputs_for(op, rows, dtype=torch.bfloat16))
 
 
 @pytest.mark.slow
@@ -459,3 +459,19 @@ def test_a_cuda_graph_follows_new_labels():
     inputs["target"].copy_(labels(6, classes=45))
     graph.replay()
     torch.testing.assert_close(replayed, step())
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("extension_calls")
+def test_only_a_large_eager_call_on_a_gpu_waits_to_count_the_labels(monkeypatch):
+    def matmul_rows():
+        with mock.patch("fusedformer.ops.loss.rows.linear", side_effect=F.linear) as linear:
+            ff.linear_cross_entropy(**inputs)
+        return len(linear.call_args.args[0])
+
+    inputs = inputs_for("linear_cross_entropy")
+    assert matmul_rows() == 6
+    monkeypatch.setattr("fusedformer.ops.loss.public._FEWEST_PRODUCTS_TO_COUNT", 6 * 16 * 45)
+    assert matmul_rows() == 4
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        assert matmul_rows() == 6
