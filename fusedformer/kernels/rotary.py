@@ -26,7 +26,7 @@ class Angles(NamedTuple):
 
 
 class Heads(NamedTuple):
-    """The queries, keys or values. The tensors are [B, L, count, D], and `target` may be `source`."""
+    """The queries or the keys. The tensors are [B, L, count, D], and `target` may be `source`."""
 
     source: Any  # forward: the input; backward: the incoming gradient
     target: Any
@@ -151,32 +151,21 @@ def _times_weight(first: tl.tensor, second: tl.tensor, rows: Rows, heads: Heads,
 
 
 @triton.jit
-def _forward(
-    heads: Heads,
-    angles: Angles,
-    tokens: tl.tensor,
-    length: tl.tensor,
-    TURNS: tl.constexpr,
-    ROWS: tl.constexpr,
-    PAIRS: tl.constexpr,
-) -> None:
-    first_row = tl.program_id(0).to(tl.int64) * ROWS
-    if first_row < tl.cast(tokens, tl.int64) * heads.count:
-        rows = _locate(first_row, tokens, length, heads.count, ROWS)
-        first, second = _load_heads(heads.source, rows, angles, PAIRS)
-        if heads.eps is not None:
-            first, second, _ = _standardise(first, second, rows, heads)
-            first, second = _times_weight(first, second, rows, heads, angles)
-        if TURNS:
-            first, second = _turn(first, second, rows, angles, 1)
-        _store_heads(heads.target, rows, angles, first, second)
+def _forward(heads: Heads, rows: Rows, angles: Angles, PAIRS: tl.constexpr) -> None:
+    first, second = _load_heads(heads.source, rows, angles, PAIRS)
+    if heads.eps is not None:
+        first, second, _ = _standardise(first, second, rows, heads)
+        first, second = _times_weight(first, second, rows, heads, angles)
+    first, second = _turn(first, second, rows, angles, 1)
+    _store_heads(heads.target, rows, angles, first, second)
 
 
 @triton.jit(do_not_specialize=["tokens", "length"])
 def rope_forward(
     q: Heads,
     k: Heads,
-    v: Heads,
+    v: Strided,
+    v_out: Strided,
     angles: Angles,
     tokens: tl.tensor,
     length: tl.tensor,
@@ -184,10 +173,14 @@ def rope_forward(
     PAIRS: tl.constexpr,
 ) -> None:
     """One program normalises and turns ROWS heads of `q` and ROWS of `k`, and copies ROWS of `v` if it is given."""
-    _forward(q, angles, tokens, length, True, ROWS, PAIRS)
-    _forward(k, angles, tokens, length, True, ROWS, PAIRS)
-    if v is not None:
-        _forward(v, angles, tokens, length, False, ROWS, PAIRS)
+    first_row = tl.program_id(0).to(tl.int64) * ROWS
+    _forward(q, _locate(first_row, tokens, length, q.count, ROWS), angles, PAIRS)
+    if first_row < tl.cast(tokens, tl.int64) * k.count:  # with GQA, most programs have no keys
+        rows = _locate(first_row, tokens, length, k.count, ROWS)
+        _forward(k, rows, angles, PAIRS)
+        if v is not None:
+            first, second = _load_heads(v, rows, angles, PAIRS)
+            _store_heads(v_out, rows, angles, first, second)
 
 
 @triton.jit
@@ -280,20 +273,21 @@ def forward(
     q_weight: Tensor | None,
     k_weight: Tensor | None,
     options: Any,
-    values: Heads | None = None,
+    v: Tensor | None = None,
+    v_out: Tensor | None = None,
 ) -> None:
     q_out, k_out = outputs
     tile, programs, shared = _plan("rope_forward", q, k, cos, sin, options)
     queries = _heads(q, q_out, None, q_weight, options.q_weight_offset, options.q_eps)
     keys = _heads(k, k_out, None, k_weight, options.k_weight_offset, options.k_eps)
-    launch(rope_forward, programs, tile, q, queries, keys, values, *shared)
+    launch(rope_forward, programs, tile, q, queries, keys, _by_token(v), _by_token(v_out), *shared)
 
 
 def forward_stacked(out: Tensor, stacked: Tensor, kv_heads: int, *arguments: Any) -> None:
     counts = stacked.shape[1] - 2 * kv_heads, kv_heads, kv_heads
     (q, k, v), (q_out, k_out, v_out) = stacked.split(counts, 1), out.split(counts, 1)
     cos, sin, q_weight, k_weight, options = arguments
-    forward((q_out, k_out), q, k, cos, sin, q_weight, k_weight, options, _heads(v, v_out, None, None, 0.0, None))
+    forward((q_out, k_out), q, k, cos, sin, q_weight, k_weight, options, v, v_out)
 
 
 def backward(

@@ -16,6 +16,7 @@ import fusedformer as ff
 from fusedformer import kernels
 from fusedformer.kernels import tiles
 from fusedformer.kernels.attn.tiling import tile_for
+from fusedformer.ops import rotary
 from fusedformer.ops.search import beam_search_step, greedy_step
 from fusedformer.transformer.generation.state import Sizes, State
 from tests.helpers import names, randn
@@ -73,6 +74,14 @@ def decode(size=64, dtype=BF16):
 
 def rope(size=128, pairs=64, dtype=BF16, length=64, norms="qk", **options):
     train(with_rms_norms(ff.rope, **options), rope_inputs(length, dtype, size, pairs, norms=norms, device="cpu"))
+
+
+def stacked_rope(normed):
+    inputs, norm = rope_inputs(9, BF16, 64, 32, "packed", heads=(8, 1), device="cpu"), None
+    if normed:
+        norm = ff.Norm(torch.ones(64), rms=True)
+    arguments = rotary.kernel_arguments(norm, norm, interleaved=False)
+    rotary.rope_forward_stacked(inputs["q"].detach(), 2, inputs["cos"], inputs["sin"], *arguments)
 
 
 def embed(width=512, tokens=40):
@@ -165,6 +174,8 @@ def case(call, *args, slow=True, **options):
         case(rope),
         case(rope, interleaved=True),
         case(rope, 80, 16, norms=""),
+        case(stacked_rope, False),
+        case(stacked_rope, True),
         case(embed),
     ],
 )
