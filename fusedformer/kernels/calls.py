@@ -1,4 +1,4 @@
-"""What the norm and feed-forward ops hand to their launchers, and get back. Imports no Triton."""
+"""What the ops, other than attention, hand to their Triton launchers and get back. Imports no Triton."""
 
 from typing import NamedTuple
 
@@ -86,3 +86,18 @@ class HiddenGradients(NamedTuple):
     hidden: Tensor | None  # recomputed, for the gradient of the down projection's weight
     projected: Tensor  # the gradient of what entered the activation
     bias: Tensor | None  # its column sums
+
+
+class RopeOptions(NamedTuple):
+    interleaved: bool = False
+    q_eps: float | None = None  # None without a norm
+    k_eps: float | None = None
+    q_weight_offset: float = 0.0
+    k_weight_offset: float = 0.0
+
+
+class EmbedOptions(NamedTuple):
+    padding_idx: int | None
+    scale: float
+    dropout_p: float
+    out_dtype: torch.dtype

@@ -4,8 +4,6 @@ A table row's gradient is the sum over the tokens that read it. Sorting the toke
 side, so that one program can add it up in a fixed order. Only the rows that were read are touched.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -13,6 +11,7 @@ from torch import Tensor
 
 from fusedformer.kernels import runtime, tiles
 from fusedformer.kernels.addressing import Strided, load_tile, store_tile, strided
+from fusedformer.kernels.calls import EmbedOptions
 from fusedformer.kernels.dropout import Dropout, drop, dropout_for, keep_mask
 from fusedformer.kernels.launch import launch
 
@@ -188,7 +187,7 @@ def forward(
     positions: Tensor | None,
     cu_seqlens: Tensor | None,
     seed: Tensor | None,
-    options: Any,
+    options: EmbedOptions,
     *_allocation_options: object,
 ) -> None:
     out, words_read, places_read = outputs

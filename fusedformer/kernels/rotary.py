@@ -6,15 +6,17 @@ beyond the rotary width are paired up too, and pass through.
 
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from fusedformer.kernels import runtime, tiles
 from fusedformer.kernels.addressing import Strided, col_offset, constant, contiguous, offset, strided
-from fusedformer.kernels.column_sums import sum_columns
+from fusedformer.kernels.calls import RopeOptions
+from fusedformer.kernels.column_sums import partial_sums
 from fusedformer.kernels.launch import launch
+
+_PROGRAMS_PER_SM = 6  # of a backward pass that keeps partial sums: as many as its registers allow
 
 
 class Angles(NamedTuple):
@@ -238,9 +240,6 @@ def rope_backward(
     _backward(k, k_partials, angles, tokens, length, ROWS, PAIRS)
 
 
-_PROGRAMS_PER_SM = 8  # of a backward pass that keeps partial sums
-
-
 def _by_token(heads: Tensor | None) -> Strided | None:
     """Padded [B, H, L, D] or packed [T, H, D] heads as [B, L, H, D]."""
     return None if heads is None else strided(heads.transpose(1, 2) if heads.dim() == 4 else heads[None])
@@ -253,7 +252,9 @@ def _heads(
     return Heads(*tensors, contiguous(weight), offset, eps, constant(source.shape[1]))
 
 
-def _plan(kernel: str, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, options: Any) -> tuple[runtime.Tile, int, tuple]:
+def _plan(
+    kernel: str, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, options: RopeOptions
+) -> tuple[runtime.Tile, int, tuple]:
     """The tile, how many of them cover q and k, and the arguments that both kernels end with."""
     batch, length = (q.shape[0], q.shape[2]) if q.dim() == 4 else (1, q.shape[0])
     is_normed = options.q_eps is not None or options.k_eps is not None
@@ -272,7 +273,7 @@ def forward(
     sin: Tensor,
     q_weight: Tensor | None,
     k_weight: Tensor | None,
-    options: Any,
+    options: RopeOptions,
     v: Tensor | None = None,
     v_out: Tensor | None = None,
 ) -> None:
@@ -283,10 +284,18 @@ def forward(
     launch(rope_forward, programs, tile, q, queries, keys, _by_token(v), _by_token(v_out), *shared)
 
 
-def forward_stacked(out: Tensor, stacked: Tensor, kv_heads: int, *arguments: Any) -> None:
+def forward_stacked(
+    out: Tensor,
+    stacked: Tensor,
+    kv_heads: int,
+    cos: Tensor,
+    sin: Tensor,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    options: RopeOptions,
+) -> None:
     counts = stacked.shape[1] - 2 * kv_heads, kv_heads, kv_heads
     (q, k, v), (q_out, k_out, v_out) = stacked.split(counts, 1), out.split(counts, 1)
-    cos, sin, q_weight, k_weight, options = arguments
     forward((q_out, k_out), q, k, cos, sin, q_weight, k_weight, options, v, v_out)
 
 
@@ -300,22 +309,17 @@ def backward(
     sin: Tensor,
     q_weight: Tensor | None,
     k_weight: Tensor | None,
-    options: Any,
+    options: RopeOptions,
     *_allocation_options: object,
 ) -> None:
-    grad_q, grad_k, *grad_weights = outputs
+    grad_q, grad_k, grad_q_weight, grad_k_weight = outputs
     tile, programs, shared = _plan("rope_backward", grad_q, grad_k, cos, sin, options)
-    totals = [total for total in grad_weights if total is not None]
-    if totals:
+    if grad_q_weight is not None or grad_k_weight is not None:
         programs = min(programs, _PROGRAMS_PER_SM * runtime.gpu_of(grad_q).processors)
-    partials = [
-        None if total is None else runtime.empty((programs, len(total)), total, torch.float32) for total in grad_weights
-    ]
     queries = _heads(grad_q_out, grad_q, q, q_weight, options.q_weight_offset, options.q_eps)
     keys = _heads(grad_k_out, grad_k, k, k_weight, options.k_weight_offset, options.k_eps)
-    launch(rope_backward, programs, tile, grad_q, queries, keys, *partials, *shared)
-    if totals:
-        sum_columns(totals, [matrix for matrix in partials if matrix is not None])
+    with partial_sums([grad_q_weight, grad_k_weight], programs) as partials:
+        launch(rope_backward, programs, tile, grad_q, queries, keys, *partials, *shared)
 
 
 def backward_in_place(outputs: tuple[Tensor | None, Tensor | None], grad_q: Tensor, grad_k: Tensor, *rest: Any) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fusedformer import _torch_compat
 from fusedformer.kernels import runtime
+from fusedformer.kernels.calls import EmbedOptions
 from fusedformer.ops import tied
 from fusedformer.ops.backends import KERNEL_DTYPES, can_read_values, use_kernels
 from fusedformer.ops.checks import (
@@ -26,13 +27,6 @@ from fusedformer.ops.precision import cast
 
 _OP = "embed"
 _MOST_COUNTED = 8192  # our sort is one launch, but takes time in the square of the tokens
-
-
-class EmbedOptions(NamedTuple):
-    padding_idx: int | None
-    scale: float
-    dropout_p: float
-    out_dtype: torch.dtype
 
 
 @kernel_op("embed_forward", launcher="embedding:forward")

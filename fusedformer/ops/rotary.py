@@ -1,12 +1,13 @@
 """Rotary position embeddings (RoPE), fused with the per-head RMSNorm that may come before them (QK-norm)."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusedformer.kernels import runtime
+from fusedformer.kernels.calls import RopeOptions
 from fusedformer.ops.attn.function import empty_like_heads
 from fusedformer.ops.backends import use_kernels
 from fusedformer.ops.checks import check_tensor
@@ -16,14 +17,6 @@ from fusedformer.ops.precision import at_least_fp32, cast
 
 HeadNorm = Norm | Callable[[Tensor], Tensor]
 _LARGEST_HEAD = 1024
-
-
-class RopeOptions(NamedTuple):
-    interleaved: bool = False
-    q_eps: float | None = None  # None without a norm
-    k_eps: float | None = None
-    q_weight_offset: float = 0.0
-    k_weight_offset: float = 0.0
 
 
 def is_fusable(norm: HeadNorm | None) -> bool:

@@ -10,7 +10,7 @@ from fusedformer.kernels import runtime
 from fusedformer.kernels.cuda import extension
 from fusedformer.kernels.cuda.extension import pointer
 
-_BLOCKS_PER_SM = 12  # whole waves of both kernels: an SM holds 6 blocks of one and 4 of the other
+_BLOCKS_PER_SM = 12  # whole waves of both kernels: an SM holds 6 blocks of one and 3 or 4 of the other
 
 
 class Slot(NamedTuple):
