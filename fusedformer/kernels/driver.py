@@ -45,7 +45,8 @@ class DirectLaunch:
             raise LookupError(compiled.name)
 
         # Each parameter gets 8 bytes; the driver reads as many of them as its type has.
-        words, self._pointers = [], []
+        words: list[int] = []
+        self._pointers: list[tuple[int, int, int]] = []  # (index among the words, place, offset)
         for kind, value in _parameters(compiled.src.signature.values(), arguments):
             if kind[0] == "*":
                 self._pointers.append((len(words), *locate(value)))

@@ -153,7 +153,7 @@ class FeedForward(torch.autograd.Function):
                 grad_x,
                 grad_up.T @ rows if wants_w_in else None,
                 grad_b_in if wants_b_in else None,
-                grad_out.T @ hidden if wants_w_out else None,
+                grad_out.T @ hidden if wants_w_out and hidden is not None else None,
                 column_sums([grad_out], x.dtype)[0] if wants_b_out else None,
                 grad_w_gate,
                 grad_b_gate if wants_b_gate else None,

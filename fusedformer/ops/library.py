@@ -33,7 +33,7 @@ class _Signature:
         self._result_is_group = _is_named_tuple(self._result)
 
     def schema(self, name: str, mutates: Sequence[str]) -> str:
-        parameters = {}
+        parameters: dict[str, Any] = {}
         for parameter, kind in self._types.items():
             if _is_named_tuple(kind):
                 parameters |= {f"{parameter}_{field}": type_ for field, type_ in typing.get_type_hints(kind).items()}

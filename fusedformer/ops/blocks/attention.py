@@ -132,11 +132,11 @@ def _compose(frame: Frame, call: _Call, attend: Callable[..., Tensor] | None, se
         projected = {"q": project(call.projections["q"], x)} | _project_all(of_memory, call.memory)
     head_size = call.head_size({name: tensor.shape[-1] for name, tensor in projected.items()})
     counts = call.head_counts()
-    heads = [
+    heads: list[Any] = [
         split_heads(cast(tensor, frame.dtype), tensor.shape[:-1], tensor.shape[-1] // counts[name])
         for name, tensor in projected.items()
     ]
-    q, k, v = *heads, *[None] * (3 - len(heads))  # stacked as they were projected
+    q, k, v = heads + [None] * (3 - len(heads))  # stacked as they were projected
 
     is_turned = call.rope is not None or call.q_norm is not None or call.k_norm is not None
     if (is_turned or attend is not None) and (k is not None or "qkv" in projected):

@@ -40,7 +40,7 @@ class AttentionCore(NamedTuple):
         self, rows: Tensor, weights: dict[str, list[Linear]], tensors: Tensors, saved: Tensors | None
     ) -> Tensor:
         kept = {name: tensors[name] for name in _OPTIONAL_INPUTS if name in tensors}
-        inputs = dict(kept, k=None, v=None, seed=tensors["seed"] if self.options.dropout_p else None)
+        inputs: Tensors = dict(kept, k=None, v=None, seed=tensors["seed"] if self.options.dropout_p else None)
         inputs["q"] = split_heads(linear(rows, *weights[self.stacks[0].name][0]), self.tokens, self.head_size)
         if len(self.stacks) == 2:
             memory = kept["memory"] = as_rows(tensors["memory"])
@@ -50,8 +50,10 @@ class AttentionCore(NamedTuple):
             kept |= {name: tensors.get(name) for name in ROPE_INPUTS}
             if self.rope.q_eps is not None or self.rope.k_eps is not None:
                 kept["unnormed"] = inputs["q"]
-            tables = map(tensors.get, ROPE_INPUTS)
-            inputs["q"] = rotary.rope_forward_stacked(inputs["q"], self.options.kv_heads, *tables, self.rope)
+            cos, sin, q_weight, k_weight = (kept[name] for name in ROPE_INPUTS)
+            inputs["q"] = rotary.rope_forward_stacked(
+                inputs["q"], self.options.kv_heads, cos, sin, q_weight, k_weight, self.rope
+            )
         out, statistics, _ = attention_forward(Inputs(**inputs), self.options, False)
         if saved is not None:
             saved.update(kept, stacked=inputs["q"], memory_stacked=inputs["k"], attended=out, statistics=statistics)
@@ -73,7 +75,7 @@ class AttentionCore(NamedTuple):
 
         assert found.q is not None
         if self.rope is not None:
-            self._backward_through_rope(found.q, saved, gradients)
+            self._backward_through_rope(found.q, self.rope, saved, gradients)
         if memory is not None and found.k is not None:
             grad_memory = _merge_heads(found.k)
             gradients.of_weights(memory, grad_memory, saved["memory"])
@@ -85,10 +87,13 @@ class AttentionCore(NamedTuple):
         gradients.sum_biases(self.stacks[0], grad_projected)
         return grad_projected
 
-    def _backward_through_rope(self, grad_stacked: Tensor, saved: Tensors, gradients: Gradients) -> None:
+    def _backward_through_rope(
+        self, grad_stacked: Tensor, options: rotary.RopeOptions, saved: Tensors, gradients: Gradients
+    ) -> None:
         grad_q, grad_k, _ = unstack(grad_stacked, None, None, self.options.kv_heads)
         q, k, _ = unstack(saved["unnormed"], None, None, self.options.kv_heads) if "unnormed" in saved else [None] * 3
+        cos, sin, q_weight, k_weight = (saved[name] for name in ROPE_INPUTS)
         gradients.found["q_norm.weight"], gradients.found["k_norm.weight"] = rotary.rope_backward_in_place(
-            grad_q, grad_k, q, k, *map(saved.get, ROPE_INPUTS), self.rope,
+            grad_q, grad_k, q, k, cos, sin, q_weight, k_weight, options,
             gradients.wants("q_norm.weight"), gradients.wants("k_norm.weight"),
         )  # fmt: skip
