@@ -23,7 +23,7 @@ __all__ = [
 
 _Class = TypeVar("_Class", bound=type[nn.Module])
 _ADAPTERS: dict[type, Adapter] = ADAPTERS | dict.fromkeys(
-    (nn.LayerNorm, nn.RMSNorm), NormAdapter(saves_host_time=False)
+    (nn.LayerNorm, nn.RMSNorm), NormAdapter()
 )
 
 

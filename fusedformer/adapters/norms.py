@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedformer.adapters.adapter import Adapter, Fusions, fall_back
-from fusedformer.adapters.conditions import is_bare, is_plain
+from fusedformer.adapters.conditions import engages, is_bare, is_plain
 from fusedformer.adapters.known_code import is_own_code
 from fusedformer.adapters.symbols import Atom, Symbol, Untraceable
 from fusedformer.adapters.tracing import ALL_DTYPES, Path, Recogniser, Trace, follow
@@ -28,7 +28,6 @@ class _Plan(NamedTuple):
     rms: bool
     weight_offset: float
     out_dtypes: tuple[torch.dtype, ...]  # what the stock code returns in each of ALL_DTYPES
-    written_out: bool  # in five to ten of torch's ops, and not as one
 
 
 def _match(trace: Trace) -> _Plan:
@@ -46,8 +45,7 @@ def _match(trace: Trace) -> _Plan:
         raise Untraceable("computes something else in another dtype")
     if any(follow(trace.root, path).dim() != 1 for path in parameters):
         raise Untraceable("has a weight with several axes")
-    written_out = trace.torch_functions.isdisjoint({"layer_norm", "rms_norm"})
-    return _Plan(weight, bias, float(eps), rms, float(offset), tuple(other.dtype for other in outs), written_out)
+    return _Plan(weight, bias, float(eps), rms, float(offset), tuple(other.dtype for other in outs))
 
 
 def _formula(x: Symbol, weight: Path | None, bias: Path | None, eps: float, rms: bool, offset: int) -> Symbol:
@@ -62,7 +60,10 @@ _DTYPES_INDEX = {tuple(dtypes): index for index, dtypes in enumerate(ALL_DTYPES)
 
 @dataclass(frozen=True)
 class NormAdapter(Adapter):
-    saves_host_time: bool  # type: ignore[misc]
+    width: int | None = None  # the model's, for a norm of each head
+
+    def takes(self, module: Any, x: Any) -> bool:
+        return engages("swap", x, width=self.width)
 
     def fusions(self, module: Any) -> Fusions:
         plan = _plan_of(module)
@@ -75,9 +76,9 @@ class NormAdapter(Adapter):
         return _run(found[0], x, None, out_dtype=found[1])
 
 
-def recognise_norm(module: nn.Module) -> NormAdapter | str:
+def recognise_norm(module: nn.Module, width: int | None = None) -> NormAdapter | str:
     plan = _plan_of(module)
-    return plan if isinstance(plan, str) else NormAdapter(plan.written_out)
+    return plan if isinstance(plan, str) else NormAdapter(width)
 
 
 def _read(module: nn.Module, x: Tensor, dtype: torch.dtype) -> tuple[Norm, torch.dtype] | str:

@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from fusedformer._torch_compat import ops_called
-from fusedformer.adapters import verification
+from fusedformer.adapters import old_pickles, verification
 from fusedformer.adapters.adapter import STOCK_CLASSES, Adapter, Fusions, install, positional_names
 from fusedformer.adapters.loss import LossAdapter, recognise_loss
 from fusedformer.adapters.mlp import recognise_mlp
@@ -39,6 +39,7 @@ def swap(
         raise ValueError("swap: timed=True needs example inputs in verify")
     with ExitStack() as undo:
         for module in model.modules():  # an earlier swap may be out of date
+            old_pickles.restore_attention(module)
             if "fused_by" in vars(type(module)) and type(module).__module__ == STOCK_CLASSES[type(module)].__module__:
                 undo.callback(setattr, module, "__class__", type(module))
                 module.__class__ = STOCK_CLASSES[type(module)]
@@ -64,6 +65,7 @@ def restore(model: nn.Module) -> None:
         if type(module) not in STOCK_CLASSES and isinstance(module, tuple(STOCK_CLASSES)):
             raise TypeError(f"restore: {type(module).__name__} is derived from a fused class, so it has no stock form")
     for module in model.modules():
+        old_pickles.restore_attention(module)
         if type(module) in STOCK_CLASSES:
             module.__class__ = STOCK_CLASSES[type(module)]
 

@@ -76,7 +76,6 @@ class Trace:
         self.attributes: dict[Path, Any] = {}
         self.names: dict[tuple[Any, str], Any] = {}  # by (function, one of its globals) or (base class, "forward")
         self.skipped: set[Path] = set()  # children whose code is part of the formula, and which so are not called
-        self.torch_functions: set[str] = set()
         self.calls = 0  # of projections and dropouts, in the last run
 
     def run(self, dtypes: Dtypes) -> tuple[Symbol, Symbol]:
@@ -148,7 +147,6 @@ class Trace:
             return lambda: False
         name = getattr(value, "__name__", type(value).__name__)
         if value is getattr(F, name, None) or value is getattr(torch, name, None):
-            self.torch_functions.add(name)
             return vars(Symbol).get(name) or _refuse(f"uses {name}")
         return self._function(value) if isinstance(value, FunctionType) else _refuse(f"uses {name}")
 

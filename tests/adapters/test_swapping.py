@@ -5,6 +5,7 @@ import inspect
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import peft
 import pytest
@@ -109,6 +110,16 @@ def test_a_pickle_loads_in_a_new_process(tmp_path):
     torch.save((model, inputs, model(**inputs).logits), tmp_path / "model.pt")
     script = "import sys, torch; m, x, y = torch.load(sys.argv[1], weights_only=False); assert m(**x).logits.equal(y)"
     subprocess.run([sys.executable, "-c", script, tmp_path / "model.pt"], check=True)
+
+
+@pytest.mark.parametrize("name", ["torch.nn", "sdpa", "eager"])
+def test_a_model_that_0_1_0_swapped_and_pickled_loads(name, launches):
+    model, x, expected = torch.load(Path(__file__).parent / "swapped_by_0.1.0.pt", DEVICE, weights_only=False)[name]
+    for change in (lambda model: None, ff.swap, ff.restore):
+        model = copy.deepcopy(model)
+        change(model)
+        assert_close(model(x)[0], expected)
+    assert name == "torch.nn" or model.config._attn_implementation == name
 
 
 @pytest.mark.parametrize("family", ["bert", "vit", "t5"])
