@@ -22,9 +22,7 @@ __all__ = [
 ]
 
 _Class = TypeVar("_Class", bound=type[nn.Module])
-_ADAPTERS: dict[type, Adapter] = ADAPTERS | dict.fromkeys(
-    (nn.LayerNorm, nn.RMSNorm), NormAdapter()
-)
+_ADAPTERS: dict[type, Adapter] = ADAPTERS | dict.fromkeys((nn.LayerNorm, nn.RMSNorm), NormAdapter())
 
 
 def _fused(cls: _Class) -> _Class:

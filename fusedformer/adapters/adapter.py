@@ -60,7 +60,7 @@ class Adapter:
 def install(module: Any, adapter: Adapter, undo: ExitStack) -> None:
     """Lay `adapter` over any that `module` has."""
     cls, stock = type(module), stock_class(module)
-    adapters = (*getattr(cls, "fused_by", ()), adapter)
+    adapters = (*adapters_of(module), adapter)
     module.__class__ = _fused_class(stock, adapters, _methods(stock, adapters))
     undo.callback(setattr, module, "__class__", cls)
 
@@ -71,6 +71,11 @@ def stock_class(module: nn.Module) -> Any:
     if cls in STOCK_CLASSES:
         return STOCK_CLASSES[cls]
     return STOCK_CLASSES.get(cls.__bases__[-1], cls) if cls.__name__.startswith("FSDP") else cls  # it derives a class
+
+
+def adapters_of(module: nn.Module) -> tuple[Adapter, ...]:
+    """From the first that was installed to the last."""
+    return getattr(type(module), "fused_by", ())
 
 
 def positional_names(method: Any) -> list[str]:

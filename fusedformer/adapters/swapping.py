@@ -8,15 +8,17 @@ import sys
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import nn
 
 from fusedformer._torch_compat import ops_called
 from fusedformer.adapters import old_pickles, verification
-from fusedformer.adapters.adapter import STOCK_CLASSES, Adapter, Fusions, install, positional_names
+from fusedformer.adapters.adapter import STOCK_CLASSES, Adapter, Fusions, adapters_of, install
 from fusedformer.adapters.loss import LossAdapter, recognise_loss
 from fusedformer.adapters.mlp import recognise_mlp
 from fusedformer.adapters.norms import recognise_norm
-from fusedformer.adapters.report import Entry, SwapReport, calls_sdpa, has_kernels, looks_like, where_it_runs
+from fusedformer.adapters.report import Entry, SwapReport
+from fusedformer.adapters.rows import REPLACED_FORWARD, has_kernels, looks_like, rows_of, width_of
 from fusedformer.adapters.torch_nn.layers import ADAPTERS as TORCH_ADAPTERS
 
 
@@ -43,7 +45,11 @@ def swap(
             if "fused_by" in vars(type(module)) and type(module).__module__ == STOCK_CLASSES[type(module)].__module__:
                 undo.callback(setattr, module, "__class__", type(module))
                 module.__class__ = STOCK_CLASSES[type(module)]
-        losses = [module for module in model.modules() if fuse_loss and isinstance(recognise_loss(module), LossAdapter)]
+        losses = [
+            module
+            for module in _with_python_code(model)
+            if fuse_loss and isinstance(recognise_loss(module), LossAdapter)
+        ]
         before = None if verify is None else verification.observe(model, verify, losses, unpad)
         stock_time = verification.seconds_per_step(model, verify) if timed else None
         report = SwapReport(tuple(_swap_modules(model, fuse_loss, unpad, undo)))
@@ -75,6 +81,10 @@ def _check_model(op: str, model: object) -> None:
         raise TypeError(f"{op}: model must be a torch.nn.Module, not {type(model).__name__}")
 
 
+def _with_python_code(model: nn.Module) -> list[nn.Module]:
+    return [x for x in model.modules() if not isinstance(x, torch.jit.ScriptModule | torch.fx.GraphModule)]
+
+
 def _verify(model: nn.Module, inputs: Any, losses: list[nn.Module], unpad: bool, before: Any) -> str:
     with ops_called("fusedformer") as ops:
         after = verification.observe(model, inputs, losses, unpad)
@@ -95,23 +105,9 @@ def _with_times(report: SwapReport, model: nn.Module, stock: float, swapped: flo
 
 def _swap_modules(model: nn.Module, fuse_loss: bool, unpad: bool, undo: ExitStack) -> list[Entry]:
     """Children go first, because what a layer can fuse depends on them."""
-    modules = list(model.named_modules())
-    fusions = {module: _swap_module(module, fuse_loss, undo) for _, module in reversed(modules)}
-    for _, module in modules:
-        for adapter in getattr(type(module), "fused_by", ()):
-            for path in adapter.covers(module):
-                child = module.get_submodule(path)
-                fusions[child] = dict.fromkeys(fusions[module], _COVERED) | fusions[child]
-    for _, module in reversed(modules):
-        part = looks_like(module)
-        if part is not None and not any(_reports(fusions[inner], part) for inner in module.modules()):
-            fusions[module][part] = _why_left(module, part)
-    entries = [
-        Entry(path, type(module).__name__, part, reason, _runs(module, model, part, reason))
-        for path, module in modules
-        for part, reason in fusions[module].items()
-        if reason is not _COVERED
-    ]
+    modules = _with_python_code(model)
+    widths = {x: width_of(owner) for owner in modules if looks_like(owner) == "attention" for x in owner.children()}
+    entries = rows_of(model, {x: _swap_module(x, widths.get(x), fuse_loss, undo) for x in reversed(modules)})
     if unpad and _may_hold_transformers():
         from fusedformer.adapters.hf.unpad import unpad_stacks
 
@@ -121,41 +117,11 @@ def _swap_modules(model: nn.Module, fuse_loss: bool, unpad: bool, undo: ExitStac
     return entries
 
 
-_COVERED = "a row of its parent's says"
-
-
-def _reports(fusions: Fusions, part: str) -> bool:
-    return any(part in name or (part, name) == ("feed-forward", "activation") for name in fusions)
-
-
-def _runs(module: nn.Module, model: nn.Module, part: str, reason: str | None) -> str:
-    if reason is not None or part == "loss":
-        return "fused in training" if reason is None else ""
-    adapters = getattr(type(module), "fused_by", ())
-    return where_it_runs(module, model, at_any_size=any(adapter.saves_host_time for adapter in adapters))
-
-
-def _why_left(module: nn.Module, part: str) -> str:
-    if part == "attention":
-        if calls_sdpa(module):
-            return "it calls torch's SDPA, which is a fused kernel already"
-        return "its code is its own, or is patched; ff.attention may do its work"
-    if "forward" in vars(module):
-        return "forward is replaced on this instance; swap before that is done"
-    if part == "norm":
-        return f"{recognise_norm(module)}; ff.add_layer_norm or ff.add_rms_norm may do its work"
-    if "Experts" in type(module).__name__:
-        return "we have no kernel for a mixture of experts"
-    if "Intermediate" in type(module).__name__ or len(positional_names(type(module).forward)) > 1:
-        return "it is part of a layer whose code we do not know; an MLP in a module of its own would be fused"
-    return f"{recognise_mlp(module)}; ff.feed_forward may do its work"
-
-
 def _may_hold_transformers() -> bool:
     return "transformers.modeling_utils" in sys.modules
 
 
-def _recognise(module: nn.Module) -> Adapter | None:
+def _recognise(module: nn.Module, width: int | None) -> Adapter | None:
     if type(module) in TORCH_ADAPTERS:
         return TORCH_ADAPTERS[type(module)]
     if _may_hold_transformers():
@@ -164,24 +130,24 @@ def _recognise(module: nn.Module) -> Adapter | None:
         adapter = layers.recognise(module) or attention.recognise_attention(module)
         if adapter is not None:
             return adapter
-    found = (recognise(module) for recognise in (recognise_norm, recognise_mlp))
+    found = recognise_norm(module, width), recognise_mlp(module)
     return next((adapter for adapter in found if not isinstance(adapter, str)), None)
 
 
-def _swap_module(module: Any, fuse_loss: bool, undo: ExitStack) -> Fusions:
+def _swap_module(module: Any, width: int | None, fuse_loss: bool, undo: ExitStack) -> Fusions:
     cls: Any = type(module)
     if STOCK_CLASSES.keys().isdisjoint(cls.__mro__):
         loss = recognise_loss(module)
         if isinstance(loss, str) or (loss is not None and not fuse_loss):
             return {"loss": loss if isinstance(loss, str) else "pass fuse_loss=True, if you need no logits in training"}
-        adapter = loss or _recognise(module)
+        adapter = loss or _recognise(module, width)
         if adapter is None:
             known = next((base for base in cls.__mro__ if base in TORCH_ADAPTERS), None)
             return {} if known is None else {"its own code": f"it is a subclass of {known.__name__}"}
         if "forward" in vars(module):
             part = "loss" if loss else looks_like(module) or "its own code"
-            return {part: "forward is replaced on this instance; swap before that is done"}
+            return {part: REPLACED_FORWARD}
         # Even a module with nothing to fuse now gets the class: each call looks again, and hooks come and go.
         install(module, adapter, undo)
-    adapters = getattr(type(module), "fused_by", ())
+    adapters = adapters_of(module)
     return dict(adapters[0].fusions(module)) if adapters else {}

@@ -248,6 +248,20 @@ def test_activations(activation, launches):
     torch.testing.assert_close(swapped_copy(stock)(x), stock(x))
 
 
+@pytest.mark.filterwarnings("ignore:.*(torch.jit|Lazy modules)")
+def test_scripted_traced_compiled_and_lazy_parts_keep_working(launches):
+    def mlp():
+        return nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 8))
+
+    lazy = nn.Sequential(nn.LazyLinear(16), nn.ReLU(), nn.LazyLinear(8))
+    parts = torch.jit.script(mlp()), torch.fx.symbolic_trace(mlp()), torch.compile(mlp(), backend="eager"), lazy
+    model, x = nn.Sequential(*parts).to(DEVICE), torch.randn(3, 8, device=DEVICE)
+    ff.swap(model, fuse_loss=True)
+    ours = model(x)
+    ff.restore(model)
+    assert_close(ours, model(x))
+
+
 def test_bad_arguments():
     with pytest.raises(ValueError, match="nothing to fuse in Sequential"):
         ff.swap(nn.Sequential(nn.Linear(2, 2)))

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from fusedformer.adapters.adapter import adapters_of
 from fusedformer.adapters.loss import LOSS_OF_LOGITS, LossAdapter
 
 
@@ -24,7 +25,7 @@ class SmoothingTrainer:
         self: Any, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         inner = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model  # under PEFT
-        is_fused = any(isinstance(adapter, LossAdapter) for adapter in getattr(type(inner), "fused_by", ()))
+        is_fused = any(isinstance(adapter, LossAdapter) for adapter in adapters_of(inner))
         if is_fused and model.training and self.label_smoother and not self.compute_loss_func and "labels" in inputs:
             shifts = type(inner).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
             loss_of = partial(self.label_smoother.fused, inputs["labels"], shifts, num_items_in_batch)
