@@ -158,6 +158,14 @@ def member(owner: Any, name: str, default: Any) -> Any:
     return getattr(owner, name, default)
 
 
+def descendants(module: nn.Module) -> list[nn.Module]:
+    """`modules()` but for the module itself, without building each one's name."""
+    found = [module]
+    for parent in found:
+        found += [child for child in parent._modules.values() if child is not None]
+    return found[1:]
+
+
 def forward_hooks_alone(module: nn.Module) -> list[Any] | None:
     """The module's own forward hooks, or None if a hook of any other kind applies to it."""
     others = (

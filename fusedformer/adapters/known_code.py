@@ -95,7 +95,7 @@ def _read(cls: type, function: Any) -> _Reading:
 
 
 @run_at_trace_time
-def is_own_code(function: Any, package: str) -> bool:
+def is_own_code(function: Any, package: str | tuple[str, ...]) -> bool:
     """Whether `function` was written in this package, and so is nobody's patch."""
     return getattr(function, "__globals__", {}).get("__name__", "").startswith(package)
 

@@ -39,7 +39,7 @@ def run_sublayers(x: Tensor, sublayers: Sequence[Sublayer], norm_first: bool) ->
     for index, (block, _) in enumerate(sublayers[:-1]):
         x, residual = _run(block, x, pre_norm, sublayers[index + 1][1], residual, return_sum=True)
         pre_norm = None
-    return _run(sublayers[-1][0], x, None, None, residual, return_sum=False)
+    return _run(sublayers[-1][0], x, pre_norm, None, residual, return_sum=False)
 
 
 def _run(

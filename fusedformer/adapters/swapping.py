@@ -109,7 +109,7 @@ def _swap_modules(model: nn.Module, fuse_loss: bool, unpad: bool, undo: ExitStac
     widths = {x: width_of(owner) for owner in modules if looks_like(owner) == "attention" for x in owner.children()}
     entries = rows_of(model, {x: _swap_module(x, widths.get(x), fuse_loss, undo) for x in reversed(modules)})
     if unpad and _may_hold_transformers():
-        from fusedformer.adapters.hf.unpad import unpad_stacks
+        from fusedformer.adapters.hf.stacks import unpad_stacks
 
         entries += unpad_stacks(model, undo)
     if fuse_loss and not any(entry.part == "loss" for entry in entries):

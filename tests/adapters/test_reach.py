@@ -16,11 +16,6 @@ EXPERTS = {"Qwen3MoeExperts", "MixtralExperts", "GptOssExperts", "DeepseekV3Expe
 OTHER_MATHS = {"Qwen3_5GatedDeltaNet", "Qwen3_5RMSNormGated", "GroupNorm"}
 OWN_ATTENTION = {"DisentangledSelfAttention", "MPNetSelfAttention", "OwnBlock", "Attention"}
 OWN_ROPE = {"Gemma4TextAttention"}
-UNKNOWN_LAYERS = {
-    *(f"{family}Intermediate" for family in ("DebertaV2", "MPNet", "Electra", "Camembert", "Esm")),
-    *(f"{family}{side}Layer" for family in ("M2M100", "MBart", "Pegasus") for side in ("Encoder", "Decoder")),
-    "OPTDecoderLayer",
-}
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -29,7 +24,7 @@ def test_what_is_reported_as_fused_runs_and_is_right(name):
     _, stock_loss, stock_gradients = zoo.loss_and_gradients(model, inputs)
     has_labels = "labels" in inputs or "targets" in inputs
     report = ff.swap(model, fuse_loss=has_labels)
-    assert {entry.module for entry in report.left} <= EXPERTS | OTHER_MATHS | OWN_ATTENTION | OWN_ROPE | UNKNOWN_LAYERS
+    assert {entry.module for entry in report.left} <= EXPERTS | OTHER_MATHS | OWN_ATTENTION | OWN_ROPE
 
     with kernels_running() as launches:
         output, loss, gradients = zoo.loss_and_gradients(model, inputs)

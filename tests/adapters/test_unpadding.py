@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusedformer as ff
+from fusedformer.adapters.hf.layers import WholeLayer
 from tests.adapters.models import MODELS, VOCABULARY, build, swapped_copy
 from tests.helpers import DEVICE
 
@@ -82,12 +83,10 @@ def assert_same_step(model, stock, inputs, **options):
 @pytest.fixture
 def packed_layers(monkeypatch):
     """A list that gains the number of tokens of each layer that runs unpadded."""
-    from fusedformer.adapters.hf.layers import WholeLayer
-
     counts, run_blocks = [], WholeLayer.run_blocks
 
     def counting(self, module, parts, x, arguments, packing):
-        counts.extend([] if packing is None else [len(x)])
+        counts.extend([] if packing is None else [len(packing.tokens.pack(x))])
         return run_blocks(self, module, parts, x, arguments, packing)
 
     monkeypatch.setattr(WholeLayer, "run_blocks", counting)
@@ -116,7 +115,9 @@ def test_loss_outputs_and_gradients_are_stocks(family, padding, packed_layers):
 @pytest.mark.parametrize(
     ("family", "padding"),
     [
-        pytest.param(family, padding, marks=() if family in ONE_OF_EACH and padding == "left" else pytest.mark.slow)
+        pytest.param(
+            family, padding, marks=() if family in ("bert", "qwen3", "t5") and padding == "left" else pytest.mark.slow
+        )
         for family in ENCODERS + DECODERS + SEQ2SEQ
         for padding in (["right", "left", "holes", "empty row"] if family in ONE_OF_EACH else ["left"])
     ],
@@ -171,9 +172,9 @@ def test_matmuls_do_only_the_real_tokens_work(family):
     assert 0.9 * needed < flops(swapped_copy(stock, unpad=True, fuse_loss=True), inputs) < 1.1 * needed
 
 
-@pytest.mark.parametrize(("family", "head"), [("bert", None), ("llama", None), ("t5", None)])
-def test_a_label_on_padding_runs_padded(family, head, packed_layers):
-    stock = two_layers(family, head)
+@pytest.mark.parametrize("family", ["bert", "llama", "t5"])
+def test_a_label_on_padding_runs_padded(family, packed_layers):
+    stock = two_layers(family)
     inputs = examples(stock, "left", decoder_mask=True)
     labels = inputs["labels"]
     labels[2, 5 if family == "llama" else 0] = 9  # Llama predicts its first real token from the last pad
@@ -316,6 +317,14 @@ def test_gradient_checkpointing(family, reentrant, packed_layers):
     assert len(packed_layers) == (8 if family == "t5" else 4)
 
 
+@pytest.mark.parametrize("family", ["bert decoder", "gpt2"])
+def test_cross_attention_that_we_do_not_know_runs_padded(family, packed_layers):
+    stock = two_layers(family, add_cross_attention=True)
+    inputs = examples(stock) | {"encoder_hidden_states": torch.randn(3, 4, 32).to(DEVICE)}
+    assert_same_step(swapped_copy(stock, unpad=True), stock, inputs)
+    assert not packed_layers
+
+
 def test_layerdrop_may_skip_the_last_layer(packed_layers):
     stock = two_layers("mbart", encoder_layerdrop=0.5, decoder_layerdrop=0.5, dropout=0.0).train()
     model, inputs = swapped_copy(stock, unpad=True), examples(stock)
@@ -374,8 +383,9 @@ def test_a_batch_without_padding_runs_the_stock_code():
         assert torch.equal(swapped_copy(stock, unpad=True)(**inputs).logits, stock(**inputs).logits)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
-@pytest.mark.parametrize(("family", "stacks"), [("bert", 1), ("t5", 2)])
+@pytest.mark.parametrize(("family", "stacks"), [("llama", 1), ("t5", 2)])
 def test_one_host_sync_for_each_stack(family, stacks):
     model = swapped_copy(two_layers(family), unpad=True, fuse_loss=True).train()
     inputs = examples(model)
@@ -390,6 +400,7 @@ def test_one_host_sync_for_each_stack(family, stacks):
     assert len(waits) == stacks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fullgraph", [False, True])
 def test_compile(fullgraph):
     torch.compiler.reset()
@@ -399,3 +410,77 @@ def test_compile(fullgraph):
     inputs = examples(stock)
     ours, theirs = assert_same_step(model, stock, inputs)
     assert torch.allclose(ours.logits, theirs.logits, atol=1e-4) == fullgraph  # one graph runs padded
+
+
+@pytest.mark.slow
+def test_ddp(tmp_path, packed_layers):
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    try:
+        stock = two_layers("bert")
+        model = swapped_copy(stock, unpad=True)
+        wrapped = nn.parallel.DistributedDataParallel(model)
+        for padding in ("right", "none", "holes"):  # it fails at the next step if a gradient was never reduced
+            ours, theirs = (step(twin, examples(stock, padding))[1].values() for twin in (wrapped, stock))
+            torch.testing.assert_close(list(ours), list(theirs), atol=2e-5, rtol=1e-4)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert len(packed_layers) == 4
+
+
+SENTENCES = ["Two dogs run across the wet grass.", "A child laughs.", "The old man repairs a red bicycle.", "Rain."]
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("google-bert/bert-base-uncased", "ForMaskedLM"),
+        (MINILM, "ForSequenceClassification"),
+        ("google-t5/t5-small", "ForSeq2SeqLM"),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "ForCausalLM"),
+    ],
+)
+def test_real_weights(name, kind, packed_layers):
+    model = getattr(transformers, f"AutoModel{kind}").from_pretrained(name, dtype=torch.float32).to(DEVICE)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="right")
+    inputs = dict(tokenizer(SENTENCES, padding=True, return_tensors="pt").to(DEVICE))
+    real = inputs["attention_mask"].bool()
+    inputs["labels"] = torch.arange(4, device=DEVICE) % 2 if name == MINILM else inputs["input_ids"].where(real, -100)
+    theirs, their_gradients = step(model, inputs)
+    ff.swap(model, unpad=True)
+    ours, our_gradients = step(model, inputs)
+    real = slice(None) if name == MINILM else real
+    torch.testing.assert_close((ours.loss, ours.logits[real]), (theirs.loss, theirs.logits[real]), atol=1e-3, rtol=1e-4)
+    for key, expected in their_gradients.items():
+        assert (our_gradients[key] - expected).norm() <= 1e-3 * expected.norm() + 1e-5, key
+    assert set(packed_layers) == {inputs["attention_mask"].sum().item()}
+
+
+@pytest.mark.slow
+def test_trainer_logs_stocks_losses(tmp_path, packed_layers):
+    tokenizer, logs = transformers.AutoTokenizer.from_pretrained(MINILM), []
+    data = [dict(tokenizer(sentence)) | {"label": index % 2} for index, sentence in enumerate(SENTENCES * 4)]
+    stock = transformers.AutoModelForSequenceClassification.from_pretrained(
+        MINILM, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0
+    )
+    for model in (swapped_copy(stock, unpad=True), stock):
+        arguments = transformers.TrainingArguments(
+            tmp_path, max_steps=6, per_device_train_batch_size=8, learning_rate=2e-4, logging_steps=1,
+            save_strategy="no", disable_tqdm=True, dataloader_pin_memory=False,
+        )  # fmt: skip
+        trainer = transformers.Trainer(model, arguments, train_dataset=data, processing_class=tokenizer)
+        trainer.train()
+        logs.append(torch.tensor([float(row["loss"]) for row in trainer.state.log_history[:-1]]))
+    assert logs[1][-1] < 0.9 * logs[1][0]
+    torch.testing.assert_close(*logs, rtol=1e-3, atol=0)
+    assert len(packed_layers) == 6 * 6
+
+
+@pytest.mark.slow
+def test_sentence_transformers(packed_layers):
+    model = pytest.importorskip("sentence_transformers").SentenceTransformer(MINILM, device=DEVICE)
+    expected = model.encode(SENTENCES, convert_to_tensor=True)
+    ff.swap(model, unpad=True)
+    torch.testing.assert_close(model.encode(SENTENCES, convert_to_tensor=True), expected, atol=1e-5, rtol=0)
+    assert len(packed_layers) == 6

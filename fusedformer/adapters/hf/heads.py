@@ -133,12 +133,10 @@ class Head(Adapter):
         return self.proceed(module, x, **arguments, **{READS: reads})
 
 
-def recognise_head(model: nn.Module, cls: type) -> Head | str:
-    """The adapter of a model with the `forward` of transformers' class `cls`, or why its stacks keep padding."""
+def recognise_head(model: nn.Module, cls: type) -> Head | str | None:
+    """The adapter of a model with the `forward` of transformers' class `cls`; why it has none; or None if unknown."""
     if cls.__name__.endswith("ForQuestionAnswering"):
         return "question answering takes a softmax over padded positions too"
     kind = next(filter(cls.__name__.endswith, _READERS), None)
     summary = getattr(model, "sequence_summary", None)
-    if kind is None or (summary is not None and summary.summary_type != "first"):
-        return f"{cls.__name__} may read padded positions; if it does not, swap its base model"
-    return Head(kind)
+    return Head(kind) if kind is not None and (summary is None or summary.summary_type == "first") else None

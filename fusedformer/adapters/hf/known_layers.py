@@ -36,7 +36,7 @@ class SpreadMlp:
     """An MLP that is no module of its own."""
 
     up: str
-    activation: str
+    activation: str | None  # None where the code has GELU written in it
     down: str
     dropout: str | None = None
 
@@ -63,6 +63,17 @@ class Layer:
     wrappers: tuple[tuple[str, KnownCode], ...] = ()  # children whose work the fused layer does without calling them
     fp16_clamp: Literal["always", "on overflow"] | None = None
     relative_bias: bool = False  # T5: each layer returns its position biases, and the next one is given them
+
+
+@dataclass(frozen=True)
+class SplitLayer:
+    """A kind of layer whose attention we do not know, and whose `method` ends in `output(intermediate(x), x)`."""
+
+    code: KnownCode
+    method: str
+    mlp: Step
+    wrappers: tuple[tuple[str, KnownCode], ...]
+    norm_first: bool = False
 
 
 _BERT_HEADS: dict[str, Any] = {"head_size": "attention_head_size", "dropout": "dropout.p"}
@@ -115,26 +126,24 @@ ATTENTIONS = (
     Attention(KnownCode("smollm3.SmolLM3Attention", "1e4cb91c42", "dbdb4cf879"), rope="use_rope", window="module"),
 )
 
-BERT_INTERMEDIATE = KnownCode("bert.BertIntermediate", "098081d297")
-BERT_CHUNK = KnownCode("bert.BertLayer.feed_forward_chunk", "40139c0e62")
 BERT_OUTPUT = KnownCode("bert.BertOutput", "c187c97b29")
-BERT_MLP = Step(
+_BERT_MLP = Step(
     SpreadMlp("intermediate.dense", "intermediate.intermediate_act_fn", "output.dense"),
     "output.LayerNorm",
     "output.dropout",
 )
+_BERT_MLP_WRAPPERS = ("intermediate", KnownCode("bert.BertIntermediate", "098081d297")), ("output", BERT_OUTPUT)
 _BERT = Layer(
     KnownCode("bert.BertLayer", "ad069a9804", "f80239b57d"),
     norm_first=False,
     attention=Step(
         "attention.self", "attention.output.LayerNorm", "attention.output.dropout", "attention.output.dense"
     ),
-    mlp=BERT_MLP,
+    mlp=_BERT_MLP,
     wrappers=(
         ("attention", KnownCode("bert.BertAttention", "c865af9a97", "4a5df5d70b")),
         ("attention.output", BERT_OUTPUT),
-        ("intermediate", BERT_INTERMEDIATE),
-        ("output", BERT_OUTPUT),
+        *_BERT_MLP_WRAPPERS,
     ),
 )
 
@@ -215,5 +224,26 @@ LAYERS = (
         cross_attention=Step("layer.1.EncDecAttention", "layer.1.layer_norm", "layer.1.dropout"),
         mlp=Step("layer.2.DenseReluDense", "layer.2.layer_norm", "layer.2.dropout"),
         wrappers=(_T5_SELF, ("layer.1", _T5_CROSS), ("layer.2", _T5_MLP)),
+    ),
+)
+
+SPLIT_LAYERS = (
+    SplitLayer(
+        KnownCode("bert.BertLayer.feed_forward_chunk", "40139c0e62"),
+        "feed_forward_chunk",
+        _BERT_MLP,
+        _BERT_MLP_WRAPPERS,
+    ),
+    SplitLayer(KnownCode("mpnet.MPNetLayer", "6b30bfb4dd"), "forward", _BERT_MLP, _BERT_MLP_WRAPPERS),
+    SplitLayer(KnownCode("deberta_v2.DebertaV2Layer", "b4ab2e47b6"), "forward", _BERT_MLP, _BERT_MLP_WRAPPERS),
+    SplitLayer(
+        KnownCode("esm.EsmLayer.feed_forward_chunk", "a83140c4d3"),
+        "feed_forward_chunk",
+        Step(SpreadMlp("intermediate.dense", None, "output.dense"), "LayerNorm", "output.dropout"),
+        (
+            ("intermediate", KnownCode("esm.EsmIntermediate", "b2af92253f")),
+            ("output", KnownCode("esm.EsmOutput", "af75704e88")),
+        ),
+        norm_first=True,
     ),
 )

@@ -17,6 +17,9 @@ class Stack:
     loop: KnownCode | None = None  # of the module that holds the layers, if that is another
     windows: Literal["sliding_window", "layer_types"] | None = None  # what in the config gives layers a window
 
+    def layers_of(self, module: Any) -> Any:
+        return module.get_submodule(self.layers)
+
     def is_causal(self, module: Any) -> bool:
         return bool(module.config.is_decoder) if self.causal == "is_decoder" else bool(self.causal)
 
@@ -27,7 +30,7 @@ class Stack:
             window += 1
         if self.windows == "layer_types":
             return [window if kind == "sliding_attention" else None for kind in module.config.layer_types]
-        return [window] * len(module.get_submodule(self.layers))
+        return [window] * len(self.layers_of(module))
 
 
 _BERT = Stack(

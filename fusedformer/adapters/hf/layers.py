@@ -4,30 +4,32 @@ Hooks, LoRA and patches may arrive after the swap, so the parts are looked up on
 to skip a hooked or unknown child runs its stock code, which calls children that are fused one by one.
 """
 
+import inspect
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fusedformer.adapters.adapter import Adapter, Fusions, fall_back
+from fusedformer._torch_compat import member
+from fusedformer.adapters.adapter import Adapter, Fusions, fall_back, stock_class
 from fusedformer.adapters.conditions import is_bare
 from fusedformer.adapters.hf.attention import AttentionAdapter
 from fusedformer.adapters.hf.known_layers import (
     ATTENTIONS,
-    BERT_CHUNK,
-    BERT_INTERMEDIATE,
-    BERT_MLP,
     BERT_OUTPUT,
     LAYERS,
+    SPLIT_LAYERS,
     Attention,
     Layer,
+    SplitLayer,
     SpreadMlp,
     Step,
 )
 from fusedformer.adapters.hf.layer_attention import Call, Heads, bind_attention, is_empty_cache
 from fusedformer.adapters.hf.packing import Packing
-from fusedformer.adapters.hf.rope import one_column_per_pair
+from fusedformer.adapters.hf.rope import RotaryTables, one_column_per_pair
 from fusedformer.adapters.known_code import KnownCode, digest
 from fusedformer.adapters.mlp import Mlp, read_mlp
 from fusedformer.adapters.norms import Dropout, add_and_norm, norm_obstacle
@@ -80,9 +82,8 @@ class WholeLayer(Adapter):
         row = self.layer
         if not row.code.matches(module):
             return "its code is patched"
-        for path, code in row.wrappers:
-            if not _can_skip(follow(module, path), code):
-                return f"{path} is replaced or has hooks"
+        if (problem := _wrapper_obstacle(module, row.wrappers)) is not None:
+            return problem
         if module.__dict__.get("chunk_size_feed_forward"):
             return "chunk_size_feed_forward is set"
         if row.relative_bias and not _has_one_wide_dtype(follow(module, row.mlp.norm), follow(module, row.mlp.branch)):
@@ -103,7 +104,7 @@ class WholeLayer(Adapter):
         rate = combined_rate(_dropout(module, row.output_dropout), _dropout(layer, step.dropout))
         if rate is None:
             return "a dropout module is replaced or has hooks"
-        qkv = tuple(projection(getattr(module, name)) for name in row.qkv)
+        qkv = tuple(projection(member(module, name, None)) for name in row.qkv)
         out = projection(follow(layer, step.out or f"{step.branch}.{row.out}"))
         first, key, last = _shape(qkv[0]), _shape(qkv[-1]), _shape(out)
         if first is None or key is None or last is None:
@@ -118,7 +119,7 @@ class WholeLayer(Adapter):
     def run_blocks(
         self, module: Any, parts: Parts, x: Tensor, arguments: dict[str, Any], packing: Packing | None
     ) -> Any:
-        """The layer's output, or None for a call that only the stock code can serve. With `packing`, `x` is [T, d]."""
+        """The layer's output, or None for a call that only the stock code can serve."""
         row, keywords = self.layer, arguments
         mask, memory_mask = keywords.pop("attention_mask", None), keywords.pop("encoder_attention_mask", None)
         memory, rope = keywords.pop("encoder_hidden_states", None), keywords.pop("position_embeddings", None)
@@ -132,8 +133,8 @@ class WholeLayer(Adapter):
         rope = _rope_tables(rope, packing) if self.attention.rope else None
         if self.attention.rope and rope is None:
             return None
-        if packing is not None and packing.memory is not None:
-            memory = packing.memory.pack(memory)
+        if packing is not None:
+            x, memory = packing.tokens.pack(x), None if packing.memory is None else packing.memory.pack(memory)
         bias = memory_bias = None
         if row.relative_bias:
             bias, memory_bias = keywords.pop("position_bias", None), keywords.pop("encoder_decoder_position_bias", None)
@@ -168,44 +169,55 @@ class BertOutput(Adapter):
 
 
 @dataclass(frozen=True)
-class BertFeedForward(Adapter):
-    """BERT's feed-forward sublayer, in a layer whose attention we do not know."""
+class SplitFeedForward(Adapter):
+    """The feed-forward sublayer of a layer that spreads it over two modules, as BERT does."""
 
-    method = "feed_forward_chunk"
+    layer: SplitLayer
+    method: str
 
     def fusions(self, module: Any) -> Fusions:
-        if not self.can_skip_children(module):
-            return {"feed-forward": "intermediate or output is replaced or has hooks"}
-        return _spread_mlp(module, BERT_MLP.branch).fusions()
+        problem = _wrapper_obstacle(module, self.layer.wrappers)
+        return _spread_mlp(module, self.layer.mlp.branch).fusions() if problem is None else {"feed-forward": problem}
 
     def covers(self, module: Any) -> tuple[str, ...]:
         return ("intermediate",)
 
-    def can_skip_children(self, module: Any) -> bool:
-        return _can_skip(module.intermediate, BERT_INTERMEDIATE) and _can_skip(module.output, BERT_OUTPUT)
-
     def run(self, module: Any, x: Tensor, arguments: dict[str, Any]) -> Any:
-        if not self.can_skip_children(module):
-            return fall_back(module, "intermediate or output is replaced or has hooks")
-        return run_sublayers(x, [(_feed_forward(module, BERT_MLP), module.output.LayerNorm)], norm_first=False)
+        row = self.layer
+        if (problem := _wrapper_obstacle(module, row.wrappers)) is not None:
+            return fall_back(module, problem)
+        sublayers = [(_feed_forward(module, row.mlp), follow(module, row.mlp.norm))]
+        if self.method != "forward":
+            return run_sublayers(x, sublayers, row.norm_first)
+        # The layer's own code calls its attention, and then the block in place of its other two children.
+        children = SimpleNamespace(
+            attention=module.attention,
+            intermediate=lambda hidden: None,
+            output=lambda _, hidden: run_sublayers(hidden, sublayers, row.norm_first),
+        )
+        return inspect.unwrap(stock_class(module).forward)(children, x, **arguments)
 
 
 def recognise(module: nn.Module) -> Adapter | None:
     """The adapter of a layer, or of a part that has a residual add, if `module` is one that we know."""
     if BERT_OUTPUT.matches(module):
         return BertOutput()
+    if RotaryTables.fits(module):
+        return RotaryTables()
     for layer in LAYERS:
         if layer.code.matches(module) and all(_holds(module, *wrapper) for wrapper in layer.wrappers):
             for attention in ATTENTIONS:
                 if _holds(module, layer.attention.branch, attention.code):
                     return WholeLayer(layer, attention)
-    chunk = getattr(type(module), BertFeedForward.method, None)
-    return BertFeedForward() if chunk is not None and digest(chunk) in BERT_CHUNK.digests else None
+    for split in SPLIT_LAYERS:
+        if digest(getattr(type(module), split.method, None)) in split.code.digests:
+            return SplitFeedForward(split, split.method)
+    return None
 
 
-def follow(module: nn.Module, path: str) -> Any:
+def follow(module: Any, path: str) -> Any:
     for name in path.split("."):
-        module = getattr(module, name)
+        module = member(module, name, None)
     return module
 
 
@@ -220,6 +232,13 @@ def _can_skip(module: nn.Module, code: KnownCode) -> bool:
     return is_bare(module) and code.matches(module)
 
 
+def _wrapper_obstacle(layer: nn.Module, wrappers: tuple[tuple[str, KnownCode], ...]) -> str | None:
+    for path, code in wrappers:
+        if not _can_skip(follow(layer, path), code):
+            return f"{path} is replaced or has hooks"
+    return None
+
+
 def _dropout(owner: nn.Module, path: str | None) -> Dropout:
     dropout = 0.0 if path is None else follow(owner, path)
     if isinstance(dropout, nn.Module):
@@ -228,8 +247,8 @@ def _dropout(owner: nn.Module, path: str | None) -> Dropout:
 
 
 def _spread_mlp(layer: nn.Module, paths: SpreadMlp) -> Mlp:
-    up, activation, down = follow(layer, paths.up), follow(layer, paths.activation), follow(layer, paths.down)
-    return Mlp(up, activation, down, _dropout(layer, paths.dropout))
+    activation = "gelu" if paths.activation is None else follow(layer, paths.activation)
+    return Mlp(follow(layer, paths.up), activation, follow(layer, paths.down), _dropout(layer, paths.dropout))
 
 
 def _feed_forward(layer: nn.Module, step: Step) -> Block | Called:
@@ -258,7 +277,7 @@ def _has_one_wide_dtype(norm: Any, mlp: Any) -> bool:
 
 def _rope_tables(tables: Any, packing: Packing | None) -> Any:
     """(cos, sin) with one column for each angle, where theirs have two. None if only the stock code can use them."""
-    if packing is not None:  # the stack has vouched for the module that made them
+    if packing is not None:  # the stack has checked the module that made them
         return tuple(packing.tokens.pack(table[..., : table.shape[-1] // 2]) for table in tables)
     if tables is None or any(table.requires_grad or table.dim() != 3 for table in tables):
         return None

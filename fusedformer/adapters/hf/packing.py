@@ -14,6 +14,7 @@ class Tokens:
     def __init__(self, mask: Tensor, device: torch.device) -> None:
         lengths, places = mask.sum(1), mask.flatten().nonzero()[:, 0]
         self.shape, self.count, self.max_seqlen = mask.shape, len(places), int(lengths.max())
+        self.mask = mask.to(device, non_blocking=True)
         self.cu_seqlens = F.pad(lengths.cumsum(0), (1, 0)).int().to(device, non_blocking=True)
         # Matmul libraries plan anew for each shape, so up to 3% of filler rows make the same few shapes recur.
         # They copy a real token, belong to no sequence and get no gradient.

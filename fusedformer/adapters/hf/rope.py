@@ -1,13 +1,17 @@
 """Hugging Face's `apply_rotary_pos_emb`, on the fused op."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
+from fusedformer._torch_compat import edit_count
+from fusedformer.adapters.adapter import Adapter, Fusions, stock_class
 from fusedformer.adapters.conditions import engages, is_bare, is_plain
 from fusedformer.adapters.hf.masks import read_once
-from fusedformer.adapters.known_code import digest
+from fusedformer.adapters.known_code import digest, is_own_code
 from fusedformer.ops.backends import can_read_values
 from fusedformer.ops.precision import autocast_dtype
 from fusedformer.ops.rotary import rope
@@ -37,12 +41,47 @@ def rotation_of(function: Any) -> Rotation | None:
     return _ROTATIONS.get(digest(function) or "")
 
 
+# The rotary embeddings of Llama, Qwen2 and ModernBERT, in 5.17 and in 5.27.
+_DOUBLING_CODE = "12be714bc7", "409fa765b5", "19eb4e9546", "9fa8812781", "ebe100cb99"
+_doubled = WeakIdKeyDictionary()  # the tables that it made, each with its count of edits
+
+
+@dataclass(frozen=True)
+class RotaryTables(Adapter):
+    """Notes tables that hold each angle twice by construction, so that nobody waits for the GPU to compare halves."""
+
+    @staticmethod
+    def fits(module: nn.Module) -> bool:
+        function = stock_class(module).forward
+        while hasattr(function, "__wrapped__") and is_own_code(function, ("transformers.", "torch.utils.")):
+            function = function.__wrapped__  # `no_grad` too
+        return digest(function) in _DOUBLING_CODE
+
+    def fusions(self, module: Any) -> Fusions:
+        return {}
+
+    def takes(self, module: Any, x: Any) -> bool:
+        return not torch.compiler.is_compiling() and engages("rope", x, saves_host_time=True)
+
+    def run(self, module: Any, x: Tensor, arguments: dict[str, Any]) -> Any:
+        tables = self.proceed(module, x, **arguments)
+        for table in tables:
+            _doubled[table] = _edits(table)
+        return tables
+
+
+def _edits(table: Tensor) -> int | None:
+    return None if table.is_inference() else edit_count(table)
+
+
 def one_column_per_pair(table: Tensor, layout: str) -> Tensor | None:
     """The table as `rope` takes it, or None unless both features of each pair are known to turn by one angle."""
     half = table.shape[-1] // 2
     if layout in ("once", "first half"):
         return table if layout == "once" else table[..., :half]
     first, second = (slice(half), slice(half, None)) if layout == "halves" else (slice(0, None, 2), slice(1, None, 2))
+    if layout == "halves" and not torch.compiler.is_compiling() and _doubled.get(table, -1) == _edits(table):
+        return table[..., first]
     agree = can_read_values(table) and read_once(table, layout, lambda: table[..., first].equal(table[..., second]))
     return table[..., first] if agree else None
 

@@ -1,0 +1,60 @@
+"""Whole Hugging Face layers run as fused blocks, and give what their own code gives."""
+
+import pytest
+import torch
+from torch import nn
+
+from fusedformer.adapters.hf.known_layers import ATTENTIONS, LAYERS, SPLIT_LAYERS
+from fusedformer.adapters.hf.known_stacks import STACKS
+from fusedformer.adapters.known_code import example_digest
+from tests.adapters.models import FAMILIES, assert_same, batch, blocks_behind, build, swapped_copy
+from tests.helpers import DEVICE
+
+OTHERS = ["electra", "modernbert", "qwen3", "phi3", "smollm3", "mbart", "opt"]
+
+
+def test_every_row_is_the_code_of_the_installed_transformers():
+    codes = [row.code for row in (*ATTENTIONS, *LAYERS, *SPLIT_LAYERS, *STACKS)]
+    codes += [code for row in (*LAYERS, *SPLIT_LAYERS) for _, code in row.wrappers]
+    codes += [row.loop for row in STACKS if row.loop is not None]
+    assert [code.example for code in codes if example_digest(code.example) not in code.digests] == []
+
+
+@pytest.mark.parametrize("family", FAMILIES + OTHERS)
+def test_each_sublayer_is_one_block(family, launches):
+    model = swapped_copy(build(family))
+    cache = {"use_cache": False} if model.can_generate() else {}
+    assert blocks_behind(model(**batch(model, "right"), **cache).logits) == (
+        5 if model.config.is_encoder_decoder else 2
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "options"), [("modernbert", {}), ("phi3", {}), ("opt", {"do_layer_norm_before": False})]
+)
+def test_outputs_and_gradients(family, options, launches):
+    stock = build(family, use_cache=False, **options)
+    assert_same(swapped_copy(stock), stock, batch(stock, "right"))
+
+
+def test_pruned_heads_are_counted_from_the_weights(launches):
+    stock = build("bert", num_attention_heads=4)
+    attention = stock.bert.encoder.layer[0].attention
+    for name in ("query", "key", "value"):
+        setattr(attention.self, name, nn.Linear(32, 16, device=DEVICE))
+    attention.output.dense = nn.Linear(16, 32, device=DEVICE)
+    model, inputs = swapped_copy(stock), batch(stock, "right")
+    logits = model(**inputs).logits
+    torch.testing.assert_close(logits, stock(**inputs).logits, atol=1e-4, rtol=1e-4)
+    assert blocks_behind(logits) == 2
+
+
+def test_rotary_tables_whose_halves_differ_are_honoured(launches):
+    def skew(module, arguments, tables):
+        tables[0][..., 0] *= 0.5
+
+    stock = build("llama", use_cache=False)
+    stock.model.rotary_emb.register_forward_hook(skew)
+    inputs = batch(stock, "right")
+    for options in ({}, {"unpad": True}):
+        torch.testing.assert_close(swapped_copy(stock, **options)(**inputs).logits, stock(**inputs).logits)
