@@ -1,6 +1,7 @@
 """AdamW with the clipping of the gradients' global norm built in."""
 
-from collections.abc import Callable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 
 from fusedformer import _torch_compat
 from fusedformer.kernels.cuda import adamw as kernel
-from fusedformer.kernels.cuda.adamw import Group, Slot, moment_dtype
+from fusedformer.kernels.cuda.adamw import Group, moment_dtype
 from fusedformer.ops.backends import KERNEL_DTYPES, use_extension
 
 __all__ = ["AdamW"]
@@ -105,7 +106,7 @@ class AdamW(torch.optim.AdamW):
             _check_group(group)
             if live := [param for param in group["params"] if param.grad is not None]:
                 params += live
-                groups.append((group, [self._slot(param, group["amsgrad"]) for param in live]))
+                groups.append(self._gather(group, live))
         if not params:
             self.grad_norm = None
             return loss
@@ -113,14 +114,25 @@ class AdamW(torch.optim.AdamW):
         update = kernel.update if _use_kernel(params) else _torch_update
         scaler = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         self.grad_norm = update(groups, self.max_grad_norm, *(_on_device(value, params[0]) for value in scaler))
-        for param, slot in zip(params, (slot for _, slots in groups for slot in slots), strict=True):
-            if slot.param is not param:
-                param.copy_(slot.param)
+        for param, updated in zip(params, [each for group in groups for each in group.params], strict=True):
+            if updated is not param:
+                param.copy_(updated)
         torch.autograd.graph.increment_version(params)
         return loss
 
-    def _slot(self, param: Tensor, amsgrad: bool) -> Slot:
-        """Both backends walk raw memory, so everything is brought to the parameter's dtype, device and layout."""
+    def _gather(self, settings: dict[str, Any], params: list[Tensor]) -> Group:
+        """Both backends walk raw memory, so every tensor must have its parameter's device and layout."""
+        names = _MOMENTS if settings["amsgrad"] else _MOMENTS[:2]
+        states = [self.state[param] for param in params]
+        grads: list[Any] = [param.grad for param in params]
+        steps, *moments = ([state.get(name) for state in states] for name in ("step", *names))
+        if not _all_conform(params, steps, [grads, *moments]):
+            conformed = [self._conform(param, names) for param in params]
+            params, grads, steps, *moments = map(list, zip(*conformed, strict=True))
+        return Group(settings, params, grads, steps, moments)
+
+    def _conform(self, param: Tensor, names: Sequence[str]) -> tuple[Tensor, ...]:
+        """The parameter, its gradient, its step count and its moments, made or copied where need be."""
         grad: Any = param.grad
         if grad.layout != torch.strided or not param.is_floating_point():
             raise TypeError(f"AdamW: gradients must be dense and real, but one is {grad.layout} {grad.dtype}")
@@ -129,7 +141,7 @@ class AdamW(torch.optim.AdamW):
             param = param.contiguous()  # it has gaps
         layout, wide = _layout(param), moment_dtype(param.dtype)
         moments = []
-        for name in _MOMENTS if amsgrad else _MOMENTS[:2]:
+        for name in names:
             moment = state.get(name)
             if moment is None:
                 _refuse_capture(param)
@@ -142,7 +154,22 @@ class AdamW(torch.optim.AdamW):
             step = state["step"] = torch.full((), 0 if step is None else step, dtype=torch.float32, device=param.device)
         if grad.dtype != param.dtype or _layout(grad) != layout:
             grad = _like(param, grad, "gradient", param.dtype)
-        return Slot(param, grad, step, *moments)
+        return param, grad, step, *moments
+
+
+def _all_conform(params: list[Tensor], steps: list[Any], others: list[list[Any]]) -> bool:
+    """The usual case, checked a whole list at a time, which takes the host half as long."""
+    describe = operator.attrgetter("dtype", "device", "shape")
+    expected = list(map(describe, params))
+    try:
+        return (
+            all(dtype in (torch.float32, torch.bfloat16) for dtype, _, _ in expected)
+            and [(step.dtype, step.device) for step in steps] == [(torch.float32, device) for _, device, _ in expected]
+            and all(list(map(describe, tensors)) == expected for tensors in others)
+            and all(all(map(Tensor.is_contiguous, tensors)) for tensors in (params, *others))
+        )
+    except AttributeError:  # None, for state that is not made yet
+        return False
 
 
 def _check_group(group: dict[str, Any]) -> None:
@@ -212,32 +239,37 @@ def _torch_update(
     """Clipping rides on the division by a loss scale that torch's fused kernel does anyway."""
     norm, divisor = None, grad_scale
     if max_grad_norm is not None:
-        all_grads = [slot.grad for _, slots in groups for slot in slots]
+        all_grads = [grad for group in groups for grad in group.grads]
         scale = 1 if grad_scale is None else grad_scale
         norm = _global_norm(all_grads) / scale
         divisor = ((norm + 1e-6) / max_grad_norm).clamp(min=1) * scale
-    for settings, slots in groups:
-        _fused_step(settings, [slot for slot in slots if slot.param.dtype != torch.float16], divisor, found_inf)
-        for slot in slots:
-            if slot.param.dtype == torch.float16:  # torch's kernel wants one dtype; one copy at a time saves memory
-                wide = slot._replace(param=slot.param.float(), grad=slot.grad.float())
-                _fused_step(settings, [wide], divisor, found_inf)
-                slot.param.copy_(wide.param)
+    for group in groups:
+        is_fp16 = [param.dtype == torch.float16 for param in group.params]
+        _fused_step(_select(group, [index for index, fp16 in enumerate(is_fp16) if not fp16]), divisor, found_inf)
+        for index, (param, grad) in enumerate(zip(group.params, group.grads, strict=True)):
+            if is_fp16[index]:  # torch's kernel wants one dtype; one copy at a time saves memory
+                wide = _select(group, [index])._replace(params=[param.float()], grads=[grad.float()])
+                _fused_step(wide, divisor, found_inf)
+                param.copy_(wide.params[0])
     return norm
 
 
-def _fused_step(
-    settings: Mapping[str, Any], slots: Sequence[Slot], divisor: Tensor | None, found_inf: Tensor | None
-) -> None:
-    if not slots:
+def _select(group: Group, indices: list[int]) -> Group:
+    lists = group.params, group.grads, group.steps, *group.moments
+    params, grads, steps, *moments = ([tensors[index] for index in indices] for tensors in lists)
+    return Group(group.settings, params, grads, steps, moments)
+
+
+def _fused_step(group: Group, divisor: Tensor | None, found_inf: Tensor | None) -> None:
+    settings, params, grads, steps, (exp_avgs, exp_avg_sqs, *largest) = group
+    if not params:
         return
-    params, grads, steps, exp_avgs, exp_avg_sqs, max_exp_avg_sqs = map(list, zip(*slots, strict=True))
     if divisor is not None and divisor.dtype == torch.float64:  # the kernel takes only fp32
         _torch_compat.divide_each(grads, divisor)
         divisor = None
     beta1, beta2 = map(float, settings["betas"])
     torch_adamw(
-        params, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs if settings["amsgrad"] else [], steps,
+        params, grads, exp_avgs, exp_avg_sqs, largest[0] if largest else [], steps,
         fused=True, grad_scale=divisor, found_inf=found_inf, beta1=beta1, beta2=beta2,
         **{name: settings[name] for name in ("amsgrad", "lr", "weight_decay", "eps", "maximize")},
     )  # fmt: skip

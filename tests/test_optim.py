@@ -132,6 +132,23 @@ def test_any_layout():
 
 
 @on_both
+@pytest.mark.parametrize("name", ["grad", "exp_avg_sq", "step"])
+@pytest.mark.parametrize("change", [torch.Tensor.double, lambda x: x.t().contiguous().t()], ids=["dtype", "layout"])
+def test_a_tensor_that_changes_between_steps_is_noticed(name, change):
+    params = parameters([(5, 3), (4,)])
+    twins = twins_of(params)
+    ours, torchs = ff.optim.AdamW(params, 0.1), torch.optim.AdamW(twins, 0.1)
+    for step in range(2):
+        give_gradients(params, twins)
+        if step:
+            tensor = params[0].grad if name == "grad" else ours.state[params[0]][name]
+            tensor.data = change(tensor)
+        ours.step()
+        torchs.step()
+    assert_close(params, twins)
+
+
+@on_both
 @pytest.mark.parametrize("limit", [None, 1.0])
 @pytest.mark.parametrize("unscale_first", [False, True])
 def test_grad_scaler_unscales_and_skips(unscale_first, limit):

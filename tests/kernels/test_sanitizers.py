@@ -32,7 +32,7 @@ def run_sanitized(sanitizer, files, selection, csrc=ROOT / "csrc"):
     paths = [subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip() for name in libraries]
     return run_tests(
         files,
-        selection,
+        f"({selection}) and not gpu",  # those tests run in another process, on the mock
         FUSEDFORMER_EMULATOR=str(build(sanitizer, csrc)),
         LD_PRELOAD=" ".join(paths),
         ASAN_OPTIONS="detect_leaks=0",

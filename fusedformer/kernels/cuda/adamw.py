@@ -13,21 +13,18 @@ from fusedformer.kernels.cuda.extension import pointer
 _BLOCKS_PER_SM = 12  # whole waves of both kernels: an SM holds 6 blocks of one and 3 or 4 of the other
 
 
-class Slot(NamedTuple):
-    """One parameter's tensors. All but `step` are dense, and share one device and layout.
+class Group(NamedTuple):
+    """A parameter group's settings, and its tensors in parallel lists.
 
-    The gradient has the parameter's dtype, and the moments its `moment_dtype`.
+    A parameter, its gradient and its moments are dense, and share one device and layout. The gradient has the
+    parameter's dtype, and the moments its `moment_dtype`.
     """
 
-    param: Tensor
-    grad: Tensor
-    step: Tensor
-    exp_avg: Tensor
-    exp_avg_sq: Tensor
-    max_exp_avg_sq: Tensor | None = None
-
-
-Group = tuple[Mapping[str, Any], Sequence[Slot]]
+    settings: Mapping[str, Any]
+    params: list[Tensor]
+    grads: list[Tensor]
+    steps: list[Tensor]
+    moments: list[list[Tensor]]  # exp_avg, exp_avg_sq and, with AMSGrad, max_exp_avg_sq
 
 
 def moment_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -38,14 +35,14 @@ def moment_dtype(dtype: torch.dtype) -> torch.dtype:
 def update(
     groups: Sequence[Group], max_grad_norm: float | None, grad_scale: Tensor | None, found_inf: Tensor | None
 ) -> Tensor | None:
-    """Update every slot in two launches. Returns the gradients' norm, if it clips."""
-    first = groups[0][1][0].param
+    """Update every parameter in two launches. Returns the gradients' norm, if it clips."""
+    first = groups[0].params[0]
     device = first.device
-    scheduled = [_scheduled(settings, device) for settings, _ in groups]  # holds any casts until the launch
+    scheduled = [_scheduled(group.settings, device) for group in groups]  # holds any casts until the launch
     table, tensors, chunks = extension.module().adamw_table(
         [
-            (_describe_settings(settings, values), [_describe_slot(slot) for slot in slots])
-            for (settings, slots), values in zip(groups, scheduled, strict=True)
+            (_describe_settings(group.settings, values), _describe_tensors(group))
+            for group, values in zip(groups, scheduled, strict=True)
         ]
     )
     table = _upload(torch.frombuffer(table, dtype=torch.uint8), device)
@@ -83,9 +80,14 @@ def _describe_settings(settings: Mapping[str, Any], scheduled: Sequence[Tensor |
     return *address_or_value, settings["eps"], settings["weight_decay"], bool(settings["maximize"])
 
 
-def _describe_slot(slot: Slot) -> tuple[Any, ...]:
-    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in slot]
-    return *addresses, slot.param.numel(), extension.DTYPE_CODES[slot.param.dtype]
+def _describe_tensors(group: Group) -> list[tuple[int, ...]]:
+    """For each parameter: its tensors' addresses, its size and its dtype."""
+    params = group.params
+    addresses = [list(map(Tensor.data_ptr, tensors)) for tensors in (params, group.grads, group.steps, *group.moments)]
+    if not group.settings["amsgrad"]:
+        addresses.append([0] * len(params))
+    dtypes = [extension.DTYPE_CODES[param.dtype] for param in params]
+    return list(zip(*addresses, map(Tensor.numel, params), dtypes, strict=True))
 
 
 def _upload(table: Tensor, device: torch.device) -> Tensor:
