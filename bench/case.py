@@ -65,7 +65,7 @@ class Case:
     peers: Mapping[str, Contender]  # as their makers ship them
     equipped: Mapping[str, Contender] = dataclasses.field(default_factory=dict)  # peers with an advantage of ours
     aside: Mapping[str, Contender] = dataclasses.field(default_factory=dict)  # other work: timed, and in no ratio
-    overhead: bool = False  # on this device ours runs a peer's own code, so the ratio shows only what we add
+    overhead: Sequence[str] = ()  # those of ours that, on this device, run the first peer's own code
     flops: int = 0  # the least that the work needs
     bytes: int = 0
     dtype: torch.dtype | None = None  # of the matmuls, if not the setting's: it picks the ceiling

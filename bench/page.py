@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from bench import tables
 from bench.results import Comparison, Record, comparisons
@@ -13,14 +14,14 @@ PAGES = [Path(__file__).parents[1] / name for name in ("README.md", "docs/benchm
 
 _REGION = re.compile(r"(<!-- bench: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
-# The README's rows, by topic and by variant of ours.
+# The README's rows, by topic and by variant of ours: the work, and the peers.
 _HEADLINES = {
-    ("fine-tuning", "unpad"): "Fine-tuning Hugging Face models, with `unpad=True`",
-    ("fine-tuning", ""): "The same, without it",
-    ("training step", ""): "A training step of `ff.Transformer`",
-    ("ragged attention", ""): "Attention on short, ragged sequences",
-    ("attention", ""): "Dense and causal attention",
-    ("generation", ""): "Generation, greedy and with beams",
+    ("fine-tuning", "unpad"): ("Fine-tuning a Hugging Face model, `unpad=True`", "transformers"),
+    ("fine-tuning", ""): ("The same, still padded", "transformers"),
+    ("training step", ""): ("A training step of `ff.Transformer`", "`nn.Transformer`"),
+    ("ragged attention", ""): ("Attention on short, ragged sequences", "torch's kernels"),
+    ("attention", ""): ("Dense and causal attention", "SDPA"),
+    ("generation", ""): ("Generation, batch 1 and 64", "CTranslate2, transformers"),
 }
 
 
@@ -61,8 +62,8 @@ def _timings(record: Record, path: Path) -> list[str]:
         f"![Ratios to the fastest peer](../bench/results/{path.stem}.svg)",
     ]
     topics: dict[str, list[Comparison]] = {}
-    for row in sorted(comparisons(record["cases"]), key=lambda row: row.result["overhead"]):
-        topics.setdefault("overhead" if row.result["overhead"] else row.topic, []).append(row)
+    for row in sorted(comparisons(record["cases"]), key=lambda row: row.topic == "overhead"):
+        topics.setdefault(row.topic, []).append(row)
     for topic, rows in topics.items():
         blocks += [f"#### {topic[0].upper()}{topic[1:]}", tables.in_full(rows).as_markdown()]
     return blocks
@@ -71,14 +72,22 @@ def _timings(record: Record, path: Path) -> list[str]:
 def _headline(runs: Sequence[Record]) -> tables.Table:
     """Each cell spans all the rows of its topic, so that none is picked."""
 
-    def span(record: Record, key: tuple[str, str]) -> str:
-        rows = [row for row in comparisons(record["cases"]) if (row.topic, row.variant) == key]
-        ratios = [row.graphed_ratio or row.ratio for row in rows if not row.result["overhead"]]
-        if None in ratios:
-            return "failed in a case"
-        ends = [f"{end(filter(None, ratios)):.1f}x" for end in (min, max) if ratios]
-        return " to ".join(dict.fromkeys(ends))
+    def span(ratios: Sequence[Any]) -> str:
+        return " to ".join(dict.fromkeys(f"{end(ratios):.2f}x" for end in (min, max) if ratios))
 
-    rows = [[title, *(span(record, key) for record in runs)] for key, title in _HEADLINES.items()]
-    headings = ["The fastest peer's time over ours, worst case to best", *map(_device, runs)]
-    return tables.Table("", headings, [row for row in rows if any(row[1:])])
+    def cell(record: Record, key: tuple[str, str]) -> str:
+        rows = [row for row in comparisons(record["cases"]) if (row.topic, row.variant) == key]
+        if not all(row.ratio for row in rows):
+            return "failed in a case"
+        best = span([row.graphed_ratio or row.ratio for row in rows])
+        if any(row.graphed_ratio for row in rows):
+            return f"{best}, in CUDA graphs"
+        stock = span([row.stock_ratio or row.ratio for row in rows])
+        return best + f" ({stock})" * (stock != best)
+
+    rows = [[*labels, *(cell(record, key) for record in runs)] for key, labels in _HEADLINES.items()]
+    note = (
+        "The fastest peer's time over ours, from the worst case to the best. Peers run eagerly and compiled, and are "
+        "also given our matmul library and our loss; in parentheses, they are not."
+    )
+    return tables.Table("", ["Work", "Peers", *map(_device, runs)], [row for row in rows if any(row[2:])], [note])

@@ -9,7 +9,7 @@ def plot_ratios(record: Record, path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    results = [row for row in comparisons(record["cases"]) if row.ratio and not row.result["overhead"]]
+    results = [row for row in comparisons(record["cases"]) if row.ratio and row.topic != "overhead"]
     names, ratios = [row.name for row in results], [row.graphed_ratio or row.ratio or 0 for row in results]
     machine = record["machine"]
     figure = Figure(figsize=(11, 1.2 + 0.22 * len(results)), layout="constrained")

@@ -51,7 +51,7 @@ def summarise(
 ) -> Result:
     return {
         "name": case.name,
-        "overhead": case.overhead,
+        "overhead": list(case.overhead),
         "least_ms": least_milliseconds(case, setting, ceilings),
         "contenders": {name: dataclasses.asdict(entry) for name, entry in measurements.items()},
     }
@@ -70,7 +70,7 @@ class Comparison(NamedTuple):
 
     @property
     def topic(self) -> str:
-        return self.result["name"].partition("/")[0]
+        return "overhead" if self.ours in self.result["overhead"] else self.result["name"].partition("/")[0]
 
     @property
     def variant(self) -> str:
@@ -92,6 +92,8 @@ def _in_role(result: Result, *roles: str) -> dict[str, dict[str, Any]]:
 def _compare(result: Result, name: str) -> Comparison:
     ours = result["contenders"][name]
     peers = {name: entry for name, entry in _in_role(result, "peer", "equipped").items() if not entry["unable"]}
+    if name in result["overhead"]:
+        peers = dict(list(peers.items())[:1])
     stock = [entry["median_ms"] for entry in peers.values() if entry["role"] == "peer"]
     if ours["unable"] or not stock:
         return Comparison(result, name)

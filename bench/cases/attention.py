@@ -40,7 +40,7 @@ def dense_case(setting: Setting, batch: int, length: int, size: int, causal: boo
         f"attention/{'causal' if causal else 'dense'}/{batch}x{HEADS}x{length}x{size}",
         ours,
         forward_backward(peers, inputs),
-        overhead=not setting.on_gpu,
+        overhead=[] if setting.on_gpu else [OURS],
         flops=14 * batch * HEADS * size * length**2 // (1 + causal),
         graphable=True,
     )

@@ -71,6 +71,7 @@ def layer_case(setting: Setting, size: tuple[int, int, int]) -> Case:
         contenders({f"{OURS}, blocks": _by_blocks, f"{OURS}, swap": _swapped}),
         peers,
         on_onednn(setting, peers),
+        overhead=[] if setting.on_gpu else [f"{OURS}, swap"],
         graphable=True,
     )
 

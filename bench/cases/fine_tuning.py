@@ -108,6 +108,7 @@ def _case(setting: Setting, work: Work) -> Case:
         peers["transformers, compiled"] = contender(_compiled)
     if work.family.startswith("Llama") and setting.on_gpu:
         peers["Liger"] = within(hf_models.ligers_rope, contender(hf_models.apply_liger))
+    has_vocabulary_head = "Classification" not in hf_models.FAMILIES[work.family].model  # whose loss we fuse
     in_fp32, aside = work.dtype == torch.float32, {}
     if work.fill < 1:
         aside["transformers, grouped by length"] = contender(lambda model: model, work.grouped())
@@ -118,6 +119,7 @@ def _case(setting: Setting, work: Work) -> Case:
         peers,
         on_onednn(setting, peers) if in_fp32 else {},
         aside,
+        overhead=[] if setting.on_gpu or has_vocabulary_head else [OURS],
         tolerance=0.01 if in_fp32 else 0.1,
     )
 

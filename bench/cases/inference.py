@@ -44,7 +44,7 @@ def _case(setting: Setting, family: str, size: int, length: int) -> Case:
         f"inference/{family}/{size}x{length}" + f", {length // 8} new tokens" * is_decoder,
         ours,
         peers,
-        overhead=is_decoder and not setting.on_gpu,
+        overhead=[] if setting.on_gpu else [OURS],
     )
 
 

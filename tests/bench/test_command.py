@@ -108,11 +108,11 @@ def test_the_page_keeps_its_prose_and_gets_new_tables(bench):
 
 def test_the_readme_spans_all_of_a_topics_rows_but_those_that_time_a_peer_against_itself(bench):
     bench.cases = [Case(name, {}, {}) for name in ("training step/fast", "training step/slow", "attention/fast")]
-    bench.cases.append(Case("attention/slow", {}, {}, overhead=True))
+    bench.cases.append(Case("attention/slow", {}, {}, overhead=[OURS]))
     bench()
     readme = page.filled("<!-- bench: headline -->\n<!-- end -->", bench.out.parent)
-    assert "Transformer` | 0.8x to 1.5x |" in readme
-    assert "attention | 1.5x |" in readme
+    assert "Transformer` | 0.75x to 1.50x |" in readme
+    assert "SDPA | 1.50x |" in readme
     assert "attention/slow" in page.filled(page.PAGES[1].read_text(), bench.out.parent).partition("#### Overhead")[2]
 
 
