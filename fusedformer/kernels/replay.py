@@ -23,7 +23,7 @@ from fusedformer.kernels.driver import DirectLaunch, launches_are_unwatched
 NOT_RECORDED: Any = object()
 _MOST_RECORDINGS = 256  # for each function and thread; each takes a few kB of host memory
 _PLAIN_TENSORS = Tensor, torch.nn.Parameter
-_SCALARS = {type(None), bool, int, float, str, torch.dtype}
+_SCALARS = {type(None), bool, int, float, str, tuple, torch.dtype}
 
 
 class _View(NamedTuple):
@@ -138,7 +138,11 @@ def _describe(values: Sequence[Any], key: list[Any], tensors: list[Tensor], addr
         if kind in _SCALARS:
             key.append(value)
         elif kind in _PLAIN_TENSORS:
-            address = value.data_ptr()
+            try:
+                address = value.data_ptr()
+            except RuntimeError:  # a wrapper that outlived its `torch.func` transform, for the dispatcher to unwrap
+                key.append(kind)
+                continue
             tensors.append(value)
             addresses.append(address)
             # Torch resolves a lazy negation, or zeros that have no memory, only on the way through its dispatcher.
@@ -187,7 +191,10 @@ class _Memory:
 
     def locate(self, view: Tensor) -> tuple[int, int]:
         """(place, offset in bytes). Raises LookupError for memory from elsewhere."""
-        address = view.data_ptr() if type(view) in _PLAIN_TENSORS else 0
+        try:
+            address = view.data_ptr() if type(view) in _PLAIN_TENSORS else 0
+        except RuntimeError as error:
+            raise LookupError from error
         places = self._places.get(id(view)) or [
             place for place, tensor in enumerate(self._tensors) if _spans(tensor, address)
         ]

@@ -22,7 +22,7 @@ from fusedformer.ops.checks import (
     check_values,
 )
 from fusedformer.ops.dropout import seed_for, torch_dropout
-from fusedformer.ops.library import distinct, first_order_only, kernel_op, needs_gradient
+from fusedformer.ops.library import apply, first_order_only, kernel_op, needs_gradient
 from fusedformer.ops.precision import cast
 
 _OP = "embed"
@@ -276,6 +276,6 @@ def embed(
         out = _forward_op(weight, position_table, ids, positions, cu_seqlens, seed, options, False, False)[0]
         return (out, weight) if return_weight else out
     hands_weight_on = return_weight and trains[0] and not torch.compiler.is_compiling()
-    inputs = distinct(weight, position_table, ids, positions, cu_seqlens, seed)
-    out, handed_on = Embed.apply(*inputs, options, trains, hands_weight_on)
+    inputs = weight, position_table, ids, positions, cu_seqlens, seed
+    out, handed_on = apply(Embed, *inputs, options, trains, hands_weight_on)
     return (out, handed_on if hands_weight_on else weight) if return_weight else out

@@ -14,7 +14,7 @@ from fusedformer.kernels.calls import FeedForwardOptions, Hidden, HiddenGradient
 from fusedformer.ops.backends import use_kernels
 from fusedformer.ops.checks import check_choice, check_probability, check_rows, check_tensor
 from fusedformer.ops.dropout import seed_for, torch_dropout
-from fusedformer.ops.library import distinct, first_order_only, kernel_op, needs_gradient, run_at_trace_time
+from fusedformer.ops.library import apply, first_order_only, kernel_op, needs_gradient, run_at_trace_time
 from fusedformer.ops.precision import autocast_inputs, without_autocast
 from fusedformer.ops.projections import as_rows, column_sums, linear, matmul
 from fusedformer.ops.torch_path.linear import linear as torch_linear
@@ -201,7 +201,7 @@ def activate(up: Tensor, gate: Tensor | None, options: FeedForwardOptions, seed:
     if not use_kernels("feed_forward", up):
         return _torch_activate(up, gate, options)
     seed = seed_for(options.dropout_p, up, seed)
-    return Activation.apply(as_rows(up), None if gate is None else as_rows(gate), seed, options).view(up.shape)
+    return apply(Activation, as_rows(up), None if gate is None else as_rows(gate), seed, options).view(up.shape)
 
 
 def run_feed_forward(
@@ -214,7 +214,7 @@ def run_feed_forward(
     seed = seed_for(options.dropout_p, x, seed)
     tensors = x, *up, *down, *((None, None) if gate is None else gate)
     if needs_gradient(*tensors):
-        return FeedForward.apply(*distinct(*tensors), seed, options)
+        return apply(FeedForward, *tensors, seed, options)
     return _output_layer(hidden_forward(as_rows(x), up, gate, seed, options, False).hidden, down.weight, down.bias, x)
 
 

@@ -139,6 +139,19 @@ def kernel_op(name: str, launcher: str, mutates: Sequence[str] = ()) -> Callable
     return register
 
 
+def recorded(function: Function) -> Function:
+    """Replay a function that calls kernel ops as a whole, which spares its own host time too.
+
+    It must keep the rules in `kernels/replay.py`. Its arguments are tensors, or hashable and hold none.
+    """
+    recordings = replay.Recordings(lambda arguments: function(*arguments))
+
+    def call(*arguments: Any) -> Any:
+        return function(*arguments) if torch.compiler.is_compiling() else recordings.run(arguments)
+
+    return typing.cast(Function, call)
+
+
 def first_order_only(backward: Function) -> Function:
     """Marks a Function's backward that autograd cannot differentiate, and makes asking for that an error.
 
@@ -172,14 +185,18 @@ def _has_tangent(tensor: Tensor | None) -> bool:
     return tensor is not None and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
 
 
-def distinct(*tensors: Tensor | None) -> Sequence[Any]:
-    """A Function's inputs. The compiler refuses one tensor in two places, so there a repeat becomes a view."""
+def apply(function: type[torch.autograd.Function], *arguments: Any) -> Any:
+    """`function.apply(*arguments)`. The compiler refuses one tensor in two places, so there a repeat becomes a view."""
     if not torch.compiler.is_compiling():
-        return tensors
-    return [
-        tensor.view_as(tensor) if tensor is not None and any(tensor is other for other in tensors[:index]) else tensor
-        for index, tensor in enumerate(tensors)
-    ]
+        return function.apply(*arguments)
+    return function.apply(
+        *[
+            value.view_as(value)
+            if isinstance(value, Tensor) and any(value is other for other in arguments[:index])
+            else value
+            for index, value in enumerate(arguments)
+        ]
+    )
 
 
 def run_at_trace_time(function: Function) -> Function:

@@ -1,7 +1,7 @@
 """Dropout, residual add and LayerNorm or RMSNorm as one op."""
 
 from collections.abc import Callable
-from typing import Any, Literal, TypedDict, Unpack, overload
+from typing import Any, Literal, NamedTuple, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from fusedformer.kernels.calls import Norm, NormGradients, NormOptions, NormOutp
 from fusedformer.ops.backends import use_kernels
 from fusedformer.ops.checks import check_choice, check_probability, check_rows, check_tensor
 from fusedformer.ops.dropout import seed_for, torch_dropout
-from fusedformer.ops.library import distinct, first_order_only, kernel_op, needs_gradient
+from fusedformer.ops.library import apply, first_order_only, kernel_op, needs_gradient, recorded
 from fusedformer.ops.precision import at_least_fp32, cast
 from fusedformer.ops.projections import common_dtype
 
@@ -56,6 +56,60 @@ def norm_backward(
     )
 
 
+class _Settings(NamedTuple):
+    """All of a call but its tensors."""
+
+    eps: float
+    rms: bool
+    weight_offset: float
+    options: NormOptions
+
+
+@recorded
+def _forward(
+    settings: _Settings,
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    seed: Tensor | None,
+) -> tuple[Any, ...]:
+    """`NormOutputs`, with the sum that backward needs, and then the inputs' dtypes."""
+    eps, rms, weight_offset, (dropout_p, out_dtype, keep_sum) = settings
+    options = NormOptions(dropout_p, out_dtype, keep_sum or residual is not None or seed is not None)
+    outputs = norm_forward(x, residual, Norm(weight, bias, eps, rms, weight_offset), seed, options)
+    return *outputs, tuple([None if tensor is None else tensor.dtype for tensor in (x, residual, weight, bias)])
+
+
+@recorded
+def _backward(
+    settings: _Settings,
+    dtypes: tuple[torch.dtype | None, ...],
+    needs_grad: tuple[bool, ...],
+    grad_out: Tensor,
+    grad_summed: Tensor | None,
+    summed: Tensor,
+    weight: Tensor | None,
+    statistics: Tensor,
+    seed: Tensor | None,
+) -> tuple[Tensor | None, ...]:
+    """The gradients of x, the residual, the weight and the bias."""
+    x_dtype, residual_dtype, weight_dtype, bias_dtype = (
+        dtype if needs else None for dtype, needs in zip(dtypes, needs_grad, strict=True)
+    )
+    one_gradient_serves_both = seed is None and x_dtype == residual_dtype
+    wanted = NormWanted(
+        x=x_dtype,
+        residual=None if one_gradient_serves_both else residual_dtype,
+        weight=weight_dtype is not None,
+        bias=bias_dtype is not None,
+        sum_dtype=common_dtype((weight_dtype, bias_dtype)),
+    )
+    norm = Norm(weight, None, settings.eps, settings.rms, settings.weight_offset)
+    found = norm_backward(grad_out, grad_summed, summed, statistics, norm, seed, settings.options.dropout_p, wanted)
+    return found.x, found.x if one_gradient_serves_both else found.residual, found.weight, found.bias
+
+
 class AddNorm(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -65,44 +119,22 @@ class AddNorm(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         seed: Tensor | None,
-        settings: tuple[float, bool, float],
-        options: NormOptions,
+        settings: _Settings,
     ) -> Any:
-        must_keep_sum = options.keep_sum or residual is not None or seed is not None
-        out, summed, statistics = norm_forward(
-            x,
-            residual,
-            Norm(weight, bias, *settings),
-            seed,
-            NormOptions(options.dropout_p, options.out_dtype, must_keep_sum),
-        )
+        out, summed, statistics, ctx.dtypes = _forward(settings, x, residual, weight, bias, seed)
         ctx.save_for_backward(x if summed is None else summed, weight, statistics, seed)
         ctx.set_materialize_grads(False)
-        ctx.settings, ctx.dropout_p = settings, options.dropout_p
-        ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in (x, residual, weight, bias)]
-        return (out, summed) if options.keep_sum else out
+        ctx.settings = settings
+        return (out, summed) if settings.options.keep_sum else out
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, grad_out: Tensor | None, grad_summed: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        summed, weight, statistics, seed = ctx.saved_tensors
+        summed, *saved = ctx.saved_tensors
         if grad_out is None:
             grad_out = summed.new_zeros(()).expand(summed.shape)
-        x_dtype, residual_dtype, weight_dtype, bias_dtype = (
-            dtype if ctx.needs_input_grad[place] else None for place, dtype in enumerate(ctx.dtypes)
-        )
-        one_gradient_serves_both = seed is None and x_dtype == residual_dtype
-        wanted = NormWanted(
-            x=x_dtype,
-            residual=None if one_gradient_serves_both else residual_dtype,
-            weight=weight_dtype is not None,
-            bias=bias_dtype is not None,
-            sum_dtype=common_dtype((weight_dtype, bias_dtype)),
-        )
-        norm = Norm(weight, None, *ctx.settings)
-        found = norm_backward(grad_out, grad_summed, summed, statistics, norm, seed, ctx.dropout_p, wanted)
-        grad_residual = found.x if one_gradient_serves_both else found.residual
-        return found.x, grad_residual, found.weight, found.bias, None, None, None
+        needs_grad = ctx.needs_input_grad[: len(ctx.dtypes)]
+        return *_backward(ctx.settings, ctx.dtypes, needs_grad, grad_out, grad_summed, summed, *saved), None, None
 
 
 class DropoutAdd(torch.autograd.Function):
@@ -146,8 +178,8 @@ def add_norm(
         return _torch_add_norm(x, residual, norm, options)
     seed = seed_for(options.dropout_p, x, seed)
     if needs_gradient(x, residual, norm.weight, norm.bias):
-        settings = norm.eps, norm.rms, norm.weight_offset
-        return AddNorm.apply(*distinct(x, residual, norm.weight, norm.bias), seed, settings, options)
+        settings = _Settings(norm.eps, norm.rms, norm.weight_offset, options)
+        return apply(AddNorm, x, residual, norm.weight, norm.bias, seed, settings)
     out, summed, _ = norm_forward(x, residual, norm, seed, options)
     return (out, summed) if options.keep_sum else out
 
@@ -161,7 +193,7 @@ def dropout_add(op: str, x: Tensor, residual: Tensor, dropout_p: float, seed: Te
     """`dropout(x) + residual`, with the mask that a norm would draw."""
     if dropout_p == 0 or not use_kernels(op, x):
         return torch_dropout(x, dropout_p, residual)
-    return DropoutAdd.apply(*distinct(x, residual), seed_for(dropout_p, x, seed), dropout_p)
+    return apply(DropoutAdd, x, residual, seed_for(dropout_p, x, seed), dropout_p)
 
 
 def dtypes_beside(dtype: torch.dtype) -> tuple[torch.dtype, ...]:

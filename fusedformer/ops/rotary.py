@@ -11,7 +11,7 @@ from fusedformer.kernels.calls import RopeOptions
 from fusedformer.ops.attn.function import empty_like_heads
 from fusedformer.ops.backends import use_kernels
 from fusedformer.ops.checks import check_tensor
-from fusedformer.ops.library import distinct, first_order_only, kernel_op, needs_gradient
+from fusedformer.ops.library import apply, first_order_only, kernel_op, needs_gradient
 from fusedformer.ops.norm import Norm, normalise
 from fusedformer.ops.precision import at_least_fp32, cast
 
@@ -237,5 +237,5 @@ def rope(
         k, k_norm = _normed(k, k_norm), None
     q_weight, k_weight, options = kernel_arguments(q_norm, k_norm, interleaved)
     if needs_gradient(q, k, q_weight, k_weight):
-        return Rope.apply(*distinct(q, k, cos, sin, q_weight, k_weight), options)
+        return apply(Rope, q, k, cos, sin, q_weight, k_weight, options)
     return rope_forward(q, k, cos, sin, q_weight, k_weight, options)

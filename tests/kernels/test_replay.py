@@ -157,6 +157,17 @@ def test_an_operand_that_the_launcher_copies_is_copied_each_time():
     assert not replays.called
 
 
+@on_the_mock
+def test_tensors_that_only_the_dispatcher_can_resolve_go_through_it():
+    x, escaped = randn(5, 48, dtype=torch.float16, trainable=False), []
+    torch.func.grad(lambda x: escaped.append(x.detach()) or x.sum())(x)
+    ff.add_layer_norm(x, None, None, None)
+    with driver.recording() as launches:
+        ff.add_layer_norm(escaped[0], None, None, None)
+        ff.add_layer_norm(x._neg_view(), None, None, None)
+    assert [launch.kind for launch in launches] == ["Triton", "torch", "Triton"]
+
+
 @contextlib.contextmanager
 def triton_run_replaced():
     with mock.patch.object(triton.JITFunction, "run", autospec=True, side_effect=triton.JITFunction.run) as run:

@@ -11,7 +11,7 @@ from fusedformer.kernels.attn.call import Gradients, Inputs, Options, Outputs, W
 from fusedformer.ops.attn.arguments import check_offset_values
 from fusedformer.ops.backends import use_kernels
 from fusedformer.ops.dropout import seed_for
-from fusedformer.ops.library import distinct, first_order_only, kernel_op, needs_gradient
+from fusedformer.ops.library import apply, first_order_only, kernel_op, needs_gradient, recorded
 from fusedformer.ops.torch_path.attention.packed import packed_attention
 from fusedformer.ops.torch_path.attention.padded import padded_attention
 
@@ -62,6 +62,18 @@ def attention_backward(
     return Gradients(**gradients)
 
 
+@recorded
+def _backward(
+    options: Options, needs_grad: tuple[bool, ...], grad_out: Tensor, grad_lse: Tensor | None, *saved: Any
+) -> tuple[Tensor | None, ...]:
+    """The gradient of each field of `Inputs`."""
+    out, statistics, *inputs = saved
+    needs = dict(zip(Inputs._fields, needs_grad, strict=True))
+    wanted = Wanted(*[needs[name] for name in Wanted._fields])
+    gradients = attention_backward(Inputs(*inputs), options, out, statistics, grad_out, grad_lse, wanted)
+    return Inputs(**gradients._asdict())
+
+
 class Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, options: Options, return_lse: bool, *inputs: Any) -> tuple[Tensor, Tensor | None]:
@@ -74,17 +86,13 @@ class Attention(torch.autograd.Function):
     @staticmethod
     @first_order_only
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        out, statistics, *inputs = ctx.saved_tensors
-        _, _, *needs_grad = ctx.needs_input_grad
-        needs = Inputs(*needs_grad)
-        wanted = Wanted(*[getattr(needs, name) for name in Wanted._fields])
+        out, *others = ctx.saved_tensors
         if grad_out is None:
             grad_out = torch.zeros_like(out)
         elif not torch.compiler.is_compiling() and grad_out.stride(-1) != 1:
             grad_out = grad_out.contiguous()
-        grad_lse = _contiguous(grad_lse)
-        gradients = attention_backward(Inputs(*inputs), ctx.options, out, statistics, grad_out, grad_lse, wanted)
-        return None, None, *Inputs(**gradients._asdict())
+        needs_grad = ctx.needs_input_grad[-len(Inputs._fields) :]
+        return None, None, *_backward(ctx.options, needs_grad, grad_out, _contiguous(grad_lse), out, *others)
 
 
 def _contiguous(tensor: Tensor | None) -> Tensor | None:
@@ -144,6 +152,6 @@ def attend(op: str, inputs: Inputs, options: Options, return_lse: bool = False) 
         inputs = inputs._replace(seed=seed_for(options.dropout_p, inputs.q, inputs.seed))
     inputs = for_kernels(inputs)
     if needs_gradient(*inputs):
-        return Attention.apply(options, return_lse, *distinct(*inputs))
+        return apply(Attention, options, return_lse, *inputs)
     out, _, lse = attention_forward(inputs, options, return_lse)
     return out, lse

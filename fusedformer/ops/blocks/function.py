@@ -14,17 +14,15 @@ Tensors travel in dictionaries, by name, because most of them are optional. That
 of call: later ones replay its launches and matmuls (see `kernels/replay.py`).
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from fusedformer.kernels.calls import Linear, Norm, NormOptions, NormWanted
-from fusedformer.kernels.replay import Recordings
 from fusedformer.ops.blocks.frame import Frame
 from fusedformer.ops.blocks.stacks import Gradients, Stack, Tensors, add_stack, prepare
-from fusedformer.ops.library import first_order_only, needs_gradient
+from fusedformer.ops.library import apply, first_order_only, needs_gradient, recorded
 from fusedformer.ops.norm import NO_NORM, norm_backward, norm_forward
 from fusedformer.ops.precision import cast, without_autocast
 from fusedformer.ops.projections import as_rows, linear
@@ -85,9 +83,9 @@ def run_block(frame: Frame, core: Core, tensors: Tensors, out: Linear, seed: Ten
         tuple(tensors),
     )
     if needs_gradient(*tensors.values()):
-        result = Block.apply(plan, *tensors.values())
+        result = apply(Block, plan, *tensors.values())
     else:
-        normed, summed = _forward_passes.run((plan, None, *tensors.values()))
+        normed, summed = _forward_pass(plan, None, *tensors.values())
         result = (normed, summed) if plan.return_sum else normed
     return (result, result) if frame.return_sum and frame.post_norm is None else result
 
@@ -193,10 +191,9 @@ def _backward(plan: Plan, saved: Tensors, gradients: Gradients, grad_out: Any, g
         gradients.found["x"] = first.source_gradient(grad_projected, saved, x_dtype, add, in_place=is_ours)
 
 
-@Recordings
-def _forward_passes(arguments: Sequence[Any]) -> tuple[Any, ...]:
+@recorded
+def _forward_pass(plan: Plan, needs_grad: tuple[bool, ...] | None, *inputs: Tensor) -> tuple[Any, ...]:
     """(result, sum) and, if gradients are needed, backward's plan and tensors."""
-    plan, needs_grad, *inputs = arguments
     tensors = dict(zip(plan.names, inputs, strict=True))
     if needs_grad is None:
         return _forward(plan, tensors, None)
@@ -208,10 +205,12 @@ def _forward_passes(arguments: Sequence[Any]) -> tuple[Any, ...]:
     return out, summed, BackwardPlan(plan, tuple(saved), tuple(wanted.items()), tensors["x"].shape), *saved.values()
 
 
-@Recordings
-def _backward_passes(arguments: Sequence[Any]) -> list[Tensor | None]:
+@recorded
+def _backward_pass(
+    backward_plan: BackwardPlan, grad_out: Tensor | None, grad_summed: Tensor | None, *saved: Tensor | None
+) -> list[Tensor | None]:
     """The gradient of each of forward's tensors."""
-    (plan, saved_names, wanted, shape), grad_out, grad_summed, *saved = arguments
+    plan, saved_names, wanted, shape = backward_plan
     if plan.post_norm is None:
         grad_out, grad_summed = None, grad_out
     gradients = Gradients(dict(wanted))
@@ -225,7 +224,7 @@ def _backward_passes(arguments: Sequence[Any]) -> list[Tensor | None]:
 class Block(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: Plan, *inputs: Tensor) -> Any:
-        out, summed, ctx.plan, *saved = _forward_passes.run((plan, ctx.needs_input_grad[1:], *inputs))
+        out, summed, ctx.plan, *saved = _forward_pass(plan, ctx.needs_input_grad[1:], *inputs)
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         return (out, summed) if plan.return_sum else out
@@ -237,4 +236,4 @@ class Block(torch.autograd.Function):
         if incoming is None:
             return (None,) * len(ctx.needs_input_grad)
         with without_autocast(incoming):
-            return None, *_backward_passes.run((ctx.plan, grad_out, grad_summed, *ctx.saved_tensors))
+            return None, *_backward_pass(ctx.plan, grad_out, grad_summed, *ctx.saved_tensors)
