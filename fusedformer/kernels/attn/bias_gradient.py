@@ -107,7 +107,7 @@ def attention_sum_splits(
     cols = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     running = tl.zeros((BLOCK,), tl.float32)
     for split in range(splits):
-        running += tl.load(partials + split.to(tl.int64) * size + cols, cols < size, other=0.0)
+        running += tl.load(partials + tl.cast(split, tl.int64) * size + cols, cols < size, other=0.0)
     tl.store(total + cols, running, cols < size)
 
 

@@ -1,5 +1,6 @@
 """Attention's kernel ops, their autograd Function, and the choice between it and the torch path."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -66,32 +67,34 @@ def attention_backward(
 def _backward(
     options: Options, needs_grad: tuple[bool, ...], grad_out: Tensor, grad_lse: Tensor | None, *saved: Any
 ) -> tuple[Tensor | None, ...]:
-    """The gradient of each field of `Inputs`."""
+    """The gradient of each field of `Inputs` that was given."""
     out, statistics, *inputs = saved
-    needs = dict(zip(Inputs._fields, needs_grad, strict=True))
-    wanted = Wanted(*[needs[name] for name in Wanted._fields])
+    needs = dict(zip(Inputs._fields, needs_grad, strict=False))
+    wanted = Wanted(*[needs.get(name, False) for name in Wanted._fields])
     gradients = attention_backward(Inputs(*inputs), options, out, statistics, grad_out, grad_lse, wanted)
-    return Inputs(**gradients._asdict())
+    return Inputs(**gradients._asdict())[: len(inputs)]
 
 
 class Attention(torch.autograd.Function):
+    """Takes the fields of `Inputs`, which may stop after `v`: autograd spends time on every argument, even a None."""
+
     @staticmethod
-    def forward(ctx: Any, options: Options, return_lse: bool, *inputs: Any) -> tuple[Tensor, Tensor | None]:
+    def forward(ctx: Any, options: Options, return_lse: bool, *inputs: Any) -> Any:
         out, statistics, lse = attention_forward(Inputs(*inputs), options, return_lse)
         ctx.save_for_backward(out, statistics, *inputs)
         ctx.set_materialize_grads(False)
         ctx.options = options
-        return out, lse
+        return (out, lse) if return_lse else out
 
     @staticmethod
     @first_order_only
-    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None = None) -> tuple[Tensor | None, ...]:
         out, *others = ctx.saved_tensors
         if grad_out is None:
             grad_out = torch.zeros_like(out)
         elif not torch.compiler.is_compiling() and grad_out.stride(-1) != 1:
             grad_out = grad_out.contiguous()
-        needs_grad = ctx.needs_input_grad[-len(Inputs._fields) :]
+        needs_grad = ctx.needs_input_grad[2:]  # after `options` and `return_lse`
         return None, None, *_backward(ctx.options, needs_grad, grad_out, _contiguous(grad_lse), out, *others)
 
 
@@ -150,8 +153,14 @@ def attend(op: str, inputs: Inputs, options: Options, return_lse: bool = False) 
         return _attend_with_torch(op, inputs, options, return_lse)
     if options.dropout_p or inputs.seed is not None:
         inputs = inputs._replace(seed=seed_for(options.dropout_p, inputs.q, inputs.seed))
-    inputs = for_kernels(inputs)
-    if needs_gradient(*inputs):
-        return apply(Attention, options, return_lse, *inputs)
-    out, _, lse = attention_forward(inputs, options, return_lse)
-    return out, lse
+    q, k, v, *optional = inputs
+    tensors: Sequence[Any] = q, k, v
+    for tensor in optional:
+        if tensor is not None:
+            tensors = inputs = for_kernels(inputs)
+            break
+    if not needs_gradient(*tensors):
+        out, _, lse = attention_forward(inputs, options, return_lse)
+        return out, lse
+    result = apply(Attention, options, return_lse, *tensors)
+    return result if return_lse else (result, None)

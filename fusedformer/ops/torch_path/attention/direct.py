@@ -209,7 +209,7 @@ def recomputed_gradients(
     if isinstance(total, Tensor):
         found = torch.autograd.grad(total, list(trainable.values()), create_graph=create_graph, allow_unused=True)
         gradients = dict(zip(trainable, found, strict=True))
-    return Inputs._make(map(gradients.get, Inputs._fields))  # type: ignore[arg-type]
+    return Inputs._make(map(gradients.get, Inputs._fields))
 
 
 def attend_directly(

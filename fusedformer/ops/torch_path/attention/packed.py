@@ -99,7 +99,7 @@ def _paddings(offsets: Any, row_counts: tuple[int, int], buckets: list[_Bucket])
 
 @functools.lru_cache(maxsize=8)  # every layer of a model sees the same offsets
 def _bucketed_paddings(
-    offsets: tuple[tuple[int, ...], ...], row_counts: tuple[int, int], heads: int, device: torch.device
+    offsets: tuple[tuple[int, ...], tuple[int, ...]], row_counts: tuple[int, int], heads: int, device: torch.device
 ) -> tuple[_Padding, _Padding]:
     with torch.inference_mode(False):  # or a later call could not save these indices for backward
         as_tensor = functools.partial(torch.tensor, dtype=torch.int64, device=device)
@@ -113,7 +113,7 @@ def packed_attention(inputs: Any, options: Options, return_lse: bool) -> tuple[T
     q, k, v = inputs.q, inputs.k, inputs.v
     row_counts = q.shape[0], k.shape[0]
     if can_read_values(q):
-        on_host = tuple(tuple(side.tolist()) for side in offsets)
+        on_host = tuple(offsets[0].tolist()), tuple(offsets[1].tolist())
         if on_host == ((0, row_counts[0]), (0, row_counts[1])):
             return _attend_to_one_sequence(inputs, options, return_lse)
         # Selective checkpointing and tracers must see the same ops each time, and may bring tensors of their own.
