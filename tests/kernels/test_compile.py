@@ -188,6 +188,24 @@ def test_16_bit_defaults_on_sm_90_are_vectorised_unspilled_and_overlap_their_pro
             assert not launch.serialised, launch.name
 
 
+@pytest.mark.parametrize(
+    "call", [case(varlen, lengths=(20, 32), slow=False), case(varlen, lengths=(20, 32), causal=True, dropout_p=0.1)]
+)
+def test_eight_programs_for_lengths_up_to_32_fit_an_sm_of_sm_90(call):
+    for launch in compiled("sm_90", call):
+        assert 8 * launch.kernel.metadata.num_warps * 32 * launch.registers <= 2**16, launch.name
+        assert 8 * (launch.shared_memory + 1024) <= 228 * 1024, launch.name
+        assert not any("HMMA" in name for loop in launch.inner_loops for name in loop), launch.name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("length", [27, 250])
+def test_a_bias_of_any_length_is_loaded_in_vectors(length):
+    inputs = attention_inputs(length, length, BF16, sizes=(64, 64), device="cpu")
+    (launch,) = compiled("sm_90", lambda: ff.attention(**inputs, bias=randn(length, length, dtype=BF16, device="cpu")))
+    assert not launch.count(r"LDG\.E\.U16")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", ff.testing.GPUS)
 def test_every_kernel_compiles(arch):
@@ -312,7 +330,7 @@ def random_batches():
 
 
 @pytest.mark.parametrize("op", random_batches())
-def test_200_random_batches_cause_at_most_13_compilations(op):
+def test_200_random_batches_cause_at_most_12_compilations(op):
     """Triton's own cache key decides what counts as new; only the compiler behind it is left out."""
     keys, call = set(), random_batches()[op]
 
@@ -323,4 +341,4 @@ def test_200_random_batches_cause_at_most_13_compilations(op):
     with ff.testing.compile_for("sm_89"), mock.patch.object(triton.JITFunction, "_do_compile", note):
         for _ in range(200):
             call()
-    assert 1 < len(keys) <= 13
+    assert 1 < len(keys) <= 12

@@ -63,10 +63,11 @@ class _Plan:
             return None
         batch_size, query_count, key_count = self.sizes
         tensor = tensor.expand(batch_size, self.heads, query_count, key_count if tensor.shape[3] == 1 else -1)
-        return strided(tensor, fixed_width=False, vectorise=not self.route.tiers and tensor.shape[3] % 8 == 0)
+        return strided(tensor, fixed_width=False, vectorise=tensor.shape[3] % 8 == 0)
 
     def tile(self, name: str) -> runtime.Tile:
-        return tiling.tile_for(name, self.gpu, self.q.element_size(), self._head_size, self._features)
+        group = self.heads // self.kv_heads
+        return tiling.tile_for(name, self.gpu, self.q.element_size(), self._head_size, self._features, group)
 
     def launch_short(self, kernel: triton.JITFunction, heads: int, *, checks_fit: bool = False) -> None:
         done_up_to = -1

@@ -47,7 +47,7 @@ def padded_route(tiers: tuple[int, ...], length: int) -> Route:
 _TILES = {
     "attention_forward": (Tile(64, 64, 4, 3), Tile(128, 32, 8, 3), Tile(32, 32, 4, 2)),
     "attention_backward_queries": (Tile(64, 32, 4, 3), Tile(128, 32, 8, 3), Tile(32, 32, 8, 2)),
-    "attention_backward_keys": (Tile(32, 64, 4, 2), Tile(16, 128, 8, 2), Tile(16, 32, 8, 2)),
+    "attention_backward_keys": (Tile(32, 128, 8, 2), Tile(16, 128, 8, 2), Tile(16, 32, 8, 2)),
     "attention_backward_bias": (Tile(64, 64, 4), Tile(64, 64, 8), Tile(32, 32, 8)),
     "attention_backward_per_head": (Tile(32, 32, 4), Tile(32, 32, 4), Tile(32, 32, 8)),
     "attention_short_forward_32": (Tile(32, 32, 1), Tile(32, 32, 2), Tile(32, 32, 8)),
@@ -64,20 +64,33 @@ _LIGHT_FEATURES = {"left", "right", "key_mask", "sinks"}
 _LARGE_TILES = _TILES | {
     "attention_forward": (Tile(128, 64, 4, 3), Tile(128, 64, 8, 3), Tile(128, 32, 8, 2)),
     "attention_backward_queries": (Tile(128, 64, 8, 3), Tile(128, 32, 8, 3), Tile(32, 32, 8, 2)),
-    "attention_backward_keys": (Tile(64, 128, 8, 3), Tile(32, 128, 8, 3), Tile(32, 32, 8, 2)),
 }
+# From sm_90 on, tensor cores read their operands from shared memory, which frees registers for dK and dV.
+_LARGEST_TILES = _LARGE_TILES | {
+    "attention_backward_keys": (Tile(64, 128, 8, 3), Tile(32, 128, 8, 3), Tile(32, 32, 8, 2))
+}
+# With GQA, dK and dV stay in registers while a group of heads passes, and one warp has too few.
+_GROUPED_TILES = {"attention_short_backward_32": (Tile(32, 32, 4), Tile(32, 32, 4), Tile(32, 32, 8))}
 _FP32_TILES = (Tile(32, 32, 4), Tile(16, 32, 8), Tile(16, 32, 8))
 _FP32_SHORT_TILES = (Tile(32, 32, 4), Tile(32, 32, 8), Tile(32, 32, 8))
 
 
-def tile_for(kernel: str, gpu: Gpu, element_size: int, head_size: int, features: set[str] | None = None) -> Tile:
+def tile_for(
+    kernel: str, gpu: Gpu, element_size: int, head_size: int, features: set[str] | None = None, group: int = 1
+) -> Tile:
     head_class = (head_size > 64) + (head_size > 128)
     is_light = features is not None and features <= _LIGHT_FEATURES
+    is_grouped = group > 1 and kernel in _GROUPED_TILES
     if element_size == 4:
-        shipped = (_FP32_SHORT_TILES if "short" in kernel else _FP32_TILES)[head_class]
+        by_head = _FP32_SHORT_TILES if "short" in kernel else _FP32_TILES
+    elif is_grouped:
+        by_head = _GROUPED_TILES[kernel]
+    elif is_light and gpu.shared_memory > 128 * 1024:
+        by_head = (_LARGE_TILES if gpu.arch == "sm_80" else _LARGEST_TILES)[kernel]
     else:
-        shipped = (_LARGE_TILES if is_light and gpu.shared_memory > 128 * 1024 else _TILES)[kernel][head_class]
-    return choose(kernel, gpu, f"{8 * element_size}-bit, head {64 << head_class}" + ", plain" * is_light, shipped)
+        by_head = _TILES[kernel]
+    shape_class = f"{8 * element_size}-bit, head {64 << head_class}" + ", plain" * is_light + ", GQA" * is_grouped
+    return choose(kernel, gpu, shape_class, by_head[head_class])
 
 
 def candidates(kernel: str, current: Tile) -> list[Tile]:

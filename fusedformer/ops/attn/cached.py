@@ -1,5 +1,7 @@
 """Attention of a few new queries to a preallocated cache, for generation."""
 
+from typing import Any
+
 from torch import Tensor
 
 from fusedformer.kernels.attn.call import Options
@@ -89,7 +91,8 @@ def decode_attention(
         q, k, v = autocast_inputs(q, k, v)
     elif isinstance(k, Tensor) and autocast_dtype(k) is not None:
         # A cast cache would be a copy, so here the cache decides the dtype.
-        q, new_k, new_v = (cast(x, k.dtype) if isinstance(x, Tensor) else x for x in (q, new_k, new_v))
+        given: Any = q, new_k, new_v
+        q, new_k, new_v = (cast(x, k.dtype) if isinstance(x, Tensor) else x for x in given)
     check_tensor(_OP, "q", q, shape=("B", "H", "Lq", "D"))
     batch_size, _, query_count, head_size = q.shape
     sizes = checked_sizes(_OP, q, k, v, (batch_size if ancestors is None else "rows", "Hkv", "capacity", head_size))

@@ -18,7 +18,6 @@ from fusedformer.ops.torch_path.attention.padded import padded_attention
 
 LARGEST_HEAD = 256
 _VECTOR = 8  # 16-bit elements in the widest load
-_LONGEST_UNPADDED = 64  # up to this length, a copy of a mask or bias would cost more than narrow loads
 
 
 def empty_like_heads(tensor: Tensor, width: int) -> Tensor:
@@ -102,11 +101,11 @@ def _contiguous(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
-def _in_whole_vectors(per_score: Tensor) -> Tensor:
+def _in_whole_vectors(per_score: Tensor, key_count: int) -> Tensor:
     """A mask or bias whose rows can be loaded a vector at a time. One copy spares every head and sequence a gather."""
-    if per_score.shape[3] == 1 or per_score.stride(3) == 0:
+    if per_score.shape[3] != key_count or per_score.stride(3) == 0:  # one value serves the whole row
         return per_score
-    missing = -per_score.shape[3] % _VECTOR if max(per_score.shape[2], per_score.shape[3]) > _LONGEST_UNPADDED else 0
+    missing = -per_score.shape[3] % _VECTOR
     if per_score.stride(3) == 1 and missing == 0:
         return per_score
     if not per_score.requires_grad:  # copy what an expanded tensor repeats only once
@@ -114,21 +113,18 @@ def _in_whole_vectors(per_score: Tensor) -> Tensor:
     return F.pad(per_score, (0, missing)).contiguous()
 
 
-_LAYOUTS: dict[str, Any] = {"bias": _in_whole_vectors, "mask": _in_whole_vectors} | dict.fromkeys(
-    ("key_mask", "query_offsets", "key_offsets", "sinks"), _contiguous
-)
-
-
-def for_kernels(inputs: Inputs) -> Inputs:
+def for_kernels(inputs: Inputs, key_count: int) -> Inputs:
     """The inputs as the kernels index them. Any copy is differentiable, so call this outside a Function."""
     if inputs.query_offsets is not None and inputs.query_offsets.shape[0] == 1:
         # No sequence would mean no program to clear the unused rows, so add an empty one.
         offsets: Any = inputs.query_offsets, inputs.key_offsets
         inputs = inputs._replace(query_offsets=offsets[0].repeat(2), key_offsets=offsets[1].repeat(2))
-    for name, lay_out in _LAYOUTS.items():
-        tensor = getattr(inputs, name)
-        if tensor is not None and (laid_out := lay_out(tensor)) is not tensor:
-            inputs = inputs._replace(**{name: laid_out})
+    for name in "bias", "mask":
+        if (tensor := getattr(inputs, name)) is not None:
+            inputs = inputs._replace(**{name: _in_whole_vectors(tensor, key_count)})
+    for name in "key_mask", "query_offsets", "key_offsets", "sinks":
+        if (tensor := getattr(inputs, name)) is not None and not tensor.is_contiguous():
+            inputs = inputs._replace(**{name: tensor.contiguous()})
     return inputs
 
 
@@ -137,11 +133,16 @@ def runs_kernels(op: str, q: Tensor, v: Tensor | None) -> bool:
     return use_kernels(op, q, None if fits else f"the kernels take head sizes of at most {LARGEST_HEAD}")
 
 
+def _key_count(inputs: Inputs) -> int:
+    keys = inputs.q if inputs.k is None else inputs.k
+    return keys.shape[2 if inputs.query_offsets is None else 0]
+
+
 def _attend_with_torch(op: str, inputs: Inputs, options: Options, return_lse: bool) -> tuple[Tensor, Any]:
     if inputs.query_offsets is None:
         return padded_attention(inputs, options, return_lse)
     if not inputs.q.is_cpu:  # where `checked_options` left the offsets' values to the kernels
-        row_counts = inputs.q.shape[0], (inputs.q if inputs.k is None else inputs.k).shape[0]
+        row_counts = inputs.q.shape[0], _key_count(inputs)
         longest = options.max_seqlen_q, options.max_seqlen_k
         check_offset_values(op, inputs.query_offsets, inputs.key_offsets, row_counts, longest)
     return packed_attention(inputs, options, return_lse)
@@ -157,7 +158,7 @@ def attend(op: str, inputs: Inputs, options: Options, return_lse: bool = False) 
     tensors: Sequence[Any] = q, k, v
     for tensor in optional:
         if tensor is not None:
-            tensors = inputs = for_kernels(inputs)
+            tensors = inputs = for_kernels(inputs, _key_count(inputs))
             break
     if not needs_gradient(*tensors):
         out, _, lse = attention_forward(inputs, options, return_lse)
