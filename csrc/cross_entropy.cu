@@ -91,7 +91,8 @@ struct Transformed {
 template <bool kTransforms>
 __device__ __forceinline__ Transformed transform(float logit, const CrossEntropyArgs& args) {
   if (!kTransforms) return {logit, 1};
-  if (args.softcap == 0) return {logit * args.logit_scale, args.logit_scale};
+  // Rounded here: fused into the subtraction of the maximum, a huge logit's rounding error would overflow exp.
+  if (args.softcap == 0) return {__fmul_rn(logit, args.logit_scale), args.logit_scale};
   const float squashed = tanhf(logit * (args.logit_scale / args.softcap));
   return {args.softcap * squashed, args.logit_scale * (1 - squashed * squashed)};
 }

@@ -40,6 +40,11 @@ def running_node_number() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
+def autograd_keeps(gradient: Tensor) -> bool:
+    """In a backward: whether the engine holds an incoming gradient for something else too, such as its result."""
+    return gradient._use_count() > (2 if torch.__version__ < "2.12" else 1)  # type: ignore[attr-defined]
+
+
 def mark_as_constant(function: Callable[..., Any]) -> None:
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
 

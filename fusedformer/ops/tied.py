@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedformer import _torch_compat
+
 
 def offer(ctx: Any, grad_weight: Tensor | None) -> Tensor | None:
     """In the backward of a Function whose first input is the weight: we made this gradient, and will not keep it."""
@@ -22,6 +24,6 @@ def offer(ctx: Any, grad_weight: Tensor | None) -> Tensor | None:
 
 def take(grad_weight: Tensor) -> Tensor:
     """An incoming gradient as a buffer that may be written: itself if it was offered, else a copy."""
-    if vars(grad_weight).pop("is_offered", False):
+    if vars(grad_weight).pop("is_offered", False) and not _torch_compat.autograd_keeps(grad_weight):
         return grad_weight
     return grad_weight.clone(memory_format=torch.contiguous_format)

@@ -34,6 +34,7 @@ extern Axis threadIdx, blockIdx, blockDim, gridDim;
 
 inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
+inline float __fmul_rn(float left, float right) { return left * right; }
 
 void __syncthreads();
 

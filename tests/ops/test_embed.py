@@ -114,6 +114,7 @@ def test_tied_gradients_share_the_buffer_of_the_loss_and_backward_repeats(launch
     assert torch.equal(first, inputs["weight"].grad)
 
 
+@pytest.mark.gpu
 def test_the_buffer_of_the_loss_becomes_the_weights_grad(launches):
     inputs, addresses = tied_inputs(), []
     rows, tied = ff.embed(inputs["source"], inputs["weight"], return_weight=True)
@@ -133,6 +134,14 @@ def test_a_gradient_that_others_hold_too_is_not_written(launches):
 
     ours, reference = functools.partial(loss, ff, return_weight=True), functools.partial(loss, ff.reference)
     ff.testing.assert_accurate(ours, reference, {"weight": weight, "update": randn(24, 16, scale=0.1)})
+
+
+def test_the_weight_that_was_handed_on_has_a_gradient_of_its_own(launches):
+    ids, _, weight, labels = tied_inputs().values()
+    rows, tied = ff.embed(ids, weight, return_weight=True)
+    actual, _ = torch.autograd.grad(ff.linear_cross_entropy(rows, tied, labels), [tied, weight])
+    expected = torch.autograd.grad(ff.reference.linear_cross_entropy(rows.detach(), weight, labels), weight)
+    torch.testing.assert_close(actual, *expected)
 
 
 def test_either_result_may_go_unused(launches):

@@ -9,7 +9,7 @@ from fusedformer import _torch_compat
 from fusedformer.kernels.cuda.loss import LossOptions
 from fusedformer.ops.backends import can_read_values, use_extension
 from fusedformer.ops.checks import FLOAT_DTYPES, INDEX_DTYPES, check_choice, check_probability, check_rows, check_tensor
-from fusedformer.ops.library import needs_gradient
+from fusedformer.ops.library import apply, needs_gradient
 from fusedformer.ops.loss.function import CrossEntropy, LinearCrossEntropy
 from fusedformer.ops.loss.rows import Plan, Wanted, linear_loss_op, loss_op
 from fusedformer.ops.precision import at_least_fp32, autocast_dtype, cast, product_dtype
@@ -55,7 +55,7 @@ def cross_entropy(
     if _is_transformed(options):
         losses = plain_losses(logits, labels, weight, options)
     elif needs_gradient(logits):
-        losses = CrossEntropy.apply(logits, labels, weight, options)
+        losses = apply(CrossEntropy, logits, labels, weight, options)
     else:
         losses = loss_op(logits, labels, weight, None, options)[0]
     return cast(_reduce(losses, reduction, labels, target.shape, weight, ignore_index), result_dtype)
@@ -108,7 +108,7 @@ def linear_cross_entropy(
     if _is_transformed(options):
         loss = plain_linear_losses(*inputs, dtype, options)
     elif any(wanted):
-        loss = LinearCrossEntropy.apply(*inputs, plan, wanted, options, reduction != "none")
+        loss = apply(LinearCrossEntropy, *inputs, plan, wanted, options, reduction != "none")
     else:
         loss = linear_loss_op(*inputs, None, plan, wanted, options).losses
     return cast(_reduce(loss, reduction, labels, target.shape, weight, ignore_index), result_dtype)
