@@ -6,6 +6,7 @@ import gc
 import logging
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -75,7 +76,7 @@ class _Recorder:
             self._capture(_use_cublas, self._workspace_pool)  # torch 2.11 refuses random ops until a capture succeeds
             raise
 
-    def _capture(self, step: Step, pool: tuple[int, int]) -> CUDAGraph:
+    def _capture(self, step: Step, pool: Any) -> CUDAGraph:
         graph = CUDAGraph()
         with torch.cuda.stream(self._stream):
             graph.capture_begin(pool, capture_error_mode="thread_local")  # a loader's thread may go on pinning memory

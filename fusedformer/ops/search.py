@@ -10,6 +10,7 @@ from fusedformer.ops.backends import use_kernels
 from fusedformer.ops.beams import beam_step
 from fusedformer.ops.library import kernel_op
 from fusedformer.ops.torch_path import search as torch_path
+from fusedformer.ops.torch_path.beams import best_continuations
 from fusedformer.ops.torch_path.search import sampling_step
 
 __all__ = ["Beams", "Search", "beam_search_step", "greedy_step", "sampling_step"]
@@ -45,7 +46,10 @@ def beam_search_step(
     length penalty rewards any cheap repetition.
     """
     width = logits.shape[1]
-    candidates = Candidates(*beam_step(logits, beams.scores, 2 * width, banned=banned))
-    fused = width <= _MOST_BEAMS_IN_ONE_PROGRAM and use_kernels("generate", logits)
-    step = _beam_search_op if fused else torch_path.beam_search_step
+    if use_kernels("generate", logits):
+        candidates = Candidates(*beam_step(logits, beams.scores, 2 * width, banned=banned))
+        step = _beam_search_op if width <= _MOST_BEAMS_IN_ONE_PROGRAM else torch_path.beam_search_step
+    else:
+        candidates = Candidates(*best_continuations(logits, beams.scores, banned, 2 * width, overwrite=True))
+        step = torch_path.beam_search_step
     step(candidates, search, beams, eos_id, length_penalty)

@@ -64,6 +64,10 @@ class TransformerConfig:
     def kv_heads(self) -> int:
         return self.num_kv_heads or self.num_heads
 
+    def attended_layers(self, depth: int) -> Sequence[int]:
+        """The encoder layer that each of `depth` decoder layers attends to."""
+        return self.cross_attention_layers or [-1] * depth
+
     def _check_each_field(self) -> None:
         for name in ("vocab_size", "d_model", "num_heads", "d_ff", "max_positions", "max_output_length"):
             check_integer(_NAME, name, getattr(self, name), 1)

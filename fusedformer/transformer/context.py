@@ -1,7 +1,7 @@
 """What a layer is told about the call that it is part of."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -32,10 +32,21 @@ class Context(NamedTuple):
     batch: Batch
     source: Batch | None = None  # the encoder's batch, for cross-attention
     dropout: bool = True  # False overrides training mode, which other threads may rely on
-    # The stack fills in the rest.
+    # A layer's own:
     rope: tuple[Tensor, Tensor] | None = None
     seeds: Seeds = Seeds()
     attend: Attend = Attend()
+
+    def for_layer(
+        self,
+        index: int,
+        rope: tuple[Tensor, Tensor] | None,
+        seeds: Sequence[Seeds] | None,
+        attend: Sequence[Attend] | None,
+    ) -> "Context":
+        """Layers do not know their index, so that they can be copied, moved, and compiled once for all."""
+        own_seeds, own_attend = seeds[index] if seeds else self.seeds, attend[index] if attend else self.attend
+        return Context(self.batch, self.source, self.dropout, rope, own_seeds, own_attend)
 
 
 class ModelSeeds(NamedTuple):

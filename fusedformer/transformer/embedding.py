@@ -45,6 +45,13 @@ def source_embedding_for(config: TransformerConfig) -> nn.Module | None:
     return None if config.source_vocab_size is None else TokenEmbedding(config.source_vocab_size, config.d_model)
 
 
+def position_table(stack: Any, batch: Batch, like: Tensor) -> Tensor | None:
+    """What is added to the embeddings at each position. Rotary positions add nothing."""
+    if stack.config.positions == "sinusoidal":
+        return table_of(sinusoids, batch.max_length, stack.config.d_model, like)
+    return None if stack.positions is None else stack.positions.weight
+
+
 class Embedder:
     """Embeds for one pass through a model: by one fused kernel or, if a module is not plain, by calling it.
 
@@ -68,15 +75,13 @@ class Embedder:
 
     def _embed(self, embedding: Any, stack: Any, batch: Batch, seed: Tensor | None) -> Tensor:
         config, learned = self._config, stack.positions
-        if not (_is_lookup(embedding, TokenEmbedding) and (learned is None or _is_lookup(learned, nn.Embedding))):
+        if not (is_lookup(embedding, TokenEmbedding) and (learned is None or is_lookup(learned, nn.Embedding))):
             values, dtype = batch.blank_unused(batch.values), self.weight.dtype
             return self.vectors(embedding(values.to(dtype) if values.is_floating_point() else values), stack, batch)
 
         is_tied = embedding is self._model.embedding
         weight = self.weight if is_tied else embedding.weight
-        table = None if learned is None else learned.weight
-        if config.positions == "sinusoidal":
-            table = table_of(sinusoids, batch.max_length, config.d_model, weight)
+        table = position_table(stack, batch, weight)
         x, weight = embed(
             batch.values, weight, scale=config.d_model**0.5, position_table=table,
             positions=None if table is None else batch.cached_positions,
@@ -104,7 +109,7 @@ class Embedder:
         return weight.dtype if self._config.norm_first else product_dtype(weight)
 
 
-def _is_lookup(module: Any, kind: type) -> bool:
+def is_lookup(module: Any, kind: type[nn.Embedding]) -> bool:
     """Whether calling it would do nothing but read its weight."""
     return (
         type(module) is kind

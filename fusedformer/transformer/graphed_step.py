@@ -104,7 +104,7 @@ class GraphedStep:
         def scalar(dtype: torch.dtype) -> Tensor:
             return torch.zeros((), dtype=dtype, device=device)
 
-        self._settings = [
+        self._settings: list[dict[str, Any]] = [
             {"lr": scalar(torch.float32), "betas": (scalar(torch.float64), scalar(torch.float64))}
             for _ in self._optimizer.param_groups
         ]

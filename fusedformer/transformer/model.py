@@ -158,23 +158,22 @@ class Stack(nn.Module):
         attend: Sequence[Attend] | None = None,
     ) -> Outputs:
         """The last layer's output, and those that a decoder attends to. `seeds` and `attend` have one per layer."""
-        config, residual, outputs = self.config, None, {}
-        attended = config.cross_attention_layers or [-1] * len(self.layers)
+        config, depth, residual = self.config, len(self.layers), None
+        attended = config.attended_layers(depth)
+        outputs: Outputs = {}
         rope = rope_for(config, context.batch, x)
         if self.input_norm is not None:
             x, residual = self.input_norm(x).to(product_dtype(x)), x
 
         for index, layer in enumerate(self.layers):
             memory = None if encoded is None else encoded[attended[index]]
-            own = context._replace(
-                rope=rope, seeds=seeds[index] if seeds else Seeds(), attend=attend[index] if attend else Attend()
-            )
+            own = context.for_layer(index, rope, seeds, attend)
             if config.checkpoint_activations and torch.is_grad_enabled():
                 x, residual = checkpoint(layer, x, residual, memory, own, use_reentrant=False)
             else:
                 x, residual = layer(x, residual, memory, own)
             if not self.is_decoder:
-                outputs |= {name: x for name in (index, index - len(self.layers)) if name in attended}
+                outputs |= {name: x for name in (index, index - depth) if name in attended}
         return outputs | {-1: x}
 
 

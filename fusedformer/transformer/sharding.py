@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -31,7 +32,8 @@ class Ranks:
     """The processes that share a module's parameters. Each call of it gathers those, so all must call it as often."""
 
     def __init__(self, module: nn.Module) -> None:
-        sharded: Any = next((parameter for parameter in module.parameters() if hasattr(parameter, "device_mesh")), None)
+        parameters = module.parameters() if dist.is_available() and dist.is_initialized() else ()
+        sharded: Any = next((parameter for parameter in parameters if hasattr(parameter, "device_mesh")), None)
         self._device, self._groups = None, []
         if sharded is not None:
             axes = [axis for axis, placement in enumerate(sharded.placements) if not placement.is_replicate()]
@@ -47,6 +49,6 @@ class Ranks:
     def any(self, holds: bool) -> bool:
         for group in self._groups:
             flag = torch.tensor(int(holds), device=self._device)
-            torch.distributed.all_reduce(flag, group=group)
+            dist.all_reduce(flag, group=group)
             holds = bool(flag)
         return holds

@@ -8,7 +8,8 @@ import torch
 import fusedformer as ff
 from fusedformer.kernels import search as kernels
 from fusedformer.ops.search import beam_search_step, greedy_step
-from fusedformer.transformer.generation.state import Sizes, State
+from fusedformer.transformer.generation.cache import Sizes
+from fusedformer.transformer.generation.state import State
 from tests.helpers import DEVICE, DTYPES, kernels_running, names, randn
 from tests.transformer.models import EOS, PAD, tiny_config
 

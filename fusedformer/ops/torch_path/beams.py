@@ -20,16 +20,16 @@ def ban(scores: Tensor, banned: Tensor) -> None:
 
 
 def best_continuations(
-    logits: Tensor, beam_scores: Tensor, banned: Tensor | None, k: int
+    logits: Tensor, beam_scores: Tensor, banned: Tensor | None, k: int, overwrite: bool = False
 ) -> tuple[Tensor, Tensor, Tensor]:
     sentences, beams, vocabulary = logits.shape
     at_once = max(_CPU_SCORES_AT_ONCE // (beams * vocabulary), 1)
     if logits.is_cpu and sentences > at_once:
         parts = zip(logits.split(at_once), beam_scores.split(at_once), strict=True)
-        scores, parents, tokens = zip(*(best_continuations(*part, banned, k) for part in parts), strict=True)
+        scores, parents, tokens = zip(*(best_continuations(*part, banned, k, overwrite) for part in parts), strict=True)
         return torch.cat(scores), torch.cat(parents), torch.cat(tokens)
 
-    totals = _log_softmax(logits).add_(beam_scores.unsqueeze(2))
+    totals = _log_softmax(logits, overwrite).add_(beam_scores.unsqueeze(2))
     if banned is not None:
         ban(totals, banned)
     totals = totals.flatten(1)
@@ -37,12 +37,10 @@ def best_continuations(
     return totals.gather(1, chosen), chosen.floor_divide(vocabulary), chosen.remainder(vocabulary)
 
 
-def _log_softmax(logits: Tensor) -> Tensor:
-    """In fp32, with one buffer."""
-    if logits.dtype == torch.float32:
-        return logits.log_softmax(2)
-    wide = logits.to(torch.float32, memory_format=torch.contiguous_format)
-    return torch.log_softmax(wide, 2, out=wide)
+def _log_softmax(logits: Tensor, overwrite: bool) -> Tensor:
+    """In fp32, with at most one new buffer."""
+    wide = logits.float().contiguous()
+    return torch.log_softmax(wide, 2, out=wide) if overwrite or wide is not logits else wide.log_softmax(2)
 
 
 def _best(values: Tensor, k: int) -> Tensor:

@@ -13,6 +13,7 @@ from fusedformer.kernels.attn.call import Options
 from fusedformer.kernels.calls import Linear, Norm, NormOptions
 from fusedformer.ops.ffn import FeedForwardOptions, run_feed_forward
 from fusedformer.ops.norm import add_norm
+from fusedformer.ops.precision import cast
 from fusedformer.ops.rotary import rope
 from fusedformer.ops.torch_path.attention.decode import CacheReader
 from fusedformer.ops.torch_path.linear import linear
@@ -24,6 +25,7 @@ class Attention(NamedTuple):
     inputs: Linear  # Q, K and V or, for cross-attention, Q
     out: Linear
     norm: Norm
+    kv: Linear | None = None  # cross-attention's
 
 
 class FeedForward(NamedTuple):
@@ -38,8 +40,15 @@ class Layer(NamedTuple):
     cross_attention: Attention | None
     feed_forward: FeedForward
 
+    def project_source(self, memory: Tensor, head_size: int) -> tuple[Tensor, ...]:
+        """Cross-attention's [T, Hkv, D] keys and values."""
+        assert self.cross_attention is not None
+        assert self.cross_attention.kv is not None
+        return linear(memory, *self.cross_attention.kv).unflatten(1, (-1, head_size)).chunk(2, 1)
+
 
 class Decoder(NamedTuple):
+    embedding: Tensor  # to be scaled by sqrt(d_model)
     input_norm: Norm | None  # a pre-norm decoder's
     layers: list[Layer]
     heads: int
@@ -77,14 +86,24 @@ class DecodingStep:
                 decoder.heads, self._beams, keys, values, source_lengths, None, self._options, appends=False
             )
 
-    def __call__(self, x: Tensor, cos_and_sin: tuple[Tensor, Tensor] | None) -> Tensor:
-        """The last layer's output, for [rows, d_model] embeddings."""
+    def __call__(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        position_table: Tensor | None,
+        cos_and_sin: tuple[Tensor, Tensor] | None,
+    ) -> Tensor:
+        """The last layer's output, for one token and position in each row."""
         decoder, (keys, values) = self._decoder, self._past[0]
         reader = CacheReader(
             decoder.heads, 1, keys, values, self._lengths, self._ancestors, self._options, appends=True
         )
-        options, residual = NormOptions(0.0, keys.dtype, decoder.input_norm is not None), x
-        if decoder.input_norm is not None:
+        x = decoder.embedding.index_select(0, tokens).mul_(decoder.embedding.shape[1] ** 0.5)
+        residual = x if position_table is None else x.add_(position_table.index_select(0, positions))
+        options = NormOptions(0.0, keys.dtype, decoder.input_norm is not None)
+        if decoder.input_norm is None:
+            x = residual = cast(x, keys.dtype)
+        else:
             x = add_norm("generate", x, None, decoder.input_norm, options._replace(keep_sum=False))
 
         def add_and_norm(branch: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from fusedformer.kernels.search_state import Beams, Candidates, Search
-from fusedformer.ops.precision import at_least_fp32
+from fusedformer.ops.precision import at_least_fp32, cast
 from fusedformer.ops.torch_path.beams import ban
 
 
 def greedy_step(logits: Tensor, banned: Tensor, search: Search, eos_id: int) -> None:
     ban(logits, banned)
-    if logits.is_cpu and logits.dtype == torch.float32:
-        tokens = torch.from_numpy(logits.numpy().argmax(1)[:, None])  # vectorised, and ten times as fast as torch's
+    if logits.is_cpu:  # NumPy's is vectorised, and ten times as fast
+        tokens = torch.from_numpy(cast(logits, at_least_fp32(logits.dtype)).numpy().argmax(1)[:, None])
     else:
         tokens = logits.argmax(1, keepdim=True)
     _append(search, tokens, logits.gather(1, tokens), eos_id)

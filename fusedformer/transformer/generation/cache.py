@@ -3,6 +3,7 @@
 from functools import partial
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from fusedformer.ops.attn.cached import decode_attention
@@ -12,20 +13,45 @@ from fusedformer.transformer.batch import Batch
 from fusedformer.transformer.context import Attend
 
 
+class Sizes(NamedTuple):
+    sentences: int
+    beams: int
+    slots: int  # for the prompt and the new tokens
+    source_slots: int
+
+
 class KVCache(NamedTuple):
     """For S sentences of K beams. Beams share the source's keys and values, and never copy their own.
 
-    Like all of generation's state it is indexed by sentence first. In memory the slot comes first, so a step writes
-    one dense piece, and pages that no token has reached are never touched.
+    Like all of generation's state it is indexed by sentence first. In the memory of `past` the slot comes first,
+    so a step writes one dense piece, and pages that no token has reached are never touched.
     """
 
     past: Tensor  # [S, K, slots, layers, 2, Hkv, D]: keys and values of the decoder's own tokens
     source: Tensor  # [S, 1, source slots, layers, 2, Hkv, D]
     source_lengths: Tensor  # [S]
 
-    @staticmethod
-    def empty(rows: tuple[int, int], slots: int, layers: int, head: tuple[int, int], like: Tensor) -> Tensor:
-        return like.new_empty(layers, 2, slots, *rows, *head).permute(3, 4, 2, 0, 1, 5, 6)
+    @classmethod
+    def empty(cls, sizes: Sizes, layers: int, head: tuple[int, int], like: Tensor) -> "KVCache":
+        sentences, beams, slots, source_slots = sizes
+        past = like.new_empty(layers, 2, slots, sentences, beams, *head).permute(3, 4, 2, 0, 1, 5, 6)
+        source = like.new_zeros(layers, 2, sentences, 1, source_slots, *head).permute(2, 3, 4, 0, 1, 5, 6)
+        return cls(past, source, like.new_zeros(sentences, dtype=torch.int64))
+
+    @property
+    def sizes(self) -> Sizes:
+        sentences, beams, slots = self.past.shape[:3]
+        return Sizes(sentences, beams, slots, self.source.shape[2])
+
+    def move(self, origins: Tensor, places: Tensor, used_slots: int) -> None:
+        """Overwrite the sentences at `places`."""
+        for cache in (self.past[:, :, :used_slots], self.source):
+            if cache.is_cpu:  # where indexing copies one element at a time
+                for origin, place in zip(origins.tolist(), places.tolist(), strict=True):
+                    cache[place] = cache[origin]
+            else:
+                cache[places] = cache[origins]
+        self.source_lengths[places] = self.source_lengths[origins]
 
     def for_prompts(self, prompts: Batch, sources: Batch | None) -> list[Attend]:
         """For each layer: attend as usual, and store the keys and values, in each sentence's first beam."""
@@ -54,10 +80,18 @@ class KVCache(NamedTuple):
             decoder, _by_layer(self.past), lengths, ancestors, _by_layer(self.source), self.source_lengths
         )
 
+    def first_cpu_step(self, decoder: Decoder, sources: Batch, memories: list[Tensor]) -> DecodingStep:
+        """Store the sources' keys and values, and return the step that reads the start token, for the first beam."""
+        places = _places(sources)
+        for layer, (keys, values), memory in zip(decoder.layers, _by_layer(self.source), memories, strict=True):
+            _store(keys, values, places, *layer.project_source(memory, keys.shape[3]))
+        return self._replace(past=self.past[:, :1]).cpu_step(decoder, torch.ones_like(self.source_lengths), None)
 
-def _by_layer(cache: Tensor) -> list[tuple[Tensor, ...]]:
+
+def _by_layer(cache: Tensor) -> list[tuple[Tensor, Tensor]]:
     """Each layer's keys and values, [S * K, Hkv, slots, D]."""
-    return [layer.unbind() for layer in cache.flatten(0, 1).permute(2, 3, 0, 4, 1, 5).unbind()]
+    keys, values = cache.flatten(0, 1).permute(3, 2, 0, 4, 1, 5).unbind()
+    return list(zip(keys.unbind(), values.unbind(), strict=True))
 
 
 def _places(batch: Batch) -> tuple[Tensor, Tensor]:

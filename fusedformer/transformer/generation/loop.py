@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from fusedformer.graphs import Graph
-from fusedformer.ops.backends import use_kernels
 from fusedformer.ops.search import beam_search_step, greedy_step, sampling_step
+from fusedformer.ops.torch_path.decoding import DecodingStep
 from fusedformer.transformer.batch import Batch
-from fusedformer.transformer.context import Context, inferring
-from fusedformer.transformer.embedding import Embedder
+from fusedformer.transformer.context import Attend, Context, inferring
+from fusedformer.transformer.embedding import Embedder, position_table
+from fusedformer.transformer.generation.cache import Sizes
 from fusedformer.transformer.generation.options import Options
-from fusedformer.transformer.generation.state import DRAWS_AT_ONCE, Sizes, State
-from fusedformer.transformer.generation.workspace import Workspace, read_weights, round_up, workspace_for
+from fusedformer.transformer.generation.state import DRAWS_AT_ONCE, State
+from fusedformer.transformer.generation.workspace import Workspace, round_up, workspace_for
 from fusedformer.transformer.head import logits_of
 from fusedformer.transformer.packing import Packed, longest, offsets_of
 from fusedformer.transformer.positions import rope_for
@@ -107,9 +108,6 @@ class Decoding:
         self._longest_prompt, self._most_steps = longest(prompt_lengths), longest(limits)
         self._most_slots = longest(prompt_lengths + (limits - 1).clamp(min=0))
         self._steps = 0
-        weight = model.embedding.weight
-        is_on_torch_path = weight.is_cpu and not use_kernels("generate", weight)
-        self._cpu_weights = read_weights(self._decoder) if workspace.as_built and is_on_torch_path else None
         self._pieces: list[tuple[Tensor, Tensor]] = []
 
     def start(self, inputs: Batch, encoded: Any) -> None:
@@ -130,9 +128,13 @@ class Decoding:
         self._view(self._buffers.state.sizes.sentences)
 
         self._prepare_step()
-        context, attend = Context(prompts, sources, dropout=False), state.cache.for_prompts(prompts, sources)
-        hidden = self._decoder(self._embed(prompts), context, encoded, attend=attend)[-1]
-        last = hidden if sources is not None else hidden.index_select(0, prompts.offsets[1:] - 1)
+        weights = self._workspace.cpu_weights
+        if weights is not None and sources is not None:
+            memories = [encoded[index] for index in config.attended_layers(len(weights.layers))]
+            last = self._decode_on_cpu(state.cache.first_cpu_step(weights, sources, memories), prompts)
+        else:
+            hidden = self._decode(prompts, state.cache.for_prompts(prompts, sources), sources, encoded)
+            last = hidden if sources is not None else hidden.index_select(0, prompts.offsets[1:] - 1)
         self._choose(self._logits(last).unsqueeze(1).expand(-1, beams, -1), state)
         self._steps = 1
 
@@ -153,16 +155,19 @@ class Decoding:
     def _step(self) -> None:
         """Reads and changes nothing but the state."""
         batch, (sentences, beams) = self._next_tokens, self._front.search.tokens.shape
-        x = self._embed(batch)
-        if self._cpu_weights is None:
-            hidden = self._decoder(x, Context(batch, dropout=False), attend=self._attend)[-1]
-        else:
-            hidden = self._cpu_step(x, rope_for(self._model.config, batch, x))
+        on_cpu = self._workspace.cpu_weights is not None
+        hidden = self._decode_on_cpu(self._cpu_step, batch) if on_cpu else self._decode(batch, self._attend)
         logits = self._logits(hidden)
         self._choose(logits.view(sentences, beams, logits.shape[1]), self._front)
 
-    def _embed(self, batch: Batch) -> Tensor:
-        return Embedder(self._model, dropout=False).target(batch)
+    def _decode(self, batch: Batch, attend: list[Attend], sources: Batch | None = None, encoded: Any = None) -> Tensor:
+        x = Embedder(self._model, dropout=False).target(batch)
+        return self._decoder(x, Context(batch, sources, dropout=False), encoded, attend=attend)[-1]
+
+    def _decode_on_cpu(self, step: DecodingStep, batch: Batch) -> Tensor:
+        like = self._model.embedding.weight
+        table, rope = position_table(self._decoder, batch, like), rope_for(self._model.config, batch, like)
+        return step(batch.values, batch.positions(), table, rope)
 
     def _logits(self, hidden: Tensor) -> Tensor:
         cast = self._workspace.cast_output_weight
@@ -191,10 +196,10 @@ class Decoding:
         self._front = front = self._buffers.state.first(count)
         search, ancestors = front.search, front.beams.ancestors.flatten(0, 1) if self._options.num_beams > 1 else None
         self._next_tokens = self._one_token_each(search.tokens.view(-1), search.positions.view(-1), front.sizes.slots)
-        if self._cpu_weights is None:
+        if self._workspace.cpu_weights is None:
             self._attend = front.cache.for_steps(search.lengths.view(-1), ancestors)
         else:
-            self._cpu_step = front.cache.cpu_step(self._cpu_weights, search.lengths.view(-1), ancestors)
+            self._cpu_step = front.cache.cpu_step(self._workspace.cpu_weights, search.lengths.view(-1), ancestors)
 
     def _prepare_step(self) -> None:
         """What depends on the step's number, and so cannot be part of a graph."""
@@ -247,7 +252,8 @@ class Decoding:
         )
         if holes:
             moves = torch.tensor([movers, holes], device="cpu")
-            self._front.move(*moves.to(self._device, non_blocking=True), self._longest_prompt + self._steps - 1)
+            origins, places = moves.to(self._device, non_blocking=True)
+            self._front.move(origins, places, self._longest_prompt + self._steps - 1)
             self._at_front[moves[1]] = self._at_front[moves[0]]
         self._front.search.lengths[alive:].zero_()
         self._at_front = self._at_front[:alive]

@@ -11,13 +11,16 @@ from torch import Tensor, nn
 
 from fusedformer import _torch_compat
 from fusedformer.graphs import Graph
+from fusedformer.ops.backends import use_kernels
 from fusedformer.ops.modules import is_plain, read_linear, read_norm
-from fusedformer.ops.precision import product_dtype
+from fusedformer.ops.precision import cast, product_dtype
 from fusedformer.ops.torch_path import decoding
 from fusedformer.transformer.config import TransformerConfig
+from fusedformer.transformer.embedding import TokenEmbedding, is_lookup
 from fusedformer.transformer.fingerprint import fingerprint
+from fusedformer.transformer.generation.cache import Sizes
 from fusedformer.transformer.generation.options import Options
-from fusedformer.transformer.generation.state import Sizes, State
+from fusedformer.transformer.generation.state import State
 
 _MOST_KEPT_STATES = 8
 _KEPT_SHARE_OF_MEMORY = 1 / 16
@@ -52,7 +55,11 @@ class Workspace:
         self.banned = torch.zeros(weight.shape[0], dtype=torch.bool, device=weight.device)
         self.cast_decoder: nn.Module | None = None
         self.cast_output_weight: Tensor | None = None
-        if as_built and self._like.dtype != weight.dtype:  # autocast would cast each weight again for each token
+        self.cpu_weights: decoding.Decoder | None = None
+        if as_built and weight.is_cpu and not use_kernels("generate", weight):
+            self.cpu_weights = _read_weights(model.decoder, weight, self._like.dtype)
+            self.cast_output_weight = weight.to(self._like.dtype)
+        elif as_built and self._like.dtype != weight.dtype:  # autocast would cast each weight again for each token
             self._copy_decoder(model)
 
     @property
@@ -63,7 +70,7 @@ class Workspace:
         weights = _matmul_weights(model)
         self._copies = [nn.Parameter(torch.empty_like(weight, dtype=self._like.dtype), False) for weight in weights]
         replacements = {id(parameter): parameter for parameter in model.decoder.parameters()}
-        replacements |= {id(weight): cast for weight, cast in zip(weights, self._copies, strict=True)}
+        replacements |= {id(weight): copied for weight, copied in zip(weights, self._copies, strict=True)}
         self.cast_decoder, self.cast_output_weight = copy.deepcopy(model.decoder, replacements), self._copies[0]
 
     def refresh_copies(self, model: Any) -> None:
@@ -97,7 +104,7 @@ class Workspace:
     def trim(self) -> bool:
         """Drop the least recently used buffers until the rest are within the bounds. Says whether any are left."""
         room = torch.cuda.get_device_properties(self._like.device).total_memory * _KEPT_SHARE_OF_MEMORY
-        room -= sum(cast.nbytes for cast in self._copies)
+        room -= sum(copied.nbytes for copied in self._copies)
         while self._buffers and (
             len(self._buffers) > _MOST_KEPT_STATES or sum(buffers.bytes for buffers in self._buffers.values()) > room
         ):
@@ -121,28 +128,34 @@ def _is_as_built(module: nn.Module, config: TransformerConfig) -> bool:
     kind = type(module)
     if kind in (nn.Linear, nn.LayerNorm, nn.RMSNorm):
         return (read_linear(module) or read_norm(module)) is not None
-    is_known = kind in (nn.Embedding, nn.ModuleList) or kind.__module__.startswith("fusedformer.")
+    if isinstance(module, nn.Embedding):
+        return is_lookup(module, nn.Embedding)
+    is_known = kind is nn.ModuleList or kind.__module__.startswith("fusedformer.")
     has_own_config = vars(module).get("config", config) is not config and module.config != config
     return is_known and not has_own_config and is_plain(module) and not _torch_compat.is_compiled(module)
 
 
-def read_weights(decoder: Any) -> decoding.Decoder:
+def _read_weights(decoder: Any, embedding: Tensor, dtype: torch.dtype) -> decoding.Decoder:
     """Of a decoder that is as built."""
-    linear: Any = read_linear
     norm: Any = read_norm
 
+    def linear(projection: Any) -> Any:
+        tensors: Any = read_linear(projection)
+        return tensors and tensors._make([cast(tensor, dtype) for tensor in tensors])
+
     def of_layer(layer: Any) -> decoding.Layer:
-        own, cross, mlp = layer.self_attention, layer.attends_source and layer.cross_attention, layer.feed_forward
+        own, mlp, cross = layer.self_attention, layer.feed_forward, None
+        if layer.attends_source:
+            q, kv, out = map(linear, (layer.cross_attention.q, layer.cross_attention.kv, layer.cross_attention.out))
+            cross = decoding.Attention(q, out, norm(layer.cross_attention_norm), kv)
         return decoding.Layer(
             decoding.Attention(linear(own.qkv), linear(own.out), norm(layer.self_attention_norm)),
-            decoding.Attention(linear(cross.q), linear(cross.out), norm(layer.cross_attention_norm)) if cross else None,
+            cross,
             decoding.FeedForward(linear(mlp.up), linear(mlp.gate), linear(mlp.down), norm(layer.feed_forward_norm)),
         )
 
-    config = decoder.config
-    return decoding.Decoder(
-        norm(decoder.input_norm), [*map(of_layer, decoder.layers)], config.num_heads, config.activation
-    )
+    config, layers = decoder.config, [of_layer(layer) for layer in decoder.layers]
+    return decoding.Decoder(embedding, norm(decoder.input_norm), layers, config.num_heads, config.activation)
 
 
 _kept: weakref.WeakKeyDictionary[nn.Module, Workspace] = weakref.WeakKeyDictionary()
@@ -152,7 +165,8 @@ _kept: weakref.WeakKeyDictionary[nn.Module, Workspace] = weakref.WeakKeyDictiona
 def workspace_for(model: Any, options: Options) -> Iterator[Workspace]:
     """A call takes the kept workspace away while it runs, so a call from another thread makes its own."""
     modules, device = [*model.embedding.modules(), *model.decoder.modules()], model.embedding.weight.device
-    as_built, settings = all(_is_as_built(module, model.config) for module in modules), None
+    settings, as_built = None, is_lookup(model.embedding, TokenEmbedding)
+    as_built = as_built and all(_is_as_built(module, model.config) for module in modules[1:])
     graphed = as_built and options.cuda_graph and device.type == "cuda"
     workspace = _kept.pop(model, None) if options.cuda_graph else None
     if graphed:

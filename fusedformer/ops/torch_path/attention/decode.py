@@ -52,7 +52,7 @@ class CacheReader:
         appends: bool,
     ) -> None:
         self._lengths, self._options = lengths, options
-        self._can_look = k.is_cpu and can_read_values(k) and len(lengths) > 0
+        self._can_look = k.is_cpu and can_read_values(k) and lengths.shape[0] > 0
         new_tokens, shortest, longest = query_count * appends, 0, k.shape[2]
         if self._can_look:
             shortest, longest = _range_within(lengths, longest, _BAD_LENGTH)
@@ -85,7 +85,7 @@ class CacheReader:
     def append(self, cache: Tensor, new: Tensor) -> None:
         """Write [B, Hkv, Lq, D] to each sequence's last used slots. What would come before slot 0 is left out."""
         batch_size, _, count, _ = new.shape
-        if self._used is None and count <= self._longest and len(cache) == batch_size:
+        if self._used is None and count <= self._longest and cache.shape[0] == batch_size:
             cache.narrow(2, self._longest - count, count).copy_(new)
             return
         rows = torch.arange(batch_size, device=cache.device)
