@@ -23,8 +23,8 @@ class Sizes(NamedTuple):
 class KVCache(NamedTuple):
     """For S sentences of K beams. Beams share the source's keys and values, and never copy their own.
 
-    Like all of generation's state it is indexed by sentence first. In the memory of `past` the slot comes first,
-    so a step writes one dense piece, and pages that no token has reached are never touched.
+    Like all of generation's state it is indexed by sentence first. In memory the slot comes first, so a step writes
+    one dense piece, and pages that no token has reached are never touched.
     """
 
     past: Tensor  # [S, K, slots, layers, 2, Hkv, D]: keys and values of the decoder's own tokens
@@ -35,7 +35,9 @@ class KVCache(NamedTuple):
     def empty(cls, sizes: Sizes, layers: int, head: tuple[int, int], like: Tensor) -> "KVCache":
         sentences, beams, slots, source_slots = sizes
         past = like.new_empty(layers, 2, slots, sentences, beams, *head).permute(3, 4, 2, 0, 1, 5, 6)
-        source = like.new_zeros(layers, 2, sentences, 1, source_slots, *head).permute(2, 3, 4, 0, 1, 5, 6)
+        source = like.new_empty(layers, 2, source_slots, sentences, 1, *head).permute(3, 4, 2, 0, 1, 5, 6)
+        if like.is_cpu and like.element_size() == 2:  # there attention takes twice as long if an unused slot is NaN
+            source.zero_()
         return cls(past, source, like.new_zeros(sentences, dtype=torch.int64))
 
     @property
