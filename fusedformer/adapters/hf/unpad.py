@@ -111,10 +111,11 @@ class Unpadded(Adapter):
         shape = x.shape[:-1] if ids is None else x.shape
         problem = _call_obstacle(module, x, shape, arguments, reads)
         if problem is None:
+            problem = self.obstacle(module)  # before the wait, while the GPU is still busy
             masks = self._read_masks(module, shape, arguments, reads)
             if not masks.tokens.any() or all(mask is None or mask.all() for mask in (masks.tokens, masks.memory)):
                 return None
-            problem = self.obstacle(module) or self._batch_obstacle(module, masks)
+            problem = problem or self._batch_obstacle(module, masks)
         if problem is not None:
             return _log_padded(type(module).__name__, problem)
 
