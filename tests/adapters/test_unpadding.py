@@ -198,6 +198,14 @@ def test_a_decoders_classifier_that_reads_padding_runs_padded(packed_layers):
     assert not packed_layers
 
 
+def test_electras_discriminator_masks_its_own_loss(packed_layers):
+    stock = two_layers("electra", "ForPreTraining")
+    inputs = examples(stock)
+    inputs["labels"] = inputs["input_ids"] % 2
+    torch.testing.assert_close(swapped_copy(stock, unpad=True)(**inputs).loss, stock(**inputs).loss)
+    assert packed_layers
+
+
 def test_multiple_choice(packed_layers):
     stock = two_layers("roberta", "ForMultipleChoice")
     inputs = {name: value[None] for name, value in examples(stock).items()} | {"labels": torch.tensor([1]).to(DEVICE)}
@@ -410,6 +418,20 @@ def test_compile(fullgraph):
     inputs = examples(stock)
     ours, theirs = assert_same_step(model, stock, inputs)
     assert torch.allclose(ours.logits, theirs.logits, atol=1e-4) == fullgraph  # one graph runs padded
+
+
+@pytest.mark.slow
+def test_compiled_graphs_serve_batches_of_any_size():
+    torch.compiler.reset()
+    graphs, counts = [], []
+    stock = two_layers("llama").train()
+    model = swapped_copy(stock, unpad=True, fuse_loss=True)
+    model.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    for copies in (1, 2, 3, 4, 5):
+        assert_same_step(model, stock, {name: value.repeat(copies, 1) for name, value in examples(stock).items()})
+        counts.append(len(graphs))
+    assert counts[2] == counts[4]
+    assert sum("linear" in str(node.target) for graph in graphs for node in graph.graph.nodes) >= 2 * 4
 
 
 @pytest.mark.slow

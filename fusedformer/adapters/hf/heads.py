@@ -43,6 +43,11 @@ def _labelled(model: Any, ids: Tensor | None, arguments: dict[str, Any]) -> Read
     return Reads(None if labels is None else labels != _IGNORED, has_labels=labels is not None)
 
 
+def _real_tokens(model: Any, ids: Tensor | None, arguments: dict[str, Any]) -> Reads:
+    """It applies the attention mask to its loss itself."""
+    return Reads(None)
+
+
 def _next_token(model: Any, ids: Tensor | None, arguments: dict[str, Any]) -> Reads:
     labels, shifted, kept = arguments.get("labels"), arguments.get("shift_labels"), arguments.get("logits_to_keep", 0)
     if isinstance(kept, Tensor) or kept:  # generation, or a loss of the caller's own
@@ -104,6 +109,7 @@ def _shift(x: Tensor, step: int) -> Tensor:
 _READERS: dict[str, Callable[[Any, Tensor | None, dict[str, Any]], Reads]] = {
     "ForMaskedLM": _labelled,
     "ForTokenClassification": _labelled,
+    "ElectraForPreTraining": _real_tokens,
     "ForPreTraining": _labelled,
     "ForCausalLM": _next_token,
     "LMHeadModel": _next_token,

@@ -22,8 +22,8 @@ class Heads(NamedTuple):
     module: Any
     qkv: tuple[Linear | nn.Module, ...]
     out: Linear | nn.Module
-    count: int
-    kv_count: int
+    num_heads: int
+    num_kv_heads: int
     attention_dropout_p: float
     dropout_p: float  # on the sublayer's output
 
@@ -60,8 +60,8 @@ def bind_attention(heads: Heads, call: Call) -> Block:
         attention_block,
         qkv=heads.qkv if len(heads.qkv) > 1 else heads.qkv[0],
         out=heads.out,
-        num_heads=heads.count,
-        num_kv_heads=heads.kv_count,
+        num_heads=heads.num_heads,
+        num_kv_heads=heads.num_kv_heads,
         memory=call.memory,
         dropout_p=heads.dropout_p,
         **options,
@@ -82,7 +82,7 @@ def _padded_options(heads: Heads, call: Call) -> dict[str, Any]:
     if call.cache is None:
         batch, query_count = call.x.shape[:2]
         key_count = query_count if call.memory is None else call.memory.shape[1]
-        q_shape = batch, heads.count, query_count, getattr(module, heads.row.head_size)
+        q_shape = batch, heads.num_heads, query_count, getattr(module, heads.row.head_size)
         options = kernel_options(module, call.mask, call.x, q_shape, key_count, keywords)
         if options is not None and "cu_seqlens" not in options:
             return options | {"scale": keywords["scaling"], "attention_dropout_p": heads.attention_dropout_p}
