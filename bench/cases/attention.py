@@ -122,8 +122,8 @@ def cases(setting: Setting) -> Iterator[Case]:
         cpu=[(4, 250, 64)],
         quick=[(1, 40, 32)],
     )
-    for size, causal in itertools.product(sizes, (False, True)):
-        yield dense_case(setting, *size, causal=causal)
+    for (batch, length, size), causal in itertools.product(sizes, (False, True)):
+        yield dense_case(setting, batch, length, size, causal)
     batch, length = setting.pick(gpu=(32, 512), cpu=(4, 256), quick=(2, 48))
     for rate in 0.1, 0.0:
         yield _biased_case(setting, batch, length, rate)

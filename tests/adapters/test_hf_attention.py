@@ -92,7 +92,7 @@ def test_an_unknown_argument_reaches_the_stock_function(launches, caplog):
 @pytest.mark.parametrize("queries", [1, 7])
 def test_a_users_mask_is_taken_as_it_is(dtype, queries, launches):
     stock = build("llama")
-    mask = torch.randn(2, 1, queries, 7, device=DEVICE)
+    mask = torch.randn(2, 1, queries, 7).to(DEVICE)
     inputs = batch(stock) | {"attention_mask": mask > -0.5 if dtype == torch.bool else mask}
     assert_close(swapped_copy(stock)(**inputs).logits, stock(**inputs).logits)
 
@@ -118,7 +118,7 @@ def test_our_name_set_after_swapping_an_eager_model_keeps_causality(backend):
 
 def test_one_set_of_queries_may_serve_a_batch():
     module = swapped_copy(build("bart")).model.decoder.layers[0].encoder_attn
-    queries, keys = torch.randn(1, 2, 3, 16, device=DEVICE), torch.randn(2, 2, 5, 16, device=DEVICE)
+    queries, keys = torch.randn(1, 2, 3, 16).to(DEVICE), torch.randn(2, 2, 5, 16).to(DEVICE)
     with kernels_running():
         ours = attention_function(module)(module, queries, keys, keys, None)[0]
     assert_close(ours, F.scaled_dot_product_attention(queries, keys, keys).transpose(1, 2))
@@ -186,7 +186,7 @@ def test_a_mask_edited_under_the_compiler_is_read(launches):
         return model(inputs_embeds=embeddings, attention_mask=mask, use_cache=False).logits
 
     stock = build("llama")
-    embeddings, padding = torch.randn(2, 7, 32, device=DEVICE), batch(stock, "right")["attention_mask"]
+    embeddings, padding = torch.randn(2, 7, 32).to(DEVICE), batch(stock, "right")["attention_mask"]
     compiled = torch.compile(prefix_language_model, backend="eager", fullgraph=True)
     assert_close(compiled(swapped_copy(stock)), prefix_language_model(stock))
 

@@ -47,7 +47,7 @@ def test_fp16_overflow_is_clamped(family, launches):
     stock = build(family).model.encoder.layers[0].half()
     with torch.no_grad():
         (stock.fc2 if family == "whisper" else stock.final_layer_norm).bias[0] = torch.inf
-        x = torch.randn(1, 3, 32, device=DEVICE).half()
+        x = torch.randn(1, 3, 32).to(DEVICE).half()
         out = swapped_copy(stock)(x, None)
         torch.testing.assert_close(out, stock(x, None), atol=0.02, rtol=0.01)
     assert out.max() == torch.tensor(64504).half()
@@ -116,7 +116,7 @@ def test_generate(family, beams, cache, launches):
 
 def test_gpt2_with_cross_attention(launches):
     stock = build("gpt2", add_cross_attention=True)
-    inputs = batch(stock, "right") | {"encoder_hidden_states": torch.randn(2, 3, 32, device=DEVICE)}
+    inputs = batch(stock, "right") | {"encoder_hidden_states": torch.randn(2, 3, 32).to(DEVICE)}
     assert_same(swapped_copy(stock), stock, inputs)
 
 

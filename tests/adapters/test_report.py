@@ -41,7 +41,7 @@ def test_verify_names_the_kernels_that_it_checked(launches):
 def test_timing_leaves_the_model_as_it_was():
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.LayerNorm(4)).to(DEVICE)
     model[0].bias.grad, before = torch.ones(4, device=DEVICE), copy.deepcopy(model.state_dict())
-    report = ff.swap(model, verify=torch.randn(3, 4, device=DEVICE), timed=True)
+    report = ff.swap(model, verify=torch.randn(3, 4).to(DEVICE), timed=True)
     assert report.notes[1].startswith("timed, forward and backward: stock ")
     assert report.notes[1].endswith(f" {report.speedup:.2f}x.")
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)

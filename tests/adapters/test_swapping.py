@@ -244,7 +244,7 @@ def test_fully_shard_after_the_swap(shard, launches, tmp_path):
     "activation", ["gelu_fast", "gelu_python", "gelu_pytorch_tanh", "gelu_accurate", "relu", "silu", "swish"]
 )
 def test_activations(activation, launches):
-    stock, x = build("gpt2", activation_function=activation).transformer.h[0].mlp, torch.randn(9, 32, device=DEVICE) * 3
+    stock, x = build("gpt2", activation_function=activation).transformer.h[0].mlp, torch.randn(9, 32).to(DEVICE) * 3
     torch.testing.assert_close(swapped_copy(stock)(x), stock(x))
 
 
@@ -255,7 +255,7 @@ def test_scripted_traced_compiled_and_lazy_parts_keep_working(launches):
 
     lazy = nn.Sequential(nn.LazyLinear(16), nn.ReLU(), nn.LazyLinear(8))
     parts = torch.jit.script(mlp()), torch.fx.symbolic_trace(mlp()), torch.compile(mlp(), backend="eager"), lazy
-    model, x = nn.Sequential(*parts).to(DEVICE), torch.randn(3, 8, device=DEVICE)
+    model, x = nn.Sequential(*parts).to(DEVICE), torch.randn(3, 8).to(DEVICE)
     ff.swap(model, fuse_loss=True)
     ours = model(x)
     ff.restore(model)
@@ -284,7 +284,7 @@ def test_verify_accepts_a_true_swap(launches):
 
 def test_verify_runs_the_kernels_where_torch_has_a_shortcut(launches):
     layer = nn.TransformerEncoderLayer(32, 2, 48, batch_first=True)
-    ff.swap(nn.TransformerEncoder(layer, 1).to(DEVICE), verify=torch.randn(2, 5, 32, device=DEVICE))
+    ff.swap(nn.TransformerEncoder(layer, 1).to(DEVICE), verify=torch.randn(2, 5, 32).to(DEVICE))
     assert kernels_in(launches) == ALL_KERNELS
     assert torch.backends.mha.get_fastpath_enabled()
 

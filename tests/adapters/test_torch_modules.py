@@ -29,9 +29,7 @@ def mask_of(kind, *shape):
     """Key 0 is never hidden."""
     if kind == "float":
         return randn(*shape)
-    return (
-        None if kind is None else (torch.rand(shape, device=DEVICE) < 0.4).index_fill(-1, torch.tensor(0).to(DEVICE), 0)
-    )
+    return None if kind is None else (torch.rand(shape).to(DEVICE) < 0.4).index_fill(-1, torch.tensor(0).to(DEVICE), 0)
 
 
 def causal_mask(length):

@@ -43,14 +43,14 @@ def laid_out(draw, values):
 
 def floats(draw, *shape, dtype, scale=1.0, trainable=True):
     """Normal noise that may be frozen, and may repeat along an axis with stride 0."""
-    values = laid_out(draw, (torch.randn(shape, device=DEVICE) * scale).to(dtype))
+    values = laid_out(draw, (torch.randn(shape).to(DEVICE) * scale).to(dtype))
     if len(shape) > 2 and draw(st.integers(0, 7)) == 7:
         values = values[:1].expand(shape)
     return values.requires_grad_(trainable and draw(st.integers(0, 3)) < 3)
 
 
 def booleans(draw, *shape):
-    return laid_out(draw, torch.rand(shape, device=DEVICE) < draw(st.sampled_from([0.7, 0.1, 1.0])))
+    return laid_out(draw, torch.rand(shape).to(DEVICE) < draw(st.sampled_from([0.7, 0.1, 1.0])))
 
 
 def maybe(draw, make):
@@ -124,7 +124,7 @@ def check_decode_attention(draw, dtype):
     (query_heads, kv_heads, size, value_size), batch = heads(draw), draw(st.integers(1, 3))
     capacity, causal = draw(LENGTHS | st.just(300)), draw(st.booleans())
     lengths = [draw(st.integers(0, capacity)) for _ in range(batch)]
-    ancestors = maybe(draw, lambda: laid_out(draw, torch.randint(batch, (batch, capacity), device=DEVICE)))
+    ancestors = maybe(draw, lambda: laid_out(draw, torch.randint(batch, (batch, capacity)).to(DEVICE)))
     options = score_options(draw) | {"window": draw(st.none() | st.tuples(REACHES, REACHES)) if causal else None}
 
     def reference(q, k, v):
@@ -197,11 +197,11 @@ def check_feed_forward(draw, dtype):
 def loss_inputs(draw, shape, classes, dtype):
     """The first label is never ignored, so that a mean exists."""
     ignored = draw(st.sampled_from([-100, classes - 1, classes + 5] if classes > 1 else [-100]))
-    target = torch.randint(classes, shape, device=DEVICE).masked_fill(torch.rand(shape, device=DEVICE) < 0.3, ignored)
+    target = torch.randint(classes, shape).to(DEVICE).masked_fill(torch.rand(shape).to(DEVICE) < 0.3, ignored)
     target.view(-1)[:1] = 0
     return {
         "target": laid_out(draw, target.to(draw(st.sampled_from([torch.int64, torch.int32])))),
-        "weight": maybe(draw, lambda: laid_out(draw, (torch.rand(classes, device=DEVICE) + 0.5).to(dtype))),
+        "weight": maybe(draw, lambda: laid_out(draw, (torch.rand(classes).to(DEVICE) + 0.5).to(dtype))),
         "reduction": draw(st.sampled_from(["none", "sum", *["mean"] * (target.numel() > 0)])),
         "ignore_index": ignored,
         "label_smoothing": draw(st.sampled_from([0.0, 0.1, 1.0])),

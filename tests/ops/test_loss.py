@@ -29,14 +29,14 @@ REDUCTIONS = ["mean", "sum", "none"]
 
 
 def labels(*shape, classes, ignore_index=None):
-    target = torch.randint(classes, shape, device=DEVICE)
+    target = torch.randint(classes, shape).to(DEVICE)
     if ignore_index is not None:
         target.view(-1)[1::3] = ignore_index
     return target
 
 
 def class_weights(classes):
-    return torch.rand(classes, device=DEVICE) * 3
+    return torch.rand(classes).to(DEVICE) * 3
 
 
 def inputs_for(op, rows=6, classes=45, dtype=torch.float32, bias=True, ignore_index=-100):

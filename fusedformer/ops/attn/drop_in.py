@@ -125,6 +125,8 @@ def _goes_to_torch(inputs: Any, options: Options) -> bool:
     masked = inputs.mask is not None or inputs.bias is not None
     if not torch_is_faster(inputs.q, inputs.k, masked=masked, dropout_p=options.dropout_p):
         return False
+    if options.dropout_p == 1:  # torch's fused CUDA kernels give NaN
+        return False
     # Torch has no bottom-right flag, takes no mask beside `is_causal`, and fuses only heads of one size.
     is_expressible = not options.bottom_right and not (masked and options.is_causal)
     return is_expressible and inputs.q.shape[3] == inputs.v.shape[3]
