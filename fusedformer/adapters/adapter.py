@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import nn
 
@@ -27,7 +27,6 @@ class Adapter:
     """
 
     method: str = "forward"
-    saves_host_time: ClassVar[bool] = False  # then even the smallest call gains
 
     def fusions(self, module: Any) -> Fusions:
         """The module's rows in the report."""
@@ -39,7 +38,7 @@ class Adapter:
 
     def takes(self, module: Any, x: Any) -> bool:
         """Whether to try this call, whose first argument is `x`. Small calls pay for this, so it must be quick."""
-        return engages("swap", x, self.saves_host_time)
+        return engages("swap", x)
 
     def run(self, module: Any, x: Any, arguments: dict[str, Any]) -> Any:
         """The method's result, or None to let the stock method run.

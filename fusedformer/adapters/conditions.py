@@ -29,11 +29,14 @@ _CONSUMER_FLOPS_PER_SM = 1.3e12
 _FP32_FLOPS_PER_SM = 0.3e12  # sustained, without tensor cores
 
 
-def engages(op: str, x: Any, saves_host_time: bool = False, width: int | None = None) -> bool:
-    """Whether a module should run fused code on `x`. If not, it runs its stock code, which is then the faster."""
+def engages(op: str, x: Any, *, width: int | None = None, at_any_size: bool = False) -> bool:
+    """Whether a module should run fused code on `x`. If not, it runs its stock code, which is then the faster.
+
+    `width` is the model's, if that is not the last axis of `x`.
+    """
     if type(x) is not Tensor and type(x) is not nn.Parameter:
         return False
-    if not saves_host_time and x.is_cuda and _is_host_bound(x, width):
+    if x.is_cuda and not at_any_size and _is_host_bound(x, width):
         return False
     return is_ordinary(x) and use_kernels(op, x)
 

@@ -32,8 +32,7 @@ class Logits:
     cap: float | None = None
 
     def _with(self, **changes: Any) -> "Logits":
-        fields = {"hidden": self.hidden, "bias": self.bias, "dtype": self.dtype, "scale": self.scale, "cap": self.cap}
-        return Logits(weight=self.weight, losses=self.losses, reads=self.reads, **(fields | changes))
+        return Logits(**(vars(self) | changes))
 
     def compute(self) -> Tensor:
         out = F.linear(self.hidden, self.weight, self.bias).to(self.dtype)
@@ -109,20 +108,14 @@ class Logits:
     ) -> Tensor:  # fmt: skip
         """With torch's arguments."""
         options = {"weight": weight, "ignore_index": ignore_index, "reduction": reduction}
+        options["label_smoothing"] = label_smoothing
         if self.hidden.dim() != 2 or target.dtype not in INDEX_DTYPES or size_average is not None or reduce is not None:
-            return F.cross_entropy(
-                self.compute(),
-                target,
-                size_average=size_average,
-                reduce=reduce,
-                label_smoothing=label_smoothing,
-                **options,
-            )
+            return F.cross_entropy(self.compute(), target, size_average=size_average, reduce=reduce, **options)
         hidden = self.hidden
         if self.reads is not None and reduction != "none" and target.shape == hidden.shape[:1]:
             hidden, target = self.reads.labelled_rows(hidden, target, ignore_index)
         loss = linear_cross_entropy(
-            hidden, self.weight, target, linear_bias=self.bias, label_smoothing=label_smoothing,
+            hidden, self.weight, target, linear_bias=self.bias,
             softcap=self.cap, logit_scale=self.scale * (self.cap or 1.0),
             out_dtype=self.dtype if autocast_dtype(self.hidden) is None else torch.float32, **options,
         )  # fmt: skip

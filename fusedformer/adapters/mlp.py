@@ -45,14 +45,12 @@ class Mlp(NamedTuple):
     def run(self, x: Tensor) -> Tensor:
         name, rate = activation_name(self.activation), dropout_rate(self.dropout)
         up, down = linear_parameters(self.up), linear_parameters(self.down)
-        gate = (None, None) if self.gate is None else linear_parameters(self.gate)
-        readable = not (name is None or rate is None or up is None or down is None or gate is None)
-        if readable and (down[0].dtype == x.dtype or autocast_dtype(x) is not None):
-            if self.gate_first is not None:
-                gate, up = zip(*(self._halves(tensor, 0) for tensor in up), strict=True)
-            out = feed_forward(x, *up, *down, activation=name, w_gate=gate[0], b_gate=gate[1], dropout_p=rate)
-        else:
-            out = self._call_layers(x, name, rate)
+        gate: Any = (None, None) if self.gate is None else linear_parameters(self.gate)
+        if not (name and up and down and gate) or rate is None or (down[0].dtype != x.dtype and not autocast_dtype(x)):
+            return drop(self.output_dropout, self._call_layers(x, name, rate))
+        if self.gate_first is not None:
+            gate, up = zip(*(self._halves(tensor, 0) for tensor in up), strict=True)
+        out = feed_forward(x, up[0], up[1], *down, activation=name, w_gate=gate[0], b_gate=gate[1], dropout_p=rate)
         return drop(self.output_dropout, out)
 
     def _halves(self, stacked: Tensor | None, dim: int) -> Any:
@@ -69,7 +67,7 @@ class Mlp(NamedTuple):
             hidden = drop(self.dropout, function(linear) if gate is None else function(gate) * linear)
         else:
             hidden = activate(linear, gate, FeedForwardOptions(name, float(rate)))
-        weight = getattr(self.down, "weight", None)  # T5 keeps it in fp32 in a half-precision model
+        weight: Any = getattr(self.down, "weight", None)  # T5 keeps it in fp32 in a half-precision model
         if type(weight) in (Tensor, nn.Parameter) and weight.dtype in KERNEL_DTYPES and autocast_dtype(x) is None:
             hidden = hidden.to(weight.dtype)
         return self.down(hidden)
@@ -173,7 +171,8 @@ def _read(module: nn.Module) -> Mlp | str:
     plan = _plan_of(module)
     if isinstance(plan, str):
         return plan
-    up, down, gate = follow(module, plan.up), follow(module, plan.down), plan.gate and follow(module, plan.gate)
+    up, down = follow(module, plan.up), follow(module, plan.down)
+    gate = None if plan.gate is None else follow(module, plan.gate)
     dropout, output_dropout = _dropout(module, plan.dropout), _dropout(module, plan.output_dropout)
     return Mlp(up, plan.activation, down, dropout, gate, plan.gate_first, output_dropout)
 

@@ -3,6 +3,7 @@
 import inspect
 import math
 import re
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -31,12 +32,12 @@ def rows_of(model: nn.Module, fusions: dict[nn.Module, Fusions]) -> list[Entry]:
                 reported[module.get_submodule(path)] |= parts.keys()
     for module in fusions:  # children come first
         part = looks_like(module)
-        parts = {
+        found = {
             name.replace("projections", "feed-forward")
             for inner in module.modules()
             for name in reported.get(inner, ())
         }
-        if part is not None and not any(part in name for name in parts):
+        if part is not None and not any(part in name for name in found):
             fusions[module][part] = _why_left(module, part)
             reported[module].add(part)
     return [
@@ -86,9 +87,8 @@ def looks_like(module: nn.Module) -> str | None:
     for part, names in _NAMES.items():
         if names.search(type(module).__name__) and next(module.parameters(), None) is not None:
             return part
-    shapes = [
-        (x.in_features, x.out_features) for x in module.children() if hasattr(x, "out_features") and is_projection(x)
-    ]
+    layers: list[Any] = [child for child in module.children() if is_projection(child)]
+    shapes = [(layer.in_features, layer.out_features) for layer in layers if hasattr(layer, "out_features")]
     return "feed-forward" if any(inner > outer and (inner, outer) in shapes for outer, inner in shapes) else None
 
 

@@ -36,7 +36,7 @@ class Dtypes(NamedTuple):
 @dataclass(frozen=True)
 class Atom:
     kind: str
-    detail: Hashable = None
+    detail: Any = None  # such as a weight's path
     formula: frozenset[Any] | None = None  # the operand's
     operand: Any = field(default=None, compare=False)
 
@@ -136,7 +136,8 @@ class Symbol(Opaque):
         if exponent == -1 and len(self.terms) == 1:
             ((product, factor),) = self.terms.items()
             return Symbol({frozenset((atom, -power) for atom, power in product): 1 / factor}, self.dtype, self.dtypes)
-        return Symbol({frozenset({(self.through("base").as_atom("base"), exponent)}): 1}, self.dtype, self.dtypes)
+        base = Atom("base", None, self.formula, copy.copy(self))
+        return Symbol({frozenset({(base, exponent)}): 1}, self.dtype, self.dtypes)
 
     def _widened(self) -> "Symbol":
         return self.float() if self.dtypes.autocast else self

@@ -161,7 +161,7 @@ class Trace:
         def run(*args: Any, **kwargs: Any) -> Any:
             def look_up(name: str) -> Any:
                 if name == "super":
-                    return lambda *_: self._super(function.__closure__[0].cell_contents, args[0])
+                    return lambda *_: self._super(inspect.getclosurevars(function).nonlocals["__class__"], args[0])
                 if name not in function.__globals__:
                     return getattr(builtins, name) if name in _BUILTINS else _refuse(f"uses {name}")
                 value = function.__globals__[name]

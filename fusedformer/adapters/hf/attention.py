@@ -62,9 +62,13 @@ _UNDERSTOOD = {
 }
 
 
-_digest = run_at_trace_time(lambda function: digest(function))
 _TORCH_SDPA = F.scaled_dot_product_attention if inspect.isbuiltin(F.scaled_dot_product_attention) else None
 _STOCK_SDPA = sdpa_attention_forward if _TESTED and is_own_code(sdpa_attention_forward, "transformers.") else None
+
+
+@run_at_trace_time
+def _digest(function: Any) -> str:
+    return digest(function) or ""
 
 
 def meaning_of(function: Any) -> Meaning | None:
@@ -73,7 +77,9 @@ def meaning_of(function: Any) -> Meaning | None:
     return None if meaning is SDPA and F.scaled_dot_product_attention is not _TORCH_SDPA else meaning
 
 
-_may_use_weights = run_at_trace_time(lambda file: _search_for_use_of_weights(file))
+@run_at_trace_time
+def _may_use_weights(file: str) -> bool:
+    return _search_for_use_of_weights(file)
 
 
 @functools.cache
@@ -150,7 +156,7 @@ def _recognise(method: Any) -> AttentionAdapter | None:
 @run_at_trace_time
 def _eager_name(method: Any) -> tuple[str, str] | None:
     adapter = _recognise(method)
-    return adapter and (adapter.file, adapter.eager_name)
+    return None if adapter is None else (adapter.file, adapter.eager_name)
 
 
 def eager_function(method: Any) -> Any:
@@ -219,7 +225,7 @@ def attend(
     """`stock`'s result, from the kernels where they are the faster. Packed documents stay apart either way."""
     call = module, query, key, value
     packed = keywords.get("cu_seq_lens_q") is not None and "read_index" not in keywords  # a paged KV cache has a mask
-    wanted = packed or (len(shape := query.shape) == 4 and engages("attention", query, width=shape[1] * shape[3]))
+    wanted = packed or (len(sizes := query.shape) == 4 and engages("attention", query, width=sizes[1] * sizes[3]))
     meaning = meaning_of(stock) if wanted else None
     if meaning is None:
         return stock(*call, attention_mask, *others, **keywords)
@@ -244,9 +250,10 @@ def _run(
     """[B, H, L, D] in, and [B, L, H, D] out."""
     if cu_seqlens is None:
         return attention(q, k, v, **options).transpose(1, 2).contiguous()
-    rows = [x.transpose(1, 2).flatten(0, 1) for x in (q, k, v)]
-    out = varlen_attention(*rows, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, **options)
-    return out.unflatten(0, (q.shape[0], q.shape[2]))
+    batch, _, length, _ = q.shape
+    q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
+    out = varlen_attention(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, **options)
+    return out.unflatten(0, (batch, length))
 
 
 def _fits(q: Tensor, k: Tensor, v: Tensor) -> bool:

@@ -61,7 +61,7 @@ class RotaryTables(Adapter):
         return {}
 
     def takes(self, module: Any, x: Any) -> bool:
-        return not torch.compiler.is_compiling() and engages("rope", x, saves_host_time=True)
+        return not torch.compiler.is_compiling() and engages("rope", x, at_any_size=True)
 
     def run(self, module: Any, x: Tensor, arguments: dict[str, Any]) -> Any:
         tables = self.proceed(module, x, **arguments)
@@ -112,5 +112,6 @@ def _fits(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
         and (q.shape[0], q.shape[2:], q.dtype) == (k.shape[0], k.shape[2:], k.dtype)
         and cos.shape == sin.shape
         and cos.shape[:-1] in ((1, q.shape[2]), (q.shape[0], q.shape[2]))
-        and not (cos.requires_grad or sin.requires_grad or cos.is_inference())
+        and not (cos.requires_grad or sin.requires_grad)
+        and (not cos.is_inference() or cos in _doubled)  # or each layer would wait to compare its halves
     )
