@@ -46,8 +46,8 @@ class KnownCode:
 def example_digest(example: str) -> str | None:
     """The digest of a class or function of the installed transformers."""
     family, _, name = example.partition(".")
-    found = pkgutil.resolve_name(f"transformers.models.{family}.modeling_{family}:{name}")
-    return _method_digest(found, found.forward) if isinstance(found, type) else digest(found)
+    found: Any = pkgutil.resolve_name(f"transformers.models.{family}.modeling_{family}:{name}")
+    return _method_digest(found, found.forward) if issubclass(type(found), type) else digest(found)
 
 
 def digest(function: Any) -> str | None:
@@ -72,7 +72,8 @@ def _method_digest(cls: type, function: Any) -> str | None:
 
 @functools.cache
 def _read(cls: type, function: Any) -> _Reading:
-    texts, callees, pending = [], [], [function]
+    callees: list[tuple[Any, str, Any]] = []
+    texts, pending = [], [function]
     for wrapped in pending:
         inner = undecorated(wrapped)
         tree = None if inner is None else parse(inner)

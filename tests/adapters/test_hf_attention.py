@@ -161,7 +161,9 @@ def test_offsets_that_do_not_fit_are_refused():
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="the interpreter counts the FLOPs")
-@pytest.mark.parametrize("case", ["offsets", "positions", "window"])
+@pytest.mark.parametrize(
+    "case", ["offsets", *(pytest.param(x, marks=pytest.mark.slow) for x in ("positions", "window"))]
+)
 def test_packed_and_windowed_calls_do_the_work_of_our_own_op(case):
     length, window = 512, 32
     model = swapped_copy(build("mistral", sliding_window=window if case == "window" else None))
@@ -179,6 +181,7 @@ def test_packed_and_windowed_calls_do_the_work_of_our_own_op(case):
     assert 0 < flops[0] <= 1.25 * flops[1]
 
 
+@pytest.mark.slow
 def test_a_mask_edited_under_the_compiler_is_read(launches):
     def prefix_language_model(model):
         mask = create_causal_mask(model.config, embeddings, padding, None)

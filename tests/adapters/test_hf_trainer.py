@@ -30,7 +30,12 @@ def train(name, base, smoothing, folder, fused):
 
 @pytest.mark.parametrize(
     ("name", "base", "smoothing"),
-    [("llama", "Trainer", 0.1), ("llama", "Trainer", 0.0), ("bart", "Seq2SeqTrainer", 0.1), ("bert", "Trainer", 0.1)],
+    [
+        ("llama", "Trainer", 0.1),
+        ("bart", "Seq2SeqTrainer", 0.1),
+        pytest.param("llama", "Trainer", 0.0, marks=pytest.mark.slow),
+        pytest.param("bert", "Trainer", 0.1, marks=pytest.mark.slow),
+    ],
 )
 def test_the_same_losses_and_weights_without_logits(name, base, smoothing, tmp_path, monkeypatch):
     calls, op = [], logits.linear_cross_entropy

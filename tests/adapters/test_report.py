@@ -119,6 +119,19 @@ def test_the_kernels_run_from_the_reported_size_or_under_capture():
         assert kernels_run(2)
 
 
+@pytest.mark.gpu(arithmetic=False)
+@pytest.mark.parametrize("family", ["bert", "qwen3"])
+def test_below_the_reported_sizes_a_model_runs_its_stock_ops(family):
+    stock = build(family, hidden_size=512, intermediate_size=2048, head_dim=256).bfloat16()
+    model, traces = copy.deepcopy(stock), []
+    (smallest,) = {int(re.search(r"[\d,]+", entry.runs)[0].replace(",", "")) for entry in ff.swap(model).fused}
+    for each in (model, stock):
+        with OpCalls() as calls, torch.no_grad():
+            each(torch.zeros((smallest - 1) // 16, 16, dtype=torch.long, device="cuda"))
+        traces.append(calls.names())
+    assert traces[0] == traces[1]
+
+
 @pytest.mark.gpu
 def test_a_small_example_verifies_the_kernels():
     assert ff.swap(nn.LayerNorm(8).cuda(), verify=torch.randn(2, 8).cuda()).notes[0].endswith("running: norm.")

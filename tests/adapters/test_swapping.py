@@ -248,6 +248,7 @@ def test_activations(activation, launches):
     torch.testing.assert_close(swapped_copy(stock)(x), stock(x))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*(torch.jit|Lazy modules)")
 def test_scripted_traced_compiled_and_lazy_parts_keep_working(launches):
     def mlp():

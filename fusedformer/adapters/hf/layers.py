@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fusedformer._torch_compat import member
 from fusedformer.adapters.adapter import Adapter, Fusions, fall_back, stock_class
-from fusedformer.adapters.conditions import is_bare
+from fusedformer.adapters.conditions import engages, is_bare
 from fusedformer.adapters.hf.attention import AttentionAdapter
 from fusedformer.adapters.hf.known_layers import (
     ATTENTIONS,
@@ -163,6 +163,13 @@ class BertOutput(Adapter):
 
     def fusions(self, module: Any) -> Fusions:
         return {"add + norm": norm_obstacle(module.LayerNorm)}
+
+    def takes(self, module: Any, x: Any) -> bool:
+        """`x` may be the MLP's hidden layer, which is wider than the model."""
+        dense = member(module, "dense", None)
+        return engages(
+            "swap", x, width=dense.out_features**2 // dense.in_features if hasattr(dense, "in_features") else None
+        )
 
     def run(self, module: Any, x: Tensor, arguments: dict[str, Any]) -> Any:
         return add_and_norm(module.LayerNorm, module.dense(x), arguments["input_tensor"], module.dropout)
