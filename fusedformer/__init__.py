@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from fusedformer.training.trainer.start import train_translator as train_translator
     from fusedformer.training.translator import Translator as Translator
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Capacity",
     "DecoderOnlyTransformer",
