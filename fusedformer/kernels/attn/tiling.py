@@ -81,6 +81,7 @@ def tile_for(
     head_class = (head_size > 64) + (head_size > 128)
     is_light = features is not None and features <= _LIGHT_FEATURES
     is_grouped = group > 1 and kernel in _GROUPED_TILES
+    by_head: tuple[Tile, ...]
     if element_size == 4:
         by_head = _FP32_SHORT_TILES if "short" in kernel else _FP32_TILES
     elif is_grouped:

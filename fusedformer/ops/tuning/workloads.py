@@ -52,14 +52,16 @@ def _attention_inputs(device: torch.device, size: int, **options: Any) -> dict[s
     return {name: _random(device, 8, _HEADS, 2040, size) for name in "qkv"} | options
 
 
-def _biased_inputs(device: torch.device, size: int) -> dict[str, Any]:
-    return _attention_inputs(device, size, bias=_random(device, _HEADS, 2040, 2040), dropout_p=0.1)
+def _biased_inputs(device: torch.device, size: int, by_position: bool = False) -> dict[str, Any]:
+    name, shape = ("position_bias", (257,)) if by_position else ("bias", (2040, 2040))
+    terms = {name: _random(device, _HEADS, *shape)}
+    return _attention_inputs(device, size, **terms, dropout_p=0.1)
 
 
-def _ragged_inputs(device: torch.device, size: int, dropout_p: float) -> dict[str, Any]:
-    lengths = torch.empty(4000).log_normal_(3.15, 0.6).clamp(1, 256).int().tolist()  # of mean 28
+def _ragged_inputs(device: torch.device, size: int, dropout_p: float, longest: int = 256) -> dict[str, Any]:
+    lengths = torch.empty(4000).log_normal_(3.15, 0.6).clamp(1, longest).int().tolist()  # of mean 28
     offsets = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
-    sizes = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "max_seqlen_q": 256, "max_seqlen_k": 256}
+    sizes = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "max_seqlen_q": longest, "max_seqlen_k": longest}
     return {name: _random(device, sum(lengths), _HEADS, size) for name in "qkv"} | sizes | {"dropout_p": dropout_p}
 
 
@@ -96,8 +98,11 @@ def all_workloads() -> Iterator[Workload]:
             inputs = bind(_attention_inputs, size=size, causal=causal)
             yield Workload(f"attention {size} {name}", attention, inputs)
         yield Workload(f"attention {size} biased", attention, bind(_biased_inputs, size=size))
-        yield Workload(f"ragged {size}", varlen_attention, bind(_ragged_inputs, size=size, dropout_p=0.0))
-        yield Workload(f"ragged {size} dropout", varlen_attention, bind(_ragged_inputs, size=size, dropout_p=0.1))
+        yield Workload(f"attention {size} T5", attention, bind(_biased_inputs, size=size, by_position=True))
+        for name, rate in ("", 0.0), (" dropout", 0.1):
+            ragged = bind(_ragged_inputs, size=size, dropout_p=rate)
+            yield Workload(f"ragged {size}{name}", varlen_attention, ragged)
+            yield Workload(f"ragged {size}{name} short", varlen_attention, bind(ragged, longest=64))
         yield Workload(f"decode {size}", decode_attention, bind(_decode_inputs, size=size))
         yield Workload(f"rope {size}", _turned_queries, bind(_rope_inputs, size=size, normed=False))
         yield Workload(f"rope {size} normed", _turned_queries, bind(_rope_inputs, size=size, normed=True))

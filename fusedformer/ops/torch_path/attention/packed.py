@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from fusedformer import _torch_compat
 from fusedformer.kernels.attn.call import Options
 from fusedformer.kernels.runtime import ceil_div
 from fusedformer.ops.backends import can_read_values
-from fusedformer.ops.torch_path.attention.direct import VECTOR_WIDTH
+from fusedformer.ops.torch_path.attention.direct import VECTOR_WIDTH, is_transformed
 from fusedformer.ops.torch_path.attention.padded import masked_attention, padded_attention
 
 _SCORES_WORTH_A_BUCKET = 2**15  # computing this many takes about as long as a bucket's Python does
@@ -60,10 +61,11 @@ def _whole_vectors(length: int) -> int:
 
 
 class _Padding:
-    """Moves rows between a packed tensor and its padded buckets. A slot with no row reads a row of zeros."""
+    """Moves rows between a packed tensor and its padded buckets. A slot with no row holds zeros."""
 
     def __init__(self, offsets: Tensor, row_count: int, buckets: list[tuple[Tensor, int]]) -> None:
         self._shapes = [(sequences.shape[0], length) for sequences, length in buckets]
+        self._sizes = [count * length for count, length in self._shapes]
         self.lengths, self.is_real, sources = [], [], []
         for sequences, length in buckets:
             starts, places = offsets[sequences][:, None], torch.arange(length, device=offsets.device)
@@ -74,20 +76,52 @@ class _Padding:
         self._row_of_slot = torch.cat(sources)
         slots = torch.arange(self._row_of_slot.shape[0], device=offsets.device)
         self._slot_of_row = slots.new_full((row_count + 1,), slots.shape[0]).scatter_(0, self._row_of_slot, slots)[:-1]
+        self._empty_slots = None
+        if can_read_values(offsets) and row_count:
+            self._empty_slots = slots[self._row_of_slot == row_count]
+            self._row_of_slot.clamp_(max=row_count - 1)
 
-    def pad(self, packed: Tensor) -> list[Tensor]:
+    def pad(self, packed: Tensor) -> tuple[Tensor, ...]:
         """[T, H, D] to one [B, H, L, D] for each bucket."""
-        padded = _gather([packed], self._row_of_slot, 0)
-        pieces = padded.split([count * length for count, length in self._shapes]) if len(self._shapes) > 1 else [padded]
-        return [piece.unflatten(0, shape).transpose(1, 2) for piece, shape in zip(pieces, self._shapes, strict=True)]
+        if self._empty_slots is None:  # they read one more row, which costs a copy
+            padded = torch.cat([packed, packed.new_zeros(1, *packed.shape[1:])]).index_select(0, self._row_of_slot)
+        else:
+            padded = packed.index_select(0, self._row_of_slot).index_fill_(0, self._empty_slots, 0)
+        pieces = zip(padded.split(self._sizes), self._shapes, strict=True)
+        return tuple(piece.unflatten(0, shape).transpose(1, 2) for piece, shape in pieces)
 
-    def unpad(self, padded: list[Tensor], unused: float) -> Tensor:
-        return _gather([piece.transpose(1, 2).flatten(0, 1) for piece in padded], self._slot_of_row, unused)
+    def unpad(self, padded: Sequence[Tensor], unused: float = 0) -> Tensor:
+        """The inverse, which fills the rows of no sequence with `unused`."""
+        joined, start = padded[0].new_empty(sum(self._sizes) + 1, padded[0].shape[1], *padded[0].shape[3:]), 0
+        for piece, shape, size in zip(padded, self._shapes, self._sizes, strict=True):
+            joined[start : start + size].unflatten(0, shape).copy_(piece.transpose(1, 2))
+            start += size
+        joined[start] = unused
+        return joined.index_select(0, self._slot_of_row)
 
 
-def _gather(pieces: list[Tensor], rows: Tensor, beyond: float) -> Tensor:
-    """These rows of the joined pieces, where one past the last row is filled with `beyond`."""
-    return torch.cat([*pieces, pieces[0].new_full((1, *pieces[0].shape[1:]), beyond)]).index_select(0, rows)
+class _Pad(torch.autograd.Function):
+    """Padding and unpadding are each other's backward pass. Autograd's own would make twice the copies."""
+
+    @staticmethod
+    def forward(ctx: Any, padding: _Padding, packed: Tensor) -> tuple[Tensor, ...]:
+        ctx.padding = padding
+        return padding.pad(packed)
+
+    @staticmethod
+    def backward(ctx: Any, *grad_padded: Tensor) -> tuple[None, Tensor]:
+        return None, _Unpad.apply(ctx.padding, *grad_padded)
+
+
+class _Unpad(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, padding: _Padding, *padded: Tensor) -> Tensor:
+        ctx.padding = padding
+        return padding.unpad(padded)
+
+    @staticmethod
+    def backward(ctx: Any, grad_packed: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *_Pad.apply(ctx.padding, grad_packed)
 
 
 def _paddings(offsets: Any, row_counts: tuple[int, int], buckets: list[_Bucket]) -> tuple[_Padding, _Padding]:
@@ -124,14 +158,18 @@ def packed_attention(inputs: Any, options: Options, return_lse: bool) -> tuple[T
         bucket = _Bucket(everything, options.max_seqlen_q, options.max_seqlen_k)
         queries, keys = _paddings([side.long() for side in offsets], row_counts, [bucket])
 
+    uses_functions = torch.is_grad_enabled() and not (torch.compiler.is_compiling() or is_transformed())
+    pad = _Pad.apply if uses_functions else _Padding.pad
     outs, lses = [], []
-    for index, (padded_q, padded_k, padded_v) in enumerate(zip(queries.pad(q), keys.pad(k), keys.pad(v), strict=True)):
+    operands = zip(pad(queries, q), pad(keys, k), pad(keys, v), strict=True)
+    for index, (padded_q, padded_k, padded_v) in enumerate(operands):
         padded = inputs._replace(q=padded_q, k=padded_k, v=padded_v, mask=keys.is_real[index])
         gap = keys.lengths[index] - queries.lengths[index] if options.bottom_right else 0
         out, lse = masked_attention(padded, options, gap, return_lse)
         outs.append(out)
         lses.append(lse)
-    return queries.unpad(outs, 0), queries.unpad(lses, -math.inf).T.contiguous() if return_lse else None
+    out = _Unpad.apply(queries, *outs) if uses_functions else queries.unpad(outs)
+    return out, queries.unpad(lses, -math.inf).T.contiguous() if return_lse else None
 
 
 def _attend_to_one_sequence(inputs: Any, options: Options, return_lse: bool) -> tuple[Tensor, Any]:
