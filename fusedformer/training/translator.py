@@ -23,8 +23,7 @@ from fusedformer.transformer.model import Transformer
 from fusedformer.transformer.packing import Packed
 
 _VOCABULARY, _DESCRIPTION = "vocabulary.model", "translator.json"
-# Source tokens times beams in a batch. On a CPU, more rows would push the logits out of its cache.
-_CPU_TOKENS, _GPU_TOKENS = 8_192, 16_384
+_TOKENS_AT_ONCE = 16_384  # source tokens times beams
 
 
 class Alignment(NamedTuple):
@@ -138,12 +137,11 @@ class Translator:
         if limit is not None:
             check_integer("translate", "max_output_tokens", limit, 1)
         device = self._device
-        budget = _CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS
         limits = [limit or self.profile.output_limit(len(source)) for source in sources]
         waiting = sorted(range(len(sources)), key=lambda index: len(sources[index]), reverse=True)
         while waiting:
             longest = max(len(sources[waiting[0]]), limits[waiting[0]] // 3)  # long outputs need a long KV cache
-            count = max(1, budget // (beam * longest))
+            count = max(1, _TOKENS_AT_ONCE // (beam * longest))
             chosen, waiting = waiting[:count], waiting[count:]
             batch = Packed.from_sequences([sources[index] for index in chosen]).to(device)
             with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda" and is_fast_at_bf16(device)):

@@ -57,8 +57,7 @@ def test_batching_keeps_the_order(translator, monkeypatch):
     lines = toy.sentences(30, seed=2)
     together = translator.translate(iter(lines))
     assert sum(ours == true for ours, true in zip(together, toy.translated(lines), strict=True)) >= 25
-    for name in ("_CPU_TOKENS", "_GPU_TOKENS"):
-        monkeypatch.setattr(f"fusedformer.training.translator.{name}", 350)
+    monkeypatch.setattr("fusedformer.training.translator._TOKENS_AT_ONCE", 350)
     fractions = []
     assert translator.translate(lines, progress=fractions.append) == together
     assert 0 < fractions[0] < fractions[1] < fractions[-1] == 1
