@@ -152,7 +152,7 @@ class DropoutAdd(torch.autograd.Function):
         return norm_backward(None, grad, None, None, NO_NORM, seed, ctx.dropout_p, wanted).x, grad, None, None
 
 
-def _torch_add_norm(x: Tensor, residual: Tensor | None, norm: Norm, options: NormOptions) -> Any:
+def torch_add_norm(x: Tensor, residual: Tensor | None, norm: Norm, options: NormOptions) -> Any:
     summed = torch_dropout(x, options.dropout_p, residual)
     # In 16 bits, torch's CPU kernels also sum the parameters' gradients in 16 bits.
     dtype = at_least_fp32(summed.dtype)
@@ -175,7 +175,7 @@ def add_norm(
 ) -> Any:
     """Either norm, for checked input: the result or, if the options keep the sum, (result, sum)."""
     if not use_kernels(op, x):
-        return _torch_add_norm(x, residual, norm, options)
+        return torch_add_norm(x, residual, norm, options)
     seed = seed_for(options.dropout_p, x, seed)
     if needs_gradient(x, residual, norm.weight, norm.bias):
         settings = _Settings(norm.eps, norm.rms, norm.weight_offset, options)

@@ -1,14 +1,12 @@
 """The softmax weights of every attention in a model, for plotting."""
 
-import math
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
+from fusedformer.ops.attn import Inputs, Options, attention_weights
 from fusedformer.ops.attn.packed import varlen_attention
-from fusedformer.ops.precision import at_least_fp32, without_autocast
 from fusedformer.transformer.batch import Batch
 from fusedformer.transformer.context import Attend, Context, inferring
 from fusedformer.transformer.embedding import Embedder
@@ -42,14 +40,12 @@ def _attend(
 ) -> Tensor:
     (padded_q, query_is_real), (padded_k, key_is_real) = _padded(q, queries), _padded(k, keys)
     visible = query_is_real[:, None, :, None] & key_is_real[:, None, None]
-    visible = visible.tril() if causal else visible
-    with without_autocast(q):
-        scores = padded_q @ padded_k.repeat_interleave(q.shape[1] // k.shape[1], 1).mT / math.sqrt(q.shape[2])
-        recorded.append(scores.where(visible, -math.inf).softmax(3).where(visible, 0))
+    options = Options(q.shape[2] ** -0.5, k.shape[1], right=0 if causal else None)
+    recorded.append(attention_weights(Inputs(padded_q, padded_k, padded_k, mask=visible), options))  # reads no values
     return varlen_attention(q, k, v, queries.offsets, keys.offsets, queries.max_length, keys.max_length, causal=causal)
 
 
 def _padded(heads: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
     """[B, H, L, D] heads, and which of the [B, L] are real."""
     lay_out = batch.unpack if batch.padding is None else batch.as_given
-    return lay_out(heads.to(at_least_fp32(heads.dtype))).transpose(1, 2), lay_out(batch.used().to(torch.int8)) > 0
+    return lay_out(heads).transpose(1, 2), lay_out(batch.used().long()) > 0

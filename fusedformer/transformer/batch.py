@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer.ops.backends import can_read_values
@@ -64,11 +63,6 @@ class Batch:
 
     def _rows(self) -> Tensor:
         return torch.arange(self.values.shape[0], device=self.values.device, dtype=torch.int32)
-
-    def select(self, chosen: Tensor) -> "Batch":
-        """The sequences where the [B] mask is True."""
-        lengths = self.lengths()[chosen]
-        return Batch(Packed(self.values[F.pad(chosen, (0, 1))[self.owners()]], offsets_of(lengths), longest(lengths)))
 
     def blank_unused(self, rows: Tensor, fill: int = 0) -> Tensor:
         return torch.where(self.used().view(-1, *[1] * (rows.dim() - 1)), rows, fill)

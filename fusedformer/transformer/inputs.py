@@ -85,6 +85,11 @@ def check_length(model: Any, name: str, length: int) -> None:
         raise ValueError(f"{type(model).__name__}: {name} reaches length {length}, but max_positions is {most}")
 
 
+def check_packed(op: str, name: str, packed: Packed) -> None:
+    names = f"{name}.offsets", f"{name}.values", f"{name}.max_length"
+    check_offsets(op, names, packed.offsets, packed.values.shape[0], packed.max_length)
+
+
 def _read_packed(
     op: str, name: str, packed: Packed, dtypes: tuple[torch.dtype, ...], shape: tuple, device: torch.device
 ) -> Batch:
@@ -93,8 +98,7 @@ def _read_packed(
     if packed.batch_size < 0:
         raise ValueError(f"{op}: {name}.offsets is empty, but must start with 0")
     if packed.offsets.is_cpu:
-        names = f"{name}.offsets", f"{name}.values", f"{name}.max_length"
-        check_offsets(op, names, packed.offsets, packed.values.shape[0], packed.max_length)
+        check_packed(op, name, packed)
     return Batch(packed)
 
 

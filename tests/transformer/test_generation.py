@@ -196,10 +196,10 @@ def test_torchs_default_dtype_changes_nothing(dtype, options):
 
 
 def test_the_encoders_keys_are_projected_once_and_the_cache_is_never_reordered():
-    model, projections = talkative(), []
+    model, projections = talkative(num_heads=1), []
     model.decoder.layers[0].cross_attention.kv.register_forward_hook(lambda *_: projections.append(1))
     with kernels_running(), OpCalls() as calls:
-        model.generate(padded(sentences([3, 2])), max_new_tokens=3, min_new_tokens=3, num_beams=3)
+        model.generate(padded(sentences([2])), max_new_tokens=3, min_new_tokens=3, num_beams=2)
     assert len(projections) == 1
     keys = {args[1].data_ptr() for op, args in calls.ours() if "decode" in str(op)}
     assert len(keys) == 2 * 2

@@ -52,7 +52,7 @@ def test_garbage_collection_cannot_spoil_a_capture(caplog):
             cycle = [dead.pop()]
             cycle.append(cycle)
             del cycle
-            [[] for _ in range(500_000)]  # enough for the collector to start
+            [[] for _ in range(5_000)]  # enough for the collector to start
         count.add_(1)
 
     recorded(step)
@@ -279,6 +279,12 @@ def test_a_kept_graph_follows_the_options_and_any_autograd_mode(quickly):
         options = {"do_sample": True, "temperature": temperature, "min_new_tokens": 3, "max_new_tokens": 4}
         expected = eagerly(model, source, **options)
         assert torch.equal(model.generate(source, **options), expected)
+
+
+def test_generation_checks_offsets_on_the_gpu_too():
+    shifted = ff.Packed(torch.tensor([3, 4, 5]), torch.tensor([1, 2, 3], dtype=torch.int32), 2).to("cuda")
+    with pytest.raises(ValueError, match=r"source\.offsets must start at 0"):
+        build().generate(shifted)
 
 
 def test_generation_calls_a_hook_for_every_token(quickly):

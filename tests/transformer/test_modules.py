@@ -118,6 +118,14 @@ def test_wrapped_layers(backend, wrap):
     assert_same_model(model, reference)
 
 
+def test_generation_calls_a_forward_that_was_patched_on_the_class(monkeypatch):
+    model, calls = talkative(num_decoder_layers=1), []
+    kind = type(model.decoder.layers[0].cross_attention)
+    monkeypatch.setattr(kind, "forward", lambda *args, stock=kind.forward: calls.append(1) or stock(*args))
+    model.generate(padded([[3]]), **LIMITS)
+    assert len(calls) == 3
+
+
 def test_generation_uses_no_dropout_in_an_added_module():
     model, source = talkative(), padded(sentences([3, 4]))
     expected = model.generate(source)

@@ -2,7 +2,6 @@
 
 from fusedformer.kernels.attn.call import Gradients, Inputs, Options, Wanted, unstack
 from fusedformer.ops.attn.arguments import Sizes, checked_options
-from fusedformer.ops.attn.cached import attend_cache
 from fusedformer.ops.attn.drop_in import torch_is_faster
 from fusedformer.ops.attn.function import attend, attention_backward, attention_forward, for_kernels, runs_kernels
 from fusedformer.ops.torch_path.attention.padded import attention_weights
@@ -14,7 +13,6 @@ __all__ = [
     "Sizes",
     "Wanted",
     "attend",
-    "attend_cache",
     "attention_backward",
     "attention_forward",
     "attention_weights",

@@ -34,7 +34,7 @@ def decode_append_op(
     return empty_like_heads(q, v.shape[-1])
 
 
-def attend_cache(
+def _attend_cache(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -114,7 +114,7 @@ def decode_attention(
     _, options = checked_options(
         _OP, sizes, causal="bottom_right" if causal is True else causal, window=window, softcap=softcap, scale=scale
     )
-    return attend_cache(q, k, v, lengths, ancestors, options, new_k, new_v)
+    return _attend_cache(q, k, v, lengths, ancestors, options, new_k, new_v)
 
 
 def _repeats_elements(cache: Tensor) -> bool:

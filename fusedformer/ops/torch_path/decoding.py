@@ -12,7 +12,7 @@ from torch import Tensor
 from fusedformer.kernels.attn.call import Options
 from fusedformer.kernels.calls import Linear, Norm, NormOptions
 from fusedformer.ops.ffn import FeedForwardOptions, run_feed_forward
-from fusedformer.ops.norm import add_norm
+from fusedformer.ops.norm import torch_add_norm
 from fusedformer.ops.precision import cast
 from fusedformer.ops.rotary import rope
 from fusedformer.ops.torch_path.attention.decode import CacheReader
@@ -104,10 +104,10 @@ class DecodingStep:
         if decoder.input_norm is None:
             x = residual = cast(x, keys.dtype)
         else:
-            x = add_norm("generate", x, None, decoder.input_norm, options._replace(keep_sum=False))
+            x = torch_add_norm(x, None, decoder.input_norm, options._replace(keep_sum=False))
 
         def add_and_norm(branch: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
-            result = add_norm("generate", branch, residual, norm, options)
+            result = torch_add_norm(branch, residual, norm, options)
             return result if options.keep_sum else (result, result)
 
         for (own, cross, mlp), past, source in zip(decoder.layers, self._past, self._source, strict=True):

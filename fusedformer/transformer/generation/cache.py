@@ -57,7 +57,8 @@ class KVCache(NamedTuple):
 
     def for_prompts(self, prompts: Batch, sources: Batch | None) -> list[Attend]:
         """For each layer: attend as usual, and store the keys and values, in each sentence's first beam."""
-        prompt_places, source_places = _places(prompts), None if sources is None else _places(sources)
+        prompt_places = _places(prompts)
+        source_places = prompt_places if sources is None else _places(sources)  # if None, no layer will ask
         return [
             Attend(
                 partial(_store_and_attend_prompts, *past, prompts, prompt_places),

@@ -17,6 +17,7 @@ from fusedformer.transformer.generation.options import Options
 from fusedformer.transformer.generation.state import DRAWS_AT_ONCE, State
 from fusedformer.transformer.generation.workspace import Workspace, round_up, workspace_for
 from fusedformer.transformer.head import logits_of
+from fusedformer.transformer.inputs import check_packed
 from fusedformer.transformer.packing import Packed, longest, offsets_of
 from fusedformer.transformer.positions import rope_for
 from fusedformer.transformer.sharding import Ranks
@@ -30,7 +31,10 @@ _FEWEST_ROWS_WORTH_A_NEW_GRAPH = 128  # below that, a step's time hardly depends
 def generate(model: Any, inputs: Batch, options: Options) -> Tensor:
     """[B, L] new tokens for each of `inputs`: sources if the model has an encoder, and otherwise prompts."""
     config, device, has_encoder = model.config, inputs.values.device, hasattr(model, "encoder")
-    lengths = inputs.lengths().to("cpu", torch.int64)  # all planning is on the host
+    offsets, name = inputs.offsets.cpu(), "source" if has_encoder else "prompt"  # all planning is on the host
+    if not inputs.offsets.is_cpu:
+        check_packed(type(model).__name__, name, Packed(inputs.values, offsets, inputs.max_length))
+    lengths = offsets.diff().long()
     prompt_lengths = torch.ones_like(lengths) if has_encoder else lengths
     if not prompt_lengths.all():
         raise ValueError(f"{type(model).__name__}: a prompt is empty; start it with bos_id")
@@ -194,7 +198,8 @@ class Decoding:
     def _view(self, count: int) -> None:
         """Make the views through which a step serves the first `count` sentences."""
         self._front = front = self._buffers.state.first(count)
-        search, ancestors = front.search, front.beams.ancestors.flatten(0, 1) if self._options.num_beams > 1 else None
+        search = front.search
+        ancestors = front.beams.ancestors.flatten(0, 1) if self._options.num_beams > 1 else None
         self._next_tokens = self._one_token_each(search.tokens.view(-1), search.positions.view(-1), front.sizes.slots)
         if self._workspace.cpu_weights is None:
             self._attend = front.cache.for_steps(search.lengths.view(-1), ancestors)
@@ -233,10 +238,8 @@ class Decoding:
         if not (alive or ranks.share):
             return False
         kept = round_up(alive) if graphed else alive
-        is_worth_a_graph = (
-            2 * kept <= served and (served - kept) * self._options.num_beams >= _FEWEST_ROWS_WORTH_A_NEW_GRAPH
-        )
-        if is_worth_a_graph if graphed else kept < served:
+        saved_rows = (served - kept) * self._options.num_beams
+        if saved_rows and (not graphed or (2 * kept <= served and saved_rows >= _FEWEST_ROWS_WORTH_A_NEW_GRAPH)):
             self._gather(active)
             self._view(kept)
         return alive > 0
@@ -246,10 +249,8 @@ class Decoding:
         alive = sum(active)
         ended = [index for index, goes_on in enumerate(active) if not goes_on]
         self._collect(torch.tensor(ended, dtype=torch.int64, device="cpu"))
-        holes, movers = (
-            [index for index in ended if index < alive],
-            [index for index in range(alive, len(active)) if active[index]],
-        )
+        holes = [index for index in ended if index < alive]
+        movers = [index for index in range(alive, len(active)) if active[index]]
         if holes:
             moves = torch.tensor([movers, holes], device="cpu")
             origins, places = moves.to(self._device, non_blocking=True)

@@ -1,4 +1,4 @@
-"""What `generate` works with. On a GPU it is kept for the next call, which then allocates and records nothing."""
+"""What `generate` works with. On a GPU it is kept for the next call, which then records nothing."""
 
 import contextlib
 import copy
@@ -33,9 +33,8 @@ class Buffers(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.state.tensors()) + sum(
-            graph.reserved_bytes for graph in self.graphs.values()
-        )
+        of_state = sum(tensor.nbytes for tensor in self.state.tensors())
+        return of_state + sum(graph.reserved_bytes for graph in self.graphs.values())
 
 
 class Workspace:
@@ -92,9 +91,8 @@ class Workspace:
         key = sizes, options.of_a_step()
         buffers = self._buffers.pop(key, None)
         if buffers is None:
-            buffers = Buffers(
-                State.empty(sizes, model.config, len(model.decoder.layers), self._like, options.do_sample), {}
-            )
+            state = State.empty(sizes, model.config, len(model.decoder.layers), self._like, options.do_sample)
+            buffers = Buffers(state, {})
         buffers.state.clear(model.config.pad_id)
         if self.graphed:
             self.trim()
@@ -130,7 +128,8 @@ def _is_as_built(module: nn.Module, config: TransformerConfig) -> bool:
         return (read_linear(module) or read_norm(module)) is not None
     if isinstance(module, nn.Embedding):
         return is_lookup(module, nn.Embedding)
-    is_known = kind is nn.ModuleList or kind.__module__.startswith("fusedformer.")
+    defined_in = getattr(kind.forward, "__globals__", {}).get("__name__", "")  # also shows a patch on the class
+    is_known = kind is nn.ModuleList or defined_in == "fusedformer.transformer.model"
     has_own_config = vars(module).get("config", config) is not config and module.config != config
     return is_known and not has_own_config and is_plain(module) and not _torch_compat.is_compiled(module)
 

@@ -101,6 +101,19 @@ def test_beams_may_outnumber_the_rows_of_the_cache(backend):
     assert_matches(inputs | {"lengths": inputs["lengths"].long()}, causal=False)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("beams", [False, True])
+@pytest.mark.parametrize("capacity", [9, 20])
+def test_the_cpu_reads_a_cache_that_is_part_of_a_larger_one(capacity, beams, dtype):
+    lengths = torch.randint(1, capacity + 1, (40,)).tolist()
+    inputs = spoil_unused_slots(decode_inputs(lengths, capacity, 1, dtype, heads=(4, 2), beams=beams))
+    inputs = {name: tensor.cpu() for name, tensor in inputs.items()}
+    slots_first = torch.full((2, capacity, 50, 2, inputs["k"].shape[3]), math.nan, dtype=dtype)
+    for name, larger in zip("kv", slots_first.permute(0, 2, 3, 1, 4), strict=True):
+        inputs[name] = larger[5:45].copy_(inputs[name])
+    assert_matches(inputs)
+
+
 def test_a_long_cache_is_split_across_programs(launches):
     assert_matches(decode_inputs([1000], 1024, dtype=torch.float16))
     assert names(launches) == ["attention_decode", "attention_decode_merge"]
