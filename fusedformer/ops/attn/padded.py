@@ -53,8 +53,10 @@ def attention(
         q, k, v: [B, H, Lq, D], [B, Hkv, Lk, D] and [B, Hkv, Lk, Dv], with any strides. Hkv divides H.
         causal: True if Lq equals Lk; otherwise the alignment. For two queries and four keys:
 
+                ```text
                 "top_left"  1 0 0 0     "bottom_right"  1 1 1 0
                             1 1 0 0                     1 1 1 1
+                ```
 
         key_mask: [B, Lk], True to attend. What it hides may hold anything, even NaN.
         mask: broadcasts to [B, H, Lq, Lk], True to attend.
