@@ -32,7 +32,9 @@ class Logits:
     cap: float | None = None
 
     def _with(self, **changes: Any) -> "Logits":
-        return Logits(**(vars(self) | changes))
+        """`dataclasses.replace`, spelt out for the compiler of torch 2.11."""
+        fields: Any = {"hidden": self.hidden, "bias": self.bias, "dtype": self.dtype, "scale": self.scale}
+        return Logits(weight=self.weight, losses=self.losses, reads=self.reads, **fields | {"cap": self.cap} | changes)
 
     def compute(self) -> Tensor:
         out = F.linear(self.hidden, self.weight, self.bias).to(self.dtype)
@@ -91,7 +93,9 @@ class Logits:
         return self * (1 / divisor)
 
     def __add__(self, bias: Any) -> Any:
-        per_class = isinstance(bias, Tensor) and bias.shape in (self.shape[-1:], (1, self.shape[-1]))
+        per_class = (
+            isinstance(bias, Tensor) and bias.dim() in (1, 2) and bias.numel() == bias.shape[-1] == self.shape[-1]
+        )
         if not per_class or self.scale != 1 or self.cap is not None:
             return self.compute() + bias
         total = bias.flatten() if self.bias is None else self.bias + bias.flatten()

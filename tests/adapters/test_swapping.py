@@ -214,6 +214,7 @@ def test_compiles_as_one_graph(family, compiler, launches):
     model = torch.compile(swapped_copy(stock, fuse_loss=True), fullgraph=True, backend=compiler)
     inputs = batch(stock, "right", labels=True) | {"use_cache": False}
     assert_close(loss_and_gradients(model, inputs), loss_and_gradients(stock, inputs))
+    assert model(**inputs).logits is None or family == "bart"  # the compiler adds its bias to real logits
     assert kernels_in(launches) == ALL_KERNELS
 
 

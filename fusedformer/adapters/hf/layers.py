@@ -262,10 +262,12 @@ def _feed_forward(layer: nn.Module, step: Step) -> Block | Called:
     dropout = _dropout(layer, step.dropout)
     if isinstance(step.branch, SpreadMlp):
         mlp = _spread_mlp(layer, step.branch)
-        return bind_feed_forward(mlp, dropout) or Called(mlp.run, dropout)
+        block = bind_feed_forward(mlp, dropout)
+        return Called(mlp.run, dropout) if block is None else block
     module = follow(layer, step.branch)
     known = read_mlp(module)
-    return (None if known is None else bind_feed_forward(known, dropout)) or Called(module, dropout)
+    block = None if known is None else bind_feed_forward(known, dropout)
+    return Called(module, dropout) if block is None else block
 
 
 def _shape(layer: Any) -> tuple[int, int] | None:

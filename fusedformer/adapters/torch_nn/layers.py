@@ -109,7 +109,8 @@ def _mlp(layer: Any) -> Mlp:
 
 def _feed_forward(layer: Any, dropout: nn.Module) -> Block | Called:
     mlp = _mlp(layer)
-    return bind_feed_forward(mlp, dropout) or Called(mlp.run, dropout)
+    block = bind_feed_forward(mlp, dropout)
+    return Called(mlp.run, dropout) if block is None else block
 
 
 def _is_readable(module: nn.Module) -> bool:
