@@ -37,6 +37,14 @@ def test_outputs_and_gradients(family, options, launches):
     assert_same(swapped_copy(stock), stock, batch(stock, "right"))
 
 
+@pytest.mark.parametrize("family", ["t5", "bart"])
+def test_cross_attention_to_an_empty_source(family, launches):
+    stock = build(family, use_cache=False)
+    inputs = batch(stock)
+    inputs["attention_mask"][1] = 0
+    torch.testing.assert_close(swapped_copy(stock)(**inputs).logits, stock(**inputs).logits, atol=1e-4, rtol=1e-4)
+
+
 def test_pruned_heads_are_counted_from_the_weights(launches):
     stock = build("bert", num_attention_heads=4)
     attention = stock.bert.encoder.layer[0].attention

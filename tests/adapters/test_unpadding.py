@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusedformer as ff
@@ -123,7 +124,8 @@ def test_loss_outputs_and_gradients_are_stocks(family, padding, packed_layers):
     ],
 )
 def test_the_same_through_the_kernels(family, padding, packed_layers, launches):
-    check_family(family, padding, packed_layers)
+    with sdpa_kernel(SDPBackend.MATH):  # torch's fused backward is wrong for a row that T5's finite mask hides whole
+        check_family(family, padding, packed_layers)
 
 
 @pytest.mark.parametrize("family", ONE_OF_EACH)

@@ -143,6 +143,9 @@ class WholeLayer(Adapter):
         call = Call(x, None, mask, bias, rope, cache, packing, keywords)
         sublayers: list[Sublayer] = [(bind_attention(parts.attention, call), follow(module, row.attention.norm))]
         if memory is not None and parts.cross_attention is not None and row.cross_attention is not None:
+            if row.relative_bias and packing is None and memory_mask is not None and memory_bias is None:
+                # Beside a bias, even T5's zeros, a mask is finite: an empty source gives the mean of its values.
+                memory_bias = x.new_zeros(1, parts.cross_attention.num_heads, x.shape[1], memory.shape[1])
             call = Call(x, memory, memory_mask, memory_bias, None, cache, packing, keywords)
             sublayers.append((bind_attention(parts.cross_attention, call), follow(module, row.cross_attention.norm)))
         sublayers.append((parts.feed_forward, follow(module, row.mlp.norm)))
