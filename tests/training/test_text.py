@@ -78,7 +78,7 @@ def test_gzip_and_tsv_give_the_same_run(files, valid, out, tmp_path, trained):
         ("a.tsv", b"a\tb\n\nc\td\te\n", "line 3 has 2 tabs"),
         ("a.tsv", b"a,b\n", "line 1 has 0 tabs"),
         ("a.tsv", b"", "is empty"),
-        ("a.gz", gzip.compress(b"a\tb\n")[:-5], "is truncated"),
+        ("a.gz", gzip.compress(b"a\tb\n", mtime=0)[:-5], "is truncated"),
         ("a.gz", b"a\tb\n", "is not a gzip file"),
         ("a.xz", lzma.compress(b"a\tb\n"), "is compressed; unpack it"),
     ],
