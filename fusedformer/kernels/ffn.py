@@ -94,6 +94,16 @@ def _load_weight(projection: Matmul, inner: tl.tensor, cols: tl.tensor, inside: 
     return tile
 
 
+@triton.jit
+def _side_by_side(tile: tl.tensor, PARTS: tl.constexpr) -> tuple:
+    """A tile, or its two halves. A whole accumulator and its epilogue would not fit the registers."""
+    if PARTS == 2:
+        parts = tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
+    else:
+        parts = (tile,)
+    return parts
+
+
 @triton.jit(do_not_specialize=["row_count"])
 def ffn_forward(
     up: Matmul,
@@ -114,21 +124,26 @@ def ffn_forward(
     row_tile, first_col = _find_tile(row_count, WIDTH, ROWS, COLS)
     row_ids = row_tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
     rows, cols = row_ids[:, None], first_col + tl.arange(0, COLS)[None, :]
-    inside = (rows < row_count) & (cols < WIDTH)
 
     GATED: tl.constexpr = gate.source is not None
-    values, gates = _project(up, gate, rows, cols, row_count, WIDTH, DEPTH, PRECISION, GATED)
-    # Rounded first, so that backward recomputes the very same hidden layer.
-    values, gates = rounded_to(hidden, values), rounded_to(hidden, gates)
-    store_tile(kept_up, rows, cols, inside, values)
-    store_tile(kept_gate, rows, cols, inside, gates)
-    if GATED:
-        result = activate(gates, ACTIVATION)[0] * values
-    else:
-        result = activate(values, ACTIVATION)[0]
-    if dropout is not None:
-        result = drop(result, keep_mask(dropout, 0, row_ids, first_col, COLS, False), dropout)
-    store_tile(hidden, rows, cols, inside, result)
+    up_tile, gate_tile = _project(up, gate, rows, cols, row_count, WIDTH, DEPTH, PRECISION, GATED)
+    PARTS: tl.constexpr = 2 if DEPTH > 0 and COLS > 64 else 1
+    up_parts, gate_parts = _side_by_side(up_tile, PARTS), _side_by_side(gate_tile, PARTS)
+    for part in tl.static_range(PARTS):
+        start = first_col + part * (COLS // PARTS)
+        cols = start + tl.arange(0, COLS // PARTS)[None, :]
+        inside = (rows < row_count) & (cols < WIDTH)
+        # Rounded first, so that backward recomputes the very same hidden layer.
+        values, gates = rounded_to(hidden, up_parts[part]), rounded_to(hidden, gate_parts[part])
+        store_tile(kept_up, rows, cols, inside, values)
+        store_tile(kept_gate, rows, cols, inside, gates)
+        if GATED:
+            result = activate(gates, ACTIVATION)[0] * values
+        else:
+            result = activate(values, ACTIVATION)[0]
+        if dropout is not None:
+            result = drop(result, keep_mask(dropout, 0, row_ids, start, COLS // PARTS, False), dropout)
+        store_tile(hidden, rows, cols, inside, result)
 
 
 @triton.jit
@@ -172,13 +187,9 @@ def ffn_backward(
     rows, cols = row_ids[:, None], first_col + tl.arange(0, COLS)[None, :]
     product = _project(grad_hidden, grad_hidden, rows, cols, row_count, WIDTH, DEPTH, PRECISION, False)[0]
 
-    # An accumulator goes through the epilogue in two halves, because the whole would not fit the registers.
     PARTS: tl.constexpr = 1 if DEPTH == 0 else 2
     PART: tl.constexpr = COLS // PARTS
-    if PARTS == 2:
-        parts = tl.split(tl.permute(tl.reshape(product, (ROWS, 2, PART)), (0, 2, 1)))
-    else:
-        parts = (product,)
+    parts = _side_by_side(product, PARTS)
     for part in tl.static_range(PARTS):
         grad, start = parts[part], first_col + part * PART
         cols = start + tl.arange(0, PART)[None, :]

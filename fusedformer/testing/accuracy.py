@@ -66,8 +66,8 @@ def _evaluate(function: Callable[..., Any], inputs: Mapping[str, Any], in_fp64: 
 
     trainable = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, Tensor) and leaf.requires_grad}
     if trainable:
+        upstream = [_upstream_gradient(output, index) for index, output in enumerate(outputs) if output.requires_grad]
         outputs = [output for output in outputs if output.requires_grad]
-        upstream = [_upstream_gradient(output, index) for index, output in enumerate(outputs)]
         gradients = torch.autograd.grad(outputs, list(trainable.values()), upstream, materialize_grads=True)
         results |= {f"grad {name}": gradient for name, gradient in zip(trainable, gradients, strict=True)}
     return results

@@ -11,6 +11,7 @@ from hypothesis.internal.conjecture import providers
 
 import fusedformer as ff
 from tests.helpers import DEVICE, assert_matches_reference
+from tests.ops import blocks
 
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 LENGTHS = st.integers(1, 12) | st.sampled_from([0, 1, 15, 16, 17, 31, 32, 33, 63, 64, 65, 129])
@@ -209,6 +210,62 @@ def loss_inputs(draw, shape, classes, dtype):
 
 
 CLASSES = st.integers(1, 40) | st.sampled_from([255, 256, 1001, 4099])
+
+
+def projection(draw, name, out, into, dtype):
+    weight = floats(draw, out, into, dtype=dtype, scale=into**-0.5)
+    return {f"{name}_weight": weight, f"{name}_bias": maybe(draw, lambda: floats(draw, out, dtype=dtype))}
+
+
+def check_block(draw, block, tokens, width, dtype, inputs, **options):
+    inputs |= {"x": floats(draw, *tokens, width, dtype=dtype)}
+    inputs["residual"] = maybe(draw, lambda: floats(draw, *tokens, width, dtype=dtype))
+    for name in draw(st.sets(st.sampled_from(["pre_norm", "post_norm"])).map(sorted)):
+        inputs[f"{name}_weight"] = floats(draw, width, dtype=dtype)
+        inputs[f"{name}_bias"] = maybe(draw, lambda: floats(draw, width, dtype=dtype))
+    options["return_sum"] = draw(st.booleans())
+    ours, reference = (functools.partial(blocks.call, getattr(side, block), **options) for side in (ff, ff.reference))
+    ff.testing.assert_accurate(ours, reference, inputs)
+
+
+@property_of("feed_forward_block")
+def check_feed_forward_block(draw, dtype):
+    tokens, width, hidden = (draw(st.integers(1, 2)), draw(LENGTHS)), draw(st.integers(8, 70)), draw(st.integers(1, 70))
+    inputs = projection(draw, "up", hidden, width, dtype) | projection(draw, "down", width, hidden, dtype)
+    inputs |= maybe(draw, lambda: projection(draw, "gate", hidden, width, dtype)) or {}
+    activation = draw(st.sampled_from(["gelu", "gelu_tanh", "silu", "quick_gelu", "relu2"]))  # ReLU's kink needs luck
+    check_block(draw, "feed_forward_block", tokens, width, dtype, inputs, activation=activation)
+
+
+@property_of("attention_block")
+def check_attention_block(draw, dtype):
+    tokens, width = (draw(st.integers(1, 2)), draw(LENGTHS)), draw(st.integers(8, 40))
+    query_heads, kv_heads, size, _ = heads(draw)
+    inputs = projection(draw, "out", width, query_heads * size, dtype)
+    for name, count in ("q", query_heads), ("k", kv_heads), ("v", kv_heads):
+        inputs |= projection(draw, name, count * size, width, dtype)
+    options = {"num_heads": query_heads, "num_kv_heads": kv_heads} | visibility_options(draw, True)
+    check_block(draw, "attention_block", tokens, width, dtype, inputs, **options)
+
+
+@property_of("rope")
+def check_rope(draw, dtype):
+    batch, length, size = draw(st.integers(1, 2)), draw(LENGTHS), 2 * draw(st.integers(1, 36))
+    angles = torch.randn(length, draw(st.integers(1, size // 2))).to(DEVICE)
+    inputs = {name: floats(draw, batch, draw(st.integers(1, 3)), length, size, dtype=dtype) for name in "qk"}
+    inputs |= {"cos": laid_out(draw, angles.cos()), "sin": laid_out(draw, angles.sin())}
+    assert_matches_reference("rope", inputs, interleaved=draw(st.booleans()))
+
+
+@property_of("embed")
+def check_embed(draw, dtype):
+    rows, width, length = draw(st.integers(1, 40)), draw(st.integers(1, 140)), draw(LENGTHS)
+    inputs = {
+        "ids": laid_out(draw, torch.randint(rows, (draw(st.integers(1, 2)), length)).to(DEVICE)),
+        "weight": floats(draw, rows, width, dtype=dtype),
+        "position_table": maybe(draw, lambda: floats(draw, length + 1, width, dtype=dtype)),
+    }
+    assert_matches_reference("embed", inputs, scale=draw(st.sampled_from([1.0, 4.5])))
 
 
 @property_of("cross_entropy")

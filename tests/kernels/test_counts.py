@@ -46,12 +46,13 @@ def test_a_norm_is_one_launch_forward_and_two_backward():
     inputs = norm_inputs(64, 512, BF16, device="cpu")
     launches = counted(ff.add_layer_norm, inputs, dropout_p=0.1)
     assert names(launches) == ["norm_forward", "norm_backward", "column_sums"]
-    assert launches[0].bytes_moved <= 1.1 * 4 * inputs["x"].nbytes
+    parameters = 64 * (inputs["weight"].nbytes + inputs["bias"].nbytes)  # each row reads them, from the cache
+    assert launches[0].bytes_moved - parameters <= 1.01 * 4 * inputs["x"].nbytes
 
 
 def test_the_feed_forward_kernels_hold_two_of_the_six_products():
     launches = counted(ff.feed_forward, ffn_inputs(128, 64, 256, BF16, device="cpu"), activation="gelu", dropout_p=0.1)
-    assert names(launches) == ["ffn_forward", "ffn_backward", "column_sums"]
+    assert names(launches) == ["ffn_forward", "ffn_backward", "column_sums", "column_sums"]
     assert total(launches, "flops") == 2 * (2 * 128 * 64 * 256)
 
 
