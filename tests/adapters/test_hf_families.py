@@ -96,6 +96,7 @@ def test_each_dropout_acts_where_it_did(family, launches):
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("beams", [1, 2])
 @pytest.mark.parametrize("family", ["gpt2", "llama", "t5", "bart", "marian", "whisper"])
+@pytest.mark.slow
 def test_generate(family, beams, cache, launches):
     stock = build(family)
     inputs = {name: value for name, value in batch(stock, "left").items() if not name.startswith("decoder")}

@@ -330,6 +330,7 @@ def test_compiles_as_one_graph(backend, compiler, op):
 
 
 @every_trainable_op
+@pytest.mark.slow
 def test_compiled_dropout_draws_the_same_masks(launches, compiler, op):
     is_block = op in BLOCKS.values()  # compiled, it is composed of the single ops, and so sums in another order
     inputs, op = op.make_inputs(torch.float32 if is_block else torch.float16), op.with_dropout()
@@ -388,6 +389,7 @@ def test_compiles_with_one_tensor_in_several_places(launches, compiler, function
     ],
     ids=["norm", "ffn", "attention", "varlen", "rope", "embed"],
 )
+@pytest.mark.slow
 def test_one_dynamic_graph_serves_every_length(launches, compiler, op, sized):
     op = Example(op, sized, {})
     compiled = compiler(op.__call__, dynamic=True)

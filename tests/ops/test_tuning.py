@@ -99,6 +99,7 @@ def test_fast_candidates_that_are_wrong_or_do_not_compile_are_rejected(monkeypat
     ],
     ids=["norm", "ffn", "attention", "ragged", "decode"],
 )
+@pytest.mark.slow
 def test_every_candidate_is_correct(function, inputs):
     findings = tune(Workload("", function, inputs), lambda step: 1.0)
     assert findings

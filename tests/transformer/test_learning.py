@@ -38,6 +38,7 @@ def train(model, batches, rate=1e-2, decay=False, autocast=False):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.slow
 def test_each_variant_learns(variant):
     needs_time = variant in ("rotary", "decoder-only", "fixed-length")
     model = build(variant, **{"num_decoder_layers": 2} if variant in ("rotary", "decoder-only") else {})

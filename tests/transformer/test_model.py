@@ -93,6 +93,7 @@ def test_reductions_and_padding_anywhere(reduction):
 
 
 @pytest.mark.parametrize("variant", ["post-norm", "learned", "frames", "predicted-length", "fixed-length"])
+@pytest.mark.slow
 def test_packed_and_filled_batches_give_what_padded_ones_do(backend, variant):
     model, sources = scrambled(build(variant)), sentences([5, 0, 7])
     inputs, labels, options = batch_for(model, sources, sentences([3, 6, 0]))
@@ -152,6 +153,7 @@ def test_checkpointing_repeats_the_dropout_masks(backend):
 
 
 @pytest.mark.parametrize("name", ["dropout", "attention_dropout", "activation_dropout"])
+@pytest.mark.slow
 def test_each_dropout_acts_in_training_only(backend, name):
     model, batch = build(**{name: 0.5}), uneven_batch()
     with torch.no_grad():

@@ -26,6 +26,7 @@ def test_the_gradient_of_stacked_projections_is_never_copied_together(launches):
         pytest.param("pre-norm", "inductor", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_compiles_whole_and_once(backend, variant, compiler):
     torch.compiler.reset()
     model, counter = scrambled(build(variant, num_heads=2, num_kv_heads=1)), CompileCounterWithBackend(compiler)

@@ -77,6 +77,7 @@ def test_each_tier_does_its_own_sequences(launches, longest):
     assert ("attention_backward_keys" in names(launches)) == (longest > 512)
 
 
+@pytest.mark.slow
 def test_helpers_take_several_turns_across_scans_of_the_offsets(launches, monkeypatch):
     monkeypatch.setattr("fusedformer.kernels.attn.tiling.helper_count", lambda gpu: 3)
     lengths = [70, *[0] * 254, 130, 65, 3]
