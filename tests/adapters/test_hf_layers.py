@@ -2,13 +2,15 @@
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
+import fusedformer as ff
 from fusedformer.adapters.hf.known_layers import ATTENTIONS, LAYERS, SPLIT_LAYERS
 from fusedformer.adapters.hf.known_stacks import STACKS
 from fusedformer.adapters.known_code import example_digest
 from tests.adapters.models import FAMILIES, assert_same, batch, blocks_behind, build, swapped_copy
-from tests.helpers import DEVICE
+from tests.helpers import DEVICE, randn
 
 OTHERS = ["electra", "modernbert", "qwen3", "phi3", "smollm3", "mbart", "opt"]
 
@@ -66,3 +68,12 @@ def test_rotary_tables_whose_halves_differ_are_honoured(launches):
     inputs = batch(stock, "right")
     for options in ({}, {"unpad": True}):
         torch.testing.assert_close(swapped_copy(stock, **options)(**inputs).logits, stock(**inputs).logits)
+
+
+def test_a_known_method_whose_children_were_never_built_is_left(launches):
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 64, "encoder_hidden_size": 24}
+    model = transformers.Blip2QFormerModel(transformers.Blip2QFormerConfig(num_hidden_layers=1, **sizes))
+    inputs = {"query_embeds": randn(2, 4, 32), "encoder_hidden_states": randn(2, 5, 24)}
+    expected = model.to(DEVICE).eval()(**inputs).last_hidden_state
+    ff.swap(model)
+    torch.testing.assert_close(model(**inputs).last_hidden_state, expected)

@@ -220,7 +220,9 @@ def recognise(module: nn.Module) -> Adapter | None:
                 if _holds(module, layer.attention.branch, attention.code):
                     return WholeLayer(layer, attention)
     for split in SPLIT_LAYERS:
-        if digest(getattr(type(module), split.method, None)) in split.code.digests:
+        is_known = digest(getattr(type(module), split.method, None)) in split.code.digests
+        # BLIP-2's Q-Former has BERT's method, but builds the children that it calls only if it will see text.
+        if is_known and all(follow(module, path) is not None for path, _ in split.wrappers):
             return SplitFeedForward(split, split.method)
     return None
 
@@ -238,8 +240,8 @@ def _holds(module: nn.Module, path: str, code: KnownCode) -> bool:
         return False
 
 
-def _can_skip(module: nn.Module, code: KnownCode) -> bool:
-    return is_bare(module) and code.matches(module)
+def _can_skip(module: nn.Module | None, code: KnownCode) -> bool:
+    return module is not None and is_bare(module) and code.matches(module)
 
 
 def _wrapper_obstacle(layer: nn.Module, wrappers: tuple[tuple[str, KnownCode], ...]) -> str | None:
