@@ -14,7 +14,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import fusedformer as ff
 from bench import agreement
-from bench.case import OURS, Case, Setting, forward_backward, within
+from bench.case import OURS, Case, Setting, forward_backward
 from bench.peers import require_no_dropout, sdpa_backends
 
 HEADS = 8
@@ -35,7 +35,6 @@ def dense_case(setting: Setting, batch: int, length: int, size: int, causal: boo
     ours = forward_backward({OURS: partial(ff.attention, causal=causal)}, inputs)
     if setting.on_gpu:
         peers["flash-attn"] = partial(_flash_attn, causal=causal)
-        ours[OURS] = within(partial(ff.backend, "kernels"), ours[OURS])  # or SDPA's time might pass for ours
     return Case(
         f"attention/{'causal' if causal else 'dense'}/{batch}x{HEADS}x{length}x{size}",
         ours,

@@ -4,6 +4,7 @@ There the host's side of a call is real, down to Triton's launcher and the alloc
 """
 
 import dataclasses
+import itertools
 import json
 import sys
 import time
@@ -61,6 +62,28 @@ def _patches(pixels: torch.Tensor) -> torch.Tensor:
     return pixels.view(-1, 768, 14, 14)
 
 
+def _base_without_optimizer(ours: bool, shapes: int) -> Step:
+    """Forward and backward on about 4,000 tokens a side, in batches that take `shapes` different sizes in turn."""
+    model = (ff.Transformer if ours else ff.reference.TorchTransformer)(sentences.BASE).cuda()
+
+    def side(extra_tokens: int) -> Any:
+        lengths = torch.arange(140 * 26 + extra_tokens).remainder(140).bincount()
+        if ours:
+            return ff.Packed.from_lengths(torch.full((int(lengths.sum()),), 3), lengths).to("cuda")
+        return torch.full((140, int(lengths.max())), 3).cuda()
+
+    batches = itertools.cycle([(side(extra), side(extra + shapes)) for extra in range(shapes)])
+
+    def run() -> None:
+        source, target = next(batches)
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(source, target, target)
+        loss.backward()
+        model.zero_grad()
+
+    return run
+
+
 def works() -> Iterator[Work]:
     yield _of_case("`add_layer_norm` with dropout", norm.layer_norm_case(SETTING, 1024, 512, 0.1), "torch")
     yield _of_case("`attention`, length 48", attention.dense_case(SETTING, 32, 48, 64, causal=True), "SDPA flash")
@@ -68,6 +91,9 @@ def works() -> Iterator[Work]:
     yield _of_case("`linear_cross_entropy`", loss.linear_case(SETTING, (4096, 512, 37_000), 0.1), "torch")
     layer = blocks.layer_case(SETTING, (8, 128, 512))
     yield _of_case("An encoder layer from the two blocks", layer, "nn.TransformerEncoderLayer")
+    for shapes, name in (1, "one shape"), (300, "a new shape at each step"):
+        ours, stock = (partial(_base_without_optimizer, is_ours, shapes) for is_ours in (True, False))
+        yield Work(f"Transformer-base, 4,000 tokens, {name}", "nn.Transformer", ours, stock)
     for tokens in 4096, 25_000:
         case = step.case(SETTING, 1, tokens, torch.bfloat16, 0.0)
         for peer in "nn.Transformer", "nn.Transformer + our loss":

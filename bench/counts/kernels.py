@@ -31,9 +31,9 @@ class Work(NamedTuple):
 
 
 def _attention_least(elements: int, pairs: int, head: int, bias: int = 0) -> tuple[Least, Least]:
-    """q, k, v and the output; then those, their gradients, and five products where forward has two."""
-    forward_bytes = _BYTES * (4 * elements + bias)
-    return Least(forward_bytes, 4 * pairs * head), Least(2 * forward_bytes, 10 * pairs * head)
+    """Forward moves q, k, v and the output. Backward moves q, k, v and four gradients, for five matmuls to two."""
+    forward = Least(_BYTES * (4 * elements + bias), 4 * pairs * head)
+    return forward, Least(_BYTES * (7 * elements + 2 * bias), 10 * pairs * head)
 
 
 def ragged_attention(sequences: int = 64, heads: int = 2, head: int = 64) -> Work:

@@ -181,6 +181,7 @@ class _Memory:
     def __init__(self, tensors: list[Tensor]) -> None:
         self._tensors: list[Tensor] = []
         self._places: dict[int, list[int]] = {}  # by a tensor's id
+        self._spans: list[range] = []  # of addresses, from each tensor's first element to its last
         self.distances: set[tuple[int, int, int]] = set()
         for tensor in tensors:
             self.add(tensor)
@@ -188,6 +189,8 @@ class _Memory:
     def add(self, tensor: Tensor) -> None:
         self._places.setdefault(id(tensor), []).append(len(self._tensors))
         self._tensors.append(tensor)
+        start = tensor.data_ptr()
+        self._spans.append(range(start, start + _extent_in_bytes(tensor)))
 
     def locate(self, view: Tensor) -> tuple[int, int]:
         """(place, offset in bytes). Raises LookupError for memory from elsewhere."""
@@ -195,12 +198,11 @@ class _Memory:
             address = view.data_ptr() if type(view) in _PLAIN_TENSORS else 0
         except RuntimeError as error:
             raise LookupError from error
-        places = self._places.get(id(view)) or [
-            place for place, tensor in enumerate(self._tensors) if _spans(tensor, address)
-        ]
-        start = self._tensors[places[0]].data_ptr()
+        places = self._places.get(id(view)) or [place for place, span in enumerate(self._spans) if address in span]
+        start = self._spans[places[0]].start
         # It could have come from any of these. That makes no difference while they lie as far apart as now.
-        self.distances.update((places[0], other, self._tensors[other].data_ptr() - start) for other in places[1:])
+        for other in places[1:]:
+            self.distances.add((places[0], other, self._spans[other].start - start))
         return places[0], address - start
 
     def views(self, values: Sequence[Any]) -> list[Any]:
@@ -215,12 +217,11 @@ class _Memory:
         return _View(place, (tensor.shape, tensor.stride()), offset // tensor.element_size())
 
 
-def _spans(tensor: Tensor, address: int) -> bool:
-    offset = address - tensor.data_ptr()
-    if offset < 0 or tensor.numel() == 0 or offset >= tensor.untyped_storage().nbytes():
-        return False
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return offset <= last * tensor.element_size()
+def _extent_in_bytes(tensor: Tensor) -> int:
+    if tensor.is_contiguous():  # as every empty tensor is
+        return tensor.nbytes
+    last = sum([(size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)])
+    return (last + 1) * tensor.element_size()
 
 
 def _unpack(outputs: Any) -> tuple[Sequence[Any], Callable[[list[Any]], Any]]:

@@ -20,12 +20,12 @@ def test_each_side_gets_its_own_launches_syncs_and_memory():
 
 @pytest.mark.slow
 @pytest.mark.mock_gpu(arithmetic=False)
-def test_a_base_step_has_no_sync_and_at_most_550_launches():
+def test_a_base_step_has_no_sync_and_at_most_400_launches():
     from bench.counts import host
 
-    row = host.count(next(work for work in host.works() if "step" in work.name), rounds=1)
+    row = host.count(next(work for work in host.works() if "AdamW" in work.name), rounds=1)
     assert row["ours"]["syncs"] == 0
-    assert 100 < row["ours"]["launches"] <= 550 < row["stock"]["launches"]
+    assert 100 < row["ours"]["launches"] <= 400 < row["stock"]["launches"]
 
 
 @pytest.mark.slow
