@@ -338,12 +338,12 @@ def test_compiled_dropout_draws_the_same_masks(launches, compiler, op):
     assert_same(results(compiler(op.__call__), inputs), results(op, inputs))
 
 
-@pytest.mark.parametrize("budget", [0.0, 0.5, "of a region"])
-def test_a_memory_budget_does_not_draw_other_masks(launches, compiler, budget):
-    region = getattr(torch.autograd.graph, "region_activation_memory_budget", None)
-    if budget == "of a region" and region is None:
-        pytest.skip("this torch has one budget for the whole program")
+region = getattr(torch.autograd.graph, "region_activation_memory_budget", None)
+has_regions = pytest.mark.skipif(region is None, reason="this torch has one budget for the whole program")
 
+
+@pytest.mark.parametrize("budget", [0.0, 0.5, pytest.param("of a region", marks=has_regions)])
+def test_a_memory_budget_does_not_draw_other_masks(launches, compiler, budget):
     def two_layers(x, weight):
         for _ in range(2):
             x = ff.add_layer_norm((x @ weight).tanh() @ weight, x, None, None, dropout_p=0.25)
