@@ -269,8 +269,9 @@ def backward(
     """`grad` is that of the down projection's output or, with no `down_weight`, of the hidden layer."""
     gated = kept_gate is not None
     tile = _tile("ffn_backward", grad, down_weight, gated)
-    if seed is not None and (gated or options.activation != "relu"):
-        tile = tile._replace(rows=tiles.FFN_ROWS_PER_PARTIAL)  # drawing the mask again takes the other rows' registers
+    draws_mask = seed is not None and (gated or options.activation != "relu")
+    if draws_mask or (tile.depth and grad.shape[1] % tile.depth):
+        tile = tile._replace(rows=tiles.FFN_ROWS_PER_PARTIAL)  # either kind of mask takes the other rows' registers
     with partial_sums([outputs.bias], runtime.ceil_div(len(grad), tiles.FFN_ROWS_PER_PARTIAL)) as (partials,):
         launch(
             ffn_backward, _programs(kept_up, tile), tile, grad,

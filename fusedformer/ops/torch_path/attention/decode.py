@@ -203,6 +203,7 @@ def _sparse_rows(offsets: Tensor, columns: Tensor, values: Tensor, width: int) -
 
 @functools.cache
 def _silence_beta_notice() -> None:
-    """Torch says once that CSR tensors are in beta, which our users have not asked for."""
+    """Torch says once that CSR tensors are in beta, and unchecked. Our users have not asked for one."""
     with warnings.catch_warnings(action="ignore"):
-        torch.zeros(1, 1, device="cpu").to_sparse_csr()
+        offsets = torch.zeros(1, dtype=torch.int64, device="cpu")
+        torch.sparse_csr_tensor(offsets, offsets[:0], offsets[:0].float(), (0, 0), check_invariants=False)
