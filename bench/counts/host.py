@@ -40,7 +40,10 @@ def _of_case(name: str, case: Case, peer: str) -> Work:
 
 def _hf_step(family: str, swapped: bool) -> Step:
     """Forward and backward. With no mask, since the mock holds no values for transformers to read from one."""
-    model = hf_models.build(family, SETTING).train()
+    from transformers.initialization import no_init_weights
+
+    with no_init_weights():  # a truncated normal draws until its values fit, and the mock holds none
+        model = hf_models.build(family, SETTING).train()
     if swapped:
         ff.swap(model)
     if model.main_input_name == "pixel_values":
