@@ -11,7 +11,7 @@ from tests.mock_gpu import plugin
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
-
+_THREADS = torch.get_num_threads()
 
 os.environ["FUSEDFORMER_TUNING_DIR"] = os.path.join(os.path.dirname(__file__), "no tuning")  # test the shipped tiles
 
@@ -24,6 +24,8 @@ def pytest_configure(config):
 def _repeatable():
     torch.manual_seed(0)
     torch.backends.cuda.matmul.fp32_precision = "ieee"
+    if torch.get_num_threads() != _THREADS:  # opening a CTranslate2 model changes it, and with it the order of sums
+        torch.set_num_threads(_THREADS)
 
 
 @pytest.fixture(autouse=True)

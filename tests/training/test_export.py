@@ -45,6 +45,13 @@ def test_ctranslate2_gives_our_translations(trained, translator, out):
     assert [tokenizer.decode(result.hypotheses[0]) for result in results] == translator.translate(LINES, beam=1)
 
 
+def test_an_export_leaves_torch_its_thread_count(translator, out):
+    pytest.importorskip("ctranslate2")
+    torch.set_num_threads(1)
+    translator.export(out, to="ctranslate2")
+    assert torch.get_num_threads() == 1
+
+
 def test_the_stock_tokenizer_reads_text_as_we_do(translator, tmp_path, out):
     lines = ["a dog's café , aaaa <s> </s> 3.5 m²", "一只狗在跑。", "banana bandana and an ant"]
     path = toy.write(tmp_path / "text", lines)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import ctranslate2
+import torch
 from ctranslate2.specs import Activation, TransformerSpec
 
 from fusedformer.training.export.weights import Affine, Weights, refuse_options
@@ -104,7 +105,8 @@ class Exported:
     """The export, opened as a user would."""
 
     def __init__(self, folder: Path) -> None:
-        self._model = ctranslate2.Translator(str(folder), compute_type="float32")
+        # CTranslate2 sets OpenMP's thread count, which is torch's too.
+        self._model = ctranslate2.Translator(str(folder), compute_type="float32", intra_threads=torch.get_num_threads())
         self._vocabulary = Vocabulary((folder / _VOCABULARY).read_bytes())
 
     def log_probabilities(self, sentence: str, labels: list[int]) -> list[float]:
