@@ -91,6 +91,10 @@ def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 
 
+def lerp_each(tensors: list[Tensor], targets: list[Tensor], weight: float) -> None:
+    torch._foreach_lerp_(tensors, targets, weight)
+
+
 def divide_each(tensors: list[Tensor], divisor: Tensor) -> None:
     torch._foreach_div_(tensors, divisor)
 
@@ -129,14 +133,21 @@ def end_capture(graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> None:
 
 def has_hooks(module: nn.Module) -> bool:
     """Its own hooks, or those registered for every module."""
+    return bool(module._forward_hooks) or _has_other_hooks(module)
+
+
+def forward_hooks_alone(module: nn.Module) -> list[Any] | None:
+    """The module's own forward hooks, or None if a hook of any other kind applies to it."""
+    return None if _has_other_hooks(module) else list(module._forward_hooks.values())
+
+
+def _has_other_hooks(module: nn.Module) -> bool:
+    may_have_global = all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks
     return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
+        module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or (
-            (all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks) and _has_global_forward_hooks()
-        )
+        or (may_have_global and _has_global_forward_hooks())
         or all_modules._global_backward_hooks
         or all_modules._global_backward_pre_hooks
     )
@@ -171,24 +182,9 @@ def descendants(module: nn.Module) -> list[nn.Module]:
     return found[1:]
 
 
-def forward_hooks_alone(module: nn.Module) -> list[Any] | None:
-    """The module's own forward hooks, or None if a hook of any other kind applies to it."""
-    others = (
-        module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or (
-            (all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks) and _has_global_forward_hooks()
-        )
-        or all_modules._global_backward_hooks
-        or all_modules._global_backward_pre_hooks
-    )
-    return None if others else list(module._forward_hooks.values())
-
-
-def edit_count(tensor: Tensor) -> int:
+def edit_count(tensor: Tensor) -> int | None:
     """Rises with each change in place. Tensors made in inference mode have none."""
-    return tensor._version
+    return None if tensor.is_inference() else tensor._version
 
 
 @contextlib.contextmanager

@@ -82,10 +82,10 @@ def _work_per_host_time(device: int) -> tuple[float, float]:
 
 def is_ordinary(x: Tensor) -> bool:
     """Whether our ops can take `x` now, on either backend."""
-    return is_plain(x) and x.dim() > 0 and not (in_functorch_transform() or torch.jit.is_tracing())
+    return is_dense(x) and x.dim() > 0 and not (in_functorch_transform() or torch.jit.is_tracing())
 
 
-def is_plain(tensor: Any) -> bool:
+def is_dense(tensor: Any) -> bool:
     """Whether this is absent or an ordinary dense tensor: not sharded, quantised or nested."""
     return tensor is None or (type(tensor) in (Tensor, nn.Parameter) and not tensor.is_nested)
 

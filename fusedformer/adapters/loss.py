@@ -230,9 +230,8 @@ def _criteria_in(method: Any, name: str) -> tuple[str, ...] | str:
     for node in nodes:
         if isinstance(node, ast.Assign | ast.AnnAssign) and node.value is not None:
             targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-            names = {part.id for target in targets for part in ast.walk(target) if isinstance(part, ast.Name)} - {
-                "self"
-            }
+            names = {part.id for target in targets for part in ast.walk(target) if isinstance(part, ast.Name)}
+            names.discard("self")
             holders |= names if any(sources(node.value)) else set()
             losses |= names if ast.unparse(getattr(node.value, "func", node)).endswith("CrossEntropyLoss") else set()
         if isinstance(node, ast.Call) and any(any(sources(part)) for part in ast.iter_child_nodes(node)):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedformer.adapters.adapter import Adapter, Fusions, fall_back
-from fusedformer.adapters.conditions import class_path, is_bare, is_plain
+from fusedformer.adapters.conditions import class_path, is_bare, is_dense
 from fusedformer.adapters.known_code import is_own_code
 from fusedformer.adapters.norms import Dropout, drop, dropout_rate
 from fusedformer.adapters.symbols import Symbol, Untraceable
@@ -27,7 +27,7 @@ def linear_parameters(layer: Any) -> tuple[Tensor, Tensor | None] | None:
     if cls is nn.Linear or class_path(cls) != "transformers.pytorch_utils.Conv1D":
         return read_linear(layer)
     weight, bias = layer.weight, layer.bias
-    readable = is_bare(layer) and is_own_code(cls.forward, "transformers.") and is_plain(weight) and is_plain(bias)
+    readable = is_bare(layer) and is_own_code(cls.forward, "transformers.") and is_dense(weight) and is_dense(bias)
     return (weight.T, bias) if readable else None
 
 
@@ -62,7 +62,7 @@ class Mlp(NamedTuple):
         linear = self.up(x)
         if self.gate_first is not None:
             gate, linear = self._halves(linear, -1)
-        if name is None or rate is None or not is_plain(linear) or (gate is not None and gate.dtype != linear.dtype):
+        if name is None or rate is None or not is_dense(linear) or (gate is not None and gate.dtype != linear.dtype):
             function: Any = self.activation if name is None else ACTIVATIONS[name]
             hidden = drop(self.dropout, function(linear) if gate is None else function(gate) * linear)
         else:

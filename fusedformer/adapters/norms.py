@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedformer.adapters.adapter import Adapter, Fusions, fall_back
-from fusedformer.adapters.conditions import engages, is_bare, is_plain
+from fusedformer.adapters.conditions import engages, is_bare, is_dense
 from fusedformer.adapters.known_code import is_own_code
 from fusedformer.adapters.symbols import Atom, Symbol, Untraceable
 from fusedformer.adapters.tracing import ALL_DTYPES, Path, Recogniser, Trace, follow
@@ -87,7 +87,7 @@ def _read(module: nn.Module, x: Tensor, dtype: torch.dtype) -> tuple[Norm, torch
         return plan
     weight = None if plan.weight is None else follow(module, plan.weight)
     bias = None if plan.bias is None else follow(module, plan.bias)
-    if not (is_plain(weight) and is_plain(bias)):
+    if not (is_dense(weight) and is_dense(bias)):
         return "its weights are sharded or quantised"
     if weight is None and x.shape[-1:] != tuple(getattr(module, "normalized_shape", x.shape[-1:])):
         return "its input has another width"
@@ -118,8 +118,8 @@ def add_and_norm(module: nn.Module, x: Tensor, residual: Tensor, dropout: Dropou
         x, rate = drop(dropout, x), 0.0
     if (
         residual.shape == x.shape
-        and is_plain(x)
-        and is_plain(residual)
+        and is_dense(x)
+        and is_dense(residual)
         and (x.dtype, residual.dtype, False) in _DTYPES_INDEX
     ):
         found = as_norm(module, x, torch.promote_types(x.dtype, residual.dtype))

@@ -45,11 +45,6 @@ def _layout(strides: tuple[int, ...], width: int, vectorise: bool) -> tuple[Any,
     return outer_strides, col_stride, constant(unit), constant(width), constant(max(next_power_of_2(width), 16))
 
 
-def contiguous(tensor: Tensor | None) -> Tensor | None:
-    """For small operands, which kernels index without strides."""
-    return None if tensor is None else tensor.contiguous()
-
-
 @triton.jit
 def offset(tensor: Strided, AXIS: tl.constexpr, index: tl.tensor) -> tl.tensor:
     """How many elements lie before `index` along an outer axis."""

@@ -129,6 +129,15 @@ def embed_sort(
     tl.store(order + slots, tokens, tokens < count)
 
 
+@triton.jit
+def _add_members(sums: tl.tensor, is_member: tl.tensor, grad: tl.tensor) -> tl.tensor:
+    """`sums + is_member @ grad`. As 0 x NaN is NaN, what is not finite goes apart, and spoils only its own sum."""
+    is_finite = tl.abs(grad) < float("inf")
+    sums = tl.dot(is_member.to(grad.dtype), tl.where(is_finite, grad, 0.0).to(grad.dtype), sums, input_precision="ieee")
+    spoilt = tl.dot(is_member.to(tl.float16), (~is_finite).to(tl.float16))
+    return tl.where(spoilt > 0, float("nan"), sums)
+
+
 @triton.jit(do_not_specialize=["count"])
 def embed_backward(
     grad_out: Strided,
@@ -162,7 +171,7 @@ def embed_backward(
         grad = load_tile(grad_out, tokens[:, None], cols, (their_rows <= last_row)[:, None] & (cols < grad_out.width))
         if dropout is not None:  # its scale waits for the fp32 sums
             grad = tl.where(keep_mask(dropout, 0, tokens, first_col, COLS, False), grad, 0.0).to(grad.dtype)
-        sums = tl.dot((rows[:, None] == their_rows[None, :]).to(grad.dtype), grad, sums, input_precision="ieee")
+        sums = _add_members(sums, rows[:, None] == their_rows[None, :], grad)
         first_slot += ROWS
 
     if dropout is not None:
@@ -209,17 +218,8 @@ def forward(
 
 def sort(outputs: tuple[Tensor, Tensor], rows_read: Tensor) -> None:
     count, tile = len(rows_read), tiles.for_embedding("embed_sort", runtime.gpu_of(rows_read))
-    launch(
-        embed_sort,
-        runtime.ceil_div(count, tile.rows),
-        tile,
-        rows_read,
-        rows_read,
-        *outputs,
-        count,
-        tile.rows,
-        tile.cols,
-    )
+    programs = runtime.ceil_div(count, tile.rows)
+    launch(embed_sort, programs, tile, rows_read, rows_read, *outputs, count, tile.rows, tile.cols)
 
 
 def backward(

@@ -14,11 +14,12 @@ from torch import Tensor
 
 from fusedformer.kernels import runtime, tiles
 from fusedformer.kernels.activations import activate
-from fusedformer.kernels.addressing import Strided, constant, contiguous, load_tile, rounded_to, store_tile, strided
+from fusedformer.kernels.addressing import Strided, constant, load_tile, rounded_to, store_tile, strided
 from fusedformer.kernels.calls import FeedForwardOptions, Hidden, HiddenGradients, Projection
 from fusedformer.kernels.column_sums import partial_sums
 from fusedformer.kernels.dropout import Dropout, drop, dropout_for, keep_mask
 from fusedformer.kernels.launch import dot_precision, launch
+from fusedformer.kernels.runtime import contiguous
 
 _ROW_TILES_PER_BAND = tl.constexpr(8)
 _ROWS_PER_PARTIAL = tl.constexpr(tiles.FFN_ROWS_PER_PARTIAL)

@@ -10,11 +10,12 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedformer.kernels import runtime, tiles
-from fusedformer.kernels.addressing import Strided, contiguous, load_tile, store_tile, strided
+from fusedformer.kernels.addressing import Strided, load_tile, store_tile, strided
 from fusedformer.kernels.calls import Norm, NormGradients, NormOptions, NormOutputs
 from fusedformer.kernels.column_sums import partial_sums
 from fusedformer.kernels.dropout import Dropout, drop, dropout_for, keep_mask
 from fusedformer.kernels.launch import launch
+from fusedformer.kernels.runtime import contiguous
 
 # No attention head or hidden layer draws from this plane, so one seed serves both of a block's dropouts.
 _DROPOUT_PLANE = tl.constexpr(2**31 - 1)

@@ -11,10 +11,11 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedformer.kernels import runtime, tiles
-from fusedformer.kernels.addressing import Strided, col_offset, constant, contiguous, offset, strided
+from fusedformer.kernels.addressing import Strided, col_offset, constant, offset, strided
 from fusedformer.kernels.calls import RopeOptions
 from fusedformer.kernels.column_sums import partial_sums
 from fusedformer.kernels.launch import launch
+from fusedformer.kernels.runtime import contiguous
 
 _PROGRAMS_PER_SM = 6  # of a backward pass that keeps partial sums: as many as its registers allow
 

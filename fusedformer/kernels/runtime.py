@@ -116,6 +116,11 @@ def fresh(buffer: Tensor) -> Tensor:
     return buffer
 
 
+def contiguous(tensor: Tensor | None) -> Tensor | None:
+    """For small operands, which kernels index without strides."""
+    return None if tensor is None else tensor.contiguous()
+
+
 def ceil_div(count: int, size: int) -> int:
     return (count + size - 1) // size
 

@@ -56,6 +56,12 @@ def check_rows(op: str, name: str, tensor: Tensor) -> None:
         raise ValueError(f"{op}: {name} has shape {list(tensor.shape)}, expected [..., width] with width > 0")
 
 
+def check_seed(op: str, seed: Tensor, device: torch.device) -> None:
+    check_tensor(op, "seed", seed, dtypes=(torch.int64,), device=device)
+    if seed.numel() == 0:
+        raise ValueError(f"{op}: seed is empty")
+
+
 def check_probability(op: str, name: str, value: float) -> None:
     if not 0 <= value <= 1:
         raise ValueError(f"{op}: {name} must be between 0 and 1, not {value}")

@@ -39,7 +39,7 @@ def torch_dropout(x: Tensor, rate: float, residual: Tensor | None = None) -> Ten
     if not 0 < threshold < 2**16 or not x.is_cpu or torch.compiler.is_compiling():
         dropped = F.dropout(x, rate) if rate else x
         return dropped if residual is None else dropped + residual
-    words = torch.empty((x.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
+    words = torch.empty((x.numel() + 3) // 4, dtype=torch.int64, device="cpu").random_(-(2**63), None)
     # 0 or 1 by arithmetic, which unlike a comparison is vectorised.
     highest_dropped = threshold - 2**15 - 1
     keep = words.view(torch.int16)[: x.numel()].clamp_(highest_dropped, highest_dropped + 1).sub_(highest_dropped)

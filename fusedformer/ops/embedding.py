@@ -18,6 +18,7 @@ from fusedformer.ops.checks import (
     check_choice,
     check_integer,
     check_probability,
+    check_seed,
     check_tensor,
     check_values,
 )
@@ -253,9 +254,7 @@ def embed(
     check_probability(_OP, "dropout_p", dropout_p)
     check_choice(_OP, "out_dtype", out_dtype, (None, *FLOAT_DTYPES))
     if seed is not None:
-        check_tensor(_OP, "seed", seed, dtypes=(torch.int64,), device=weight.device)
-        if seed.numel() == 0:
-            raise ValueError(f"{_OP}: seed is empty")
+        check_seed(_OP, seed, weight.device)
     if padding_idx is not None:
         check_integer(_OP, "padding_idx", padding_idx, 0, weight.shape[0] - 1)
     if isinstance(scale, Tensor):  # it would get no gradient

@@ -15,6 +15,7 @@ from fusedformer.ops.library import apply, first_order_only, kernel_op, needs_gr
 from fusedformer.ops.precision import at_least_fp32, cast
 from fusedformer.ops.projections import common_dtype
 
+NormLike = Norm | Callable[[Tensor], Tensor]
 NO_NORM = Norm(None)
 
 
@@ -184,7 +185,7 @@ def add_norm(
     return (out, summed) if options.keep_sum else out
 
 
-def normalise(op: str, norm: Norm | Callable[[Tensor], Tensor], x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+def normalise(op: str, norm: NormLike, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """A checked `Norm` of the rows of `x`, in `dtype` or else that of `x`. Anything else is called."""
     return add_norm(op, x, None, norm, NormOptions(0.0, dtype or x.dtype, False)) if isinstance(norm, Norm) else norm(x)
 
@@ -201,15 +202,16 @@ def dtypes_beside(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
     return (dtype, torch.float16, torch.bfloat16) if dtype == torch.float32 else (dtype, torch.float32)
 
 
-def check_norm(op: str, prefix: str, norm: Norm, x: Tensor) -> None:
-    """Check a norm of the rows of `x`. Errors name its fields after `prefix`."""
-    dtypes, shape, device = dtypes_beside(x.dtype), (x.shape[-1],), x.device
+def check_norm(
+    op: str, prefix: str, norm: Norm, width: int, dtypes: tuple[torch.dtype, ...], device: torch.device
+) -> None:
+    """Errors name the norm's fields after `prefix`."""
     if norm.weight is not None:
-        check_tensor(op, prefix + "weight", norm.weight, dtypes=dtypes, shape=shape, device=device)
+        check_tensor(op, prefix + "weight", norm.weight, dtypes=dtypes, shape=(width,), device=device)
     elif norm.weight_offset:
         raise ValueError(f"{op}: {prefix}weight_offset was given without a weight")
     if norm.bias is not None:
-        check_tensor(op, prefix + "bias", norm.bias, dtypes=dtypes, shape=shape, device=device)
+        check_tensor(op, prefix + "bias", norm.bias, dtypes=dtypes, shape=(width,), device=device)
     if not norm.eps >= 0:
         raise ValueError(f"{op}: {prefix}eps must not be negative, but is {norm.eps}")
 
@@ -224,12 +226,13 @@ def _checked_add_norm(
     out_dtype: torch.dtype | None,
 ) -> Any:
     check_rows(op, "x", x)
+    shape, dtypes, device = x.shape, dtypes_beside(x.dtype), x.device
     if residual is not None:
-        check_tensor(op, "residual", residual, dtypes=dtypes_beside(x.dtype), shape=x.shape, device=x.device)
-    check_norm(op, "", norm, x)
+        check_tensor(op, "residual", residual, dtypes=dtypes, shape=shape, device=device)
+    check_norm(op, "", norm, shape[-1], dtypes, device)
     check_probability(op, "dropout_p", dropout_p)
     if out_dtype is not None:
-        check_choice(op, "out_dtype", out_dtype, dtypes_beside(x.dtype))
+        check_choice(op, "out_dtype", out_dtype, dtypes)
     return add_norm(op, x, residual, norm, NormOptions(float(dropout_p), out_dtype or x.dtype, bool(return_sum)))
 
 

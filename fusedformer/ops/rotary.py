@@ -1,6 +1,6 @@
 """Rotary position embeddings (RoPE), fused with the per-head RMSNorm that may come before them (QK-norm)."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,16 +10,15 @@ from fusedformer.kernels import runtime
 from fusedformer.kernels.calls import RopeOptions
 from fusedformer.ops.attn.function import empty_like_heads
 from fusedformer.ops.backends import use_kernels
-from fusedformer.ops.checks import check_tensor
+from fusedformer.ops.checks import FLOAT_DTYPES, check_tensor
 from fusedformer.ops.library import apply, first_order_only, kernel_op, needs_gradient
-from fusedformer.ops.norm import Norm, normalise
+from fusedformer.ops.norm import Norm, NormLike, check_norm, normalise
 from fusedformer.ops.precision import at_least_fp32, cast
 
-HeadNorm = Norm | Callable[[Tensor], Tensor]
 _LARGEST_HEAD = 1024
 
 
-def is_fusable(norm: HeadNorm | None) -> bool:
+def is_fusable(norm: NormLike | None) -> bool:
     """Whether the kernels can apply this norm themselves."""
     return norm is None or (isinstance(norm, Norm) and norm.rms and norm.bias is None)
 
@@ -33,10 +32,6 @@ def kernel_arguments(q_norm: Any, k_norm: Any, interleaved: bool) -> tuple[Tenso
 
 def _unpack(norm: Norm | None) -> tuple[Tensor | None, float | None, float]:
     return (None, None, 0.0) if norm is None else (norm.weight, float(norm.eps), float(norm.weight_offset))
-
-
-def _empty_like_heads(heads: Tensor) -> Tensor:
-    return empty_like_heads(heads, heads.shape[-1])
 
 
 def _empty_gradient(weight: Tensor | None, wanted: bool) -> Tensor | None:
@@ -53,7 +48,7 @@ def rope_forward(
     k_weight: Tensor | None,
     options: RopeOptions,
 ) -> tuple[Tensor, Tensor]:
-    return _empty_like_heads(q), _empty_like_heads(k)
+    return empty_like_heads(q), empty_like_heads(k)
 
 
 @kernel_op("rope_forward_stacked", launcher="rotary:forward_stacked")
@@ -67,7 +62,7 @@ def rope_forward_stacked(
     options: RopeOptions,
 ) -> Tensor:
     """For the heads of q, k and v side by side. The values are copied."""
-    return _empty_like_heads(stacked)
+    return empty_like_heads(stacked)
 
 
 @kernel_op("rope_backward", launcher="rotary:backward")
@@ -86,7 +81,7 @@ def rope_backward(
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     """The gradients of q, k and the two weights. Only a norm needs forward's `q` or `k`."""
     weight_gradients = _empty_gradient(q_weight, wants_q_weight), _empty_gradient(k_weight, wants_k_weight)
-    return _empty_like_heads(grad_q_out), _empty_like_heads(grad_k_out), *weight_gradients
+    return empty_like_heads(grad_q_out), empty_like_heads(grad_k_out), *weight_gradients
 
 
 @kernel_op("rope_backward_in_place", launcher="rotary:backward_in_place", mutates=("grad_q", "grad_k"))
@@ -159,8 +154,8 @@ def check_rope(
     device: torch.device,
     cos: Tensor,
     sin: Tensor,
-    q_norm: HeadNorm | None,
-    k_norm: HeadNorm | None,
+    q_norm: NormLike | None,
+    k_norm: NormLike | None,
 ) -> None:
     """Check the tables and norms against queries of this shape."""
     size, is_packed = q_shape[-1], len(q_shape) == 3
@@ -176,19 +171,9 @@ def check_rope(
         )
     for name, norm in ("q_norm", q_norm), ("k_norm", k_norm):
         if isinstance(norm, Norm):
-            _check_head_norm(op, name, norm, size, device)
+            check_norm(op, f"{name}.", norm, size, FLOAT_DTYPES, device)
         elif not (norm is None or callable(norm)):
             raise TypeError(f"{op}: {name} must be an ff.Norm or a callable, not {type(norm).__name__}")
-
-
-def _check_head_norm(op: str, name: str, norm: Norm, size: int, device: torch.device) -> None:
-    for field, tensor in ("weight", norm.weight), ("bias", norm.bias):
-        if tensor is not None:
-            check_tensor(op, f"{name}.{field}", tensor, shape=(size,), device=device)
-    if norm.weight is None and norm.weight_offset:
-        raise ValueError(f"{op}: {name}.weight_offset was given without a weight")
-    if not norm.eps >= 0:
-        raise ValueError(f"{op}: {name}.eps must not be negative, but is {norm.eps}")
 
 
 def kernel_obstacle(head_size: int, cos: Tensor, sin: Tensor) -> str | None:
@@ -200,7 +185,7 @@ def kernel_obstacle(head_size: int, cos: Tensor, sin: Tensor) -> str | None:
     return None
 
 
-def _normed(heads: Tensor, norm: HeadNorm | None) -> Tensor:
+def _normed(heads: Tensor, norm: NormLike | None) -> Tensor:
     return heads if norm is None else cast(normalise("rope", norm, heads), heads.dtype)
 
 
@@ -211,8 +196,8 @@ def rope(
     sin: Tensor,
     *,
     interleaved: bool = False,
-    q_norm: HeadNorm | None = None,
-    k_norm: HeadNorm | None = None,
+    q_norm: NormLike | None = None,
+    k_norm: NormLike | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Turn each pair of features in the queries and keys by its angle, in one kernel. Returns `(q, k)`.
 

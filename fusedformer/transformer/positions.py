@@ -57,7 +57,6 @@ def rope_for(config: TransformerConfig, batch: Batch, like: Tensor) -> tuple[Ten
     """The cosines and sines that turn each token's queries and keys, if positions are rotary."""
     if config.positions != "rotary":
         return None
-    cos, sin = (
-        table_of(_rotations, batch.max_length, config.head_size, like).index_select(0, batch.positions()).unbind(1)
-    )
+    table = table_of(_rotations, batch.max_length, config.head_size, like)
+    cos, sin = table.index_select(0, batch.positions()).unbind(1)
     return cos, sin

@@ -37,10 +37,8 @@ class Ranks:
         self._device, self._groups = None, []
         if sharded is not None:
             axes = [axis for axis, placement in enumerate(sharded.placements) if not placement.is_replicate()]
-            self._device, self._groups = (
-                sharded.device_mesh.device_type,
-                [sharded.device_mesh.get_group(axis) for axis in axes],
-            )
+            self._device = sharded.device_mesh.device_type
+            self._groups = [sharded.device_mesh.get_group(axis) for axis in axes]
 
     @property
     def share(self) -> bool:

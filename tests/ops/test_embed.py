@@ -160,6 +160,17 @@ def test_the_kernel_gives_nan_for_a_row_that_a_table_lacks(launches, monkeypatch
     assert torch.autograd.grad(out.sum(), weight)[0][:, 0].tolist() == [2, 0, 0, 0, 1]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_gradient_that_is_not_finite_reaches_only_its_own_row(backend, value, dtype):
+    weight, upstream = randn(4, 8, dtype=dtype), torch.ones(6, 8, dtype=dtype, device=DEVICE)
+    upstream[2, 5] = value
+    out = ff.embed(torch.tensor([0, 1, 2, 1, 2, 3], device=DEVICE), weight)
+    (grad,) = torch.autograd.grad(out, weight, upstream)
+    assert (~grad.isfinite()).nonzero().tolist() == [[2, 5]]
+    assert grad[[0, 1, 3], 5].tolist() == [1, 2, 1]
+
+
 @pytest.mark.parametrize("shape", [(0, 3), (3, 0)])
 def test_no_tokens(idle_backend, shape):
     assert_matches_reference("embed", embed_inputs(shape))

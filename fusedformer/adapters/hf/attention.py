@@ -21,7 +21,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from fusedformer._torch_compat import forward_hooks_alone
 from fusedformer.adapters.adapter import Adapter, Fusions, fall_back, stock_class
-from fusedformer.adapters.conditions import engages, is_idle, is_ordinary, is_plain
+from fusedformer.adapters.conditions import engages, is_dense, is_idle, is_ordinary
 from fusedformer.adapters.hf.masks import Documents, documents_in, structure_of, within_documents
 from fusedformer.adapters.hf.rope import apply_rotary, rotation_of
 from fusedformer.adapters.known_code import digest, global_names, is_own_code, rebound, redecorated, undecorated
@@ -278,7 +278,7 @@ def _obstacle(meaning: Meaning, module: Any, mask: Any, keywords: dict[str, Any]
     unknown = _unknown_keyword(meaning, keywords)
     if unknown is not None:
         return f"its attention was given {unknown}, which we do not know"
-    if not is_plain(mask):
+    if not is_dense(mask):
         return f"its mask is a {type(mask).__name__}"
     if keywords.get("output_attentions") or _wants_weights(meaning, module):
         return "the attention weights may be wanted"
@@ -293,10 +293,15 @@ def _wants_weights(meaning: Meaning, module: Any) -> bool:
     return is_watched or module.config.output_attentions or _may_use_weights(stock_class(module).__module__)
 
 
-def _is_causal(meaning: Meaning, module: Any, query_count: int, keywords: dict[str, Any]) -> bool:
+def is_causal(meaning: Meaning, module: Any, query_count: int, keywords: dict[str, Any]) -> bool:
     """Where there is no mask."""
     causal = keywords.get("is_causal")
     return not meaning.eager and query_count > 1 and (getattr(module, "is_causal", True) if causal is None else causal)
+
+
+def as_additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """A boolean mask, as "eager" takes it."""
+    return torch.where(visible, visible.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
 
 
 def _dense(
@@ -310,11 +315,9 @@ def _dense(
 ) -> Tensor:
     """The mask that keeps packed documents apart, in the form that the stock function takes."""
     whole = within_documents(mask, documents, shape)
-    if mask is None and _is_causal(meaning, module, shape[1], keywords):
+    if mask is None and is_causal(meaning, module, shape[1], keywords):
         return whole.tril()
-    if mask is None and meaning.eager:
-        return torch.where(whole, whole.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
-    return whole
+    return as_additive(whole, dtype) if mask is None and meaning.eager else whole
 
 
 def _options(
@@ -331,7 +334,7 @@ def _options(
     extras = {"softcap": keywords.get("softcap"), "sinks": module.sinks if "s_aux" in meaning.extras else None}
     extras = {name: value for name, value in extras.items() if value is not None}
     if mask is None:
-        causal = _is_causal(meaning, module, shape[1], keywords)
+        causal = is_causal(meaning, module, shape[1], keywords)
         if documents is None:
             return extras | {"causal": "top_left" if causal else False} | ({} if bias is None else {"bias": bias})
         if bias is None and documents.query_offsets is documents.key_offsets and shape[1] == shape[2]:

@@ -12,7 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, masking_uti
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from fusedformer.adapters.adapter import stock_class
-from fusedformer.adapters.hf.attention import NAME, attend, eager_function, knows_keywords
+from fusedformer.adapters.hf.attention import NAME, SDPA, as_additive, attend, eager_function, is_causal, knows_keywords
 from fusedformer.ops.library import run_at_trace_time
 
 # The helper, which sparse-attention models call, makes the same comparison for them.
@@ -40,12 +40,9 @@ def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention
 
 def _additive(module: nn.Module, mask: Any, q: Tensor, k: Tensor, keywords: dict[str, Any]) -> Any:
     """The mask of "sdpa", as "eager" takes it."""
-    causal = keywords.get("is_causal")
-    if mask is None and q.shape[2] > 1 and (getattr(module, "is_causal", True) if causal is None else causal):
+    if mask is None and is_causal(SDPA, module, q.shape[2], keywords):
         mask = torch.ones(1, 1, q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril()
-    if mask is None or mask.dtype != torch.bool:
-        return mask
-    return torch.where(mask, q.new_zeros(()), torch.finfo(q.dtype).min)
+    return mask if mask is None or mask.dtype != torch.bool else as_additive(mask, q.dtype)
 
 
 @run_at_trace_time

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedformer._torch_compat import member
-from fusedformer.adapters.adapter import Adapter, Fusions, fall_back, stock_class
+from fusedformer.adapters.adapter import Adapter, Fusions, adapters_of, fall_back, stock_class
 from fusedformer.adapters.conditions import engages, is_bare
 from fusedformer.adapters.hf.attention import AttentionAdapter
 from fusedformer.adapters.hf.known_layers import (
@@ -98,7 +98,7 @@ class WholeLayer(Adapter):
         row, module = self.attention, follow(layer, step.branch)
         if not _can_skip(module, row.code):
             return f"{step.branch} is replaced or has hooks"
-        adapters = getattr(type(module), "fused_by", ())
+        adapters = adapters_of(module)
         if not (adapters and isinstance(adapters[0], AttentionAdapter)) or adapters[0].obstacle(module) is not None:
             return "its attention is not fused"
         rate = combined_rate(_dropout(module, row.output_dropout), _dropout(layer, step.dropout))

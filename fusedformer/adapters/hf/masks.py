@@ -30,7 +30,7 @@ class Documents(NamedTuple):
 
 def read_once(tensor: Tensor, context: Any, read: Callable[[], Any]) -> Any:
     """`read()`, which is kept until `tensor` is changed in place or the `context` differs."""
-    stamp = None if tensor.is_inference() else edit_count(tensor)
+    stamp = edit_count(tensor)
     known = _readings.get(tensor)
     if known is None or known[0] != (stamp, context) or (stamp is None and not torch.equal(tensor, known[1])):
         with torch.inference_mode(False), torch.no_grad():  # what is kept may later be saved for backward
@@ -62,10 +62,8 @@ def documents_in(keywords: dict[str, Any], query_total: int, key_total: int) -> 
 def within_documents(mask: Tensor | None, documents: Documents, shape: tuple[int, int, int]) -> Tensor:
     """`mask`, hiding the other documents' keys too."""
     batch, query_count, key_count = shape
-    queries, keys = (
-        _owners(documents.query_offsets, batch, query_count),
-        _owners(documents.key_offsets, batch, key_count),
-    )
+    queries = _owners(documents.query_offsets, batch, query_count)
+    keys = _owners(documents.key_offsets, batch, key_count)
     same = (queries[:, :, None] == keys[:, None, :]).unsqueeze(1)
     if mask is None or mask.dtype == torch.bool:
         return same if mask is None else mask & same

@@ -9,7 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fusedformer._torch_compat import edit_count
 from fusedformer.adapters.adapter import Adapter, Fusions, stock_class
-from fusedformer.adapters.conditions import engages, is_bare, is_plain
+from fusedformer.adapters.conditions import engages, is_bare, is_dense
 from fusedformer.adapters.hf.masks import read_once
 from fusedformer.adapters.known_code import digest, is_own_code
 from fusedformer.ops.backends import can_read_values
@@ -66,12 +66,8 @@ class RotaryTables(Adapter):
     def run(self, module: Any, x: Tensor, arguments: dict[str, Any]) -> Any:
         tables = self.proceed(module, x, **arguments)
         for table in tables:
-            _doubled[table] = _edits(table)
+            _doubled[table] = edit_count(table)
         return tables
-
-
-def _edits(table: Tensor) -> int | None:
-    return None if table.is_inference() else edit_count(table)
 
 
 def one_column_per_pair(table: Tensor, layout: str) -> Tensor | None:
@@ -80,7 +76,7 @@ def one_column_per_pair(table: Tensor, layout: str) -> Tensor | None:
     if layout in ("once", "first half"):
         return table if layout == "once" else table[..., :half]
     first, second = (slice(half), slice(half, None)) if layout == "halves" else (slice(0, None, 2), slice(1, None, 2))
-    if layout == "halves" and not torch.compiler.is_compiling() and _doubled.get(table, -1) == _edits(table):
+    if layout == "halves" and not torch.compiler.is_compiling() and _doubled.get(table, -1) == edit_count(table):
         return table[..., first]
     agree = can_read_values(table) and read_once(table, layout, lambda: table[..., first].equal(table[..., second]))
     return table[..., first] if agree else None
@@ -108,7 +104,7 @@ def _fits(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
         len(shape := q.shape) == 4
         and engages("rope", q, width=shape[1] * shape[3])
         and not torch.compiler.is_compiling()
-        and all(is_plain(x) for x in (k, cos, sin))
+        and all(is_dense(x) for x in (k, cos, sin))
         and (q.shape[0], q.shape[2:], q.dtype) == (k.shape[0], k.shape[2:], k.dtype)
         and cos.shape == sin.shape
         and cos.shape[:-1] in ((1, q.shape[2]), (q.shape[0], q.shape[2]))

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from fusedformer.adapters.adapter import Adapter, install, stock_class
+from fusedformer.adapters.adapter import Adapter, adapters_of, install, stock_class
 from fusedformer.adapters.hf.heads import recognise_head
 from fusedformer.adapters.hf.known_stacks import STACKS
 from fusedformer.adapters.hf.unpad import PackedLayer, Unpadded, whole_layer
@@ -83,5 +83,5 @@ def _recognise(model: Any, feeds_decoder: bool) -> Adapter | str | None:
 
 
 def _install_once(module: Any, adapter: Adapter, undo: ExitStack) -> None:
-    if not any(type(other) is type(adapter) for other in getattr(module, "fused_by", ())):
+    if not any(type(other) is type(adapter) for other in adapters_of(module)):
         install(module, adapter, undo)

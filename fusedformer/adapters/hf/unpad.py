@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers.utils import is_tracing
 
 from fusedformer._torch_compat import allows_graph_breaks, descendants, in_functorch_transform
-from fusedformer.adapters.adapter import Adapter, Fusions
+from fusedformer.adapters.adapter import Adapter, Fusions, adapters_of
 from fusedformer.adapters.conditions import is_bare
 from fusedformer.adapters.hf.heads import READS, Reads
 from fusedformer.adapters.hf.known_stacks import Stack
@@ -122,10 +122,8 @@ class Unpadded(Adapter):
         layers = self.stack.layers_of(module)
         records = arguments.get("output_hidden_states", module.config.output_hidden_states)
         is_watched = records or not all(map(is_bare, layers))
-        tokens, memory = (
-            Tokens(masks.tokens, x.device),
-            None if masks.memory is None else Tokens(masks.memory, x.device),
-        )
+        tokens = Tokens(masks.tokens, x.device)
+        memory = None if masks.memory is None else Tokens(masks.memory, x.device)
         changes: dict[str, Any] = {
             PACKING: Packing(tokens, memory, None if is_watched else layers[-1]),
             "attention_mask": tokens.mask[:, None, None],
@@ -236,7 +234,7 @@ def _layer_obstacle(layer: nn.Module, causal: bool, window: int | None) -> str |
 
 
 def whole_layer(layer: nn.Module) -> Any:
-    return next((adapter for adapter in getattr(layer, "fused_by", ()) if isinstance(adapter, WholeLayer)), None)
+    return next((adapter for adapter in adapters_of(layer) if isinstance(adapter, WholeLayer)), None)
 
 
 def _is_padding_mask(mask: Any, shape: torch.Size) -> bool:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedformer.adapters.adapter import Adapter, Fusions
-from fusedformer.adapters.conditions import is_plain
+from fusedformer.adapters.conditions import is_dense
 from fusedformer.adapters.known_code import is_own_code
 from fusedformer.ops.attn import runs_kernels, torch_is_faster
 from fusedformer.ops.attn.padded import attention
@@ -42,7 +42,7 @@ def fits(module: Any, query: Tensor, key: Tensor, value: Tensor, masks: Masks) -
     if module_obstacle(module) is not None or (is_causal and attn_mask is None):
         return False
     for tensor in (key, value, padding, attn_mask, module.in_proj_weight, module.q_proj_weight, module.out_proj.weight):
-        if not is_plain(tensor) or (tensor is not None and tensor.device != query.device):
+        if not is_dense(tensor) or (tensor is not None and tensor.device != query.device):
             return False
     if query.dim() not in (2, 3) or key.dim() != query.dim() or key.shape[:-1] != value.shape[:-1]:
         return False

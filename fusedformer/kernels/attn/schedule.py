@@ -21,6 +21,7 @@ from fusedformer.kernels.attn.sequences import (
     store_statistics,
     zero_rows,
 )
+from fusedformer.kernels.runtime import ceil_div
 
 SIZES = ["batch_size", "query_count", "key_count", "done_up_to", "helpers"]  # never compile anew for these
 _SEQUENCES_PER_SCAN = tl.constexpr(256)
@@ -39,7 +40,7 @@ def longer_side(sequence: Sequence) -> tl.tensor:
 
 def tile_slots(batch_size: int, rows: int, tile: int, packed: bool) -> int:
     """How many slots `find_tile` numbers."""
-    return rows // tile + batch_size if packed else batch_size * -(-rows // tile)
+    return rows // tile + batch_size if packed else batch_size * ceil_div(rows, tile)
 
 
 @triton.jit

@@ -14,7 +14,7 @@ def select(outputs: tuple[Tensor, ...], logits: Tensor, beam_scores: Tensor, ban
     sentences, beams, vocabulary = logits.shape
     k, device = scores.shape[1], logits.device
     logits = logits if logits.stride(2) == 1 else logits.contiguous()
-    beam_scores, banned = beam_scores.contiguous(), None if banned is None else banned.contiguous()
+    beam_scores, banned = beam_scores.contiguous(), runtime.contiguous(banned)
     per_beam = min(k, vocabulary)
     shortlists = runtime.empty((sentences, beams, per_beam), logits, torch.int64)
     extension.launch(

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fusedformer.kernels import runtime
 from fusedformer.kernels.attn.call import Gradients, Inputs, Options, Outputs, Wanted
+from fusedformer.kernels.runtime import contiguous
 from fusedformer.ops.attn.arguments import check_offset_values
 from fusedformer.ops.backends import use_kernels
 from fusedformer.ops.dropout import seed_for
@@ -20,9 +21,10 @@ LARGEST_HEAD = 256
 _VECTOR = 8  # 16-bit elements in the widest load
 
 
-def empty_like_heads(tensor: Tensor, width: int) -> Tensor:
-    """A buffer like `tensor` but for its width. If heads were split off by a view, merging them is one too."""
-    *outer, _ = tensor.shape
+def empty_like_heads(tensor: Tensor, width: int | None = None) -> Tensor:
+    """A buffer like `tensor`, but for any other `width`. If heads were split off by a view, merging them is one too."""
+    *outer, own_width = tensor.shape
+    width = own_width if width is None else width
     if len(outer) == 3 and (strides := tensor.stride())[1] < strides[2]:
         batch_size, heads, length = outer
         strides = (length * heads * width, width, heads * width, 1)
@@ -34,10 +36,10 @@ def empty_like_heads(tensor: Tensor, width: int) -> Tensor:
 def attention_forward(inputs: Inputs, options: Options, return_lse: bool) -> Outputs:
     """`inputs` have passed through `for_kernels`, and hold a seed if and only if there is dropout."""
     q = inputs.q[:, : -2 * options.kv_heads] if inputs.k is None else inputs.q
-    first, heads, *lengths, size = q.shape
+    first, heads, *lengths, _ = q.shape
     rows = (first, heads, *lengths) if lengths else (heads, first)
     return Outputs(
-        empty_like_heads(q, size if inputs.v is None else inputs.v.shape[-1]),
+        empty_like_heads(q, None if inputs.v is None else inputs.v.shape[-1]),
         runtime.empty(rows, q, torch.int64),
         runtime.empty(rows, q, torch.float32) if return_lse else None,
     )
@@ -58,7 +60,7 @@ def attention_backward(
     for name, is_wanted in wanted._asdict().items():
         if is_wanted:
             x = getattr(inputs, name)
-            gradients[name] = empty_like_heads(x, x.shape[-1]) if name in ("q", "k", "v") else runtime.empty(x.shape, x)
+            gradients[name] = empty_like_heads(x) if name in ("q", "k", "v") else runtime.empty(x.shape, x)
     return Gradients(**gradients)
 
 
@@ -94,11 +96,7 @@ class Attention(torch.autograd.Function):
         elif not torch.compiler.is_compiling() and grad_out.stride(-1) != 1:
             grad_out = grad_out.contiguous()
         needs_grad = ctx.needs_input_grad[2:]  # after `options` and `return_lse`
-        return None, None, *_backward(ctx.options, needs_grad, grad_out, _contiguous(grad_lse), out, *others)
-
-
-def _contiguous(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()
+        return None, None, *_backward(ctx.options, needs_grad, grad_out, contiguous(grad_lse), out, *others)
 
 
 def _in_whole_vectors(per_score: Tensor, key_count: int) -> Tensor:

@@ -14,21 +14,13 @@ from fusedformer.ops.attn.function import LARGEST_HEAD
 from fusedformer.ops.attn.function import attend as run_attention
 from fusedformer.ops.backends import use_kernels
 from fusedformer.ops.blocks.attention_core import ROPE_INPUTS, AttentionCore, split_heads
-from fusedformer.ops.blocks.frame import (
-    Frame,
-    LinearLike,
-    NormLike,
-    checked_frame,
-    checked_linear,
-    checked_norm,
-    project,
-)
+from fusedformer.ops.blocks.frame import Frame, LinearLike, checked_frame, checked_linear, checked_norm, project
 from fusedformer.ops.blocks.function import run_block
 from fusedformer.ops.blocks.stacks import Stack, Tensors, add_stack
 from fusedformer.ops.checks import check_integer, check_tensor
 from fusedformer.ops.dropout import seed_for
 from fusedformer.ops.modules import read_norm
-from fusedformer.ops.norm import normalise
+from fusedformer.ops.norm import NormLike, normalise
 from fusedformer.ops.precision import cast, product_dtype
 
 _OP = "attention_block"

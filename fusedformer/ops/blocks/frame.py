@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 
 from fusedformer.kernels.calls import Linear, Norm, NormOptions
-from fusedformer.ops.checks import check_probability, check_rows, check_tensor
+from fusedformer.ops.checks import check_probability, check_rows, check_seed, check_tensor
 from fusedformer.ops.modules import read_linear, read_norm
-from fusedformer.ops.norm import add_norm, check_norm, dropout_add, dtypes_beside, normalise
+from fusedformer.ops.norm import NormLike, add_norm, check_norm, dropout_add, dtypes_beside, normalise
 from fusedformer.ops.precision import product_dtype
 from fusedformer.ops.torch_path.linear import linear
 
 LinearLike = Linear | Callable[[Tensor], Tensor]
-NormLike = Norm | Callable[[Tensor], Tensor]
 
 
 class Frame(NamedTuple):
@@ -63,9 +62,7 @@ def checked_frame(
     if residual is not None:
         check_tensor(op, "residual", residual, dtypes=dtypes_beside(x.dtype), shape=x.shape, device=x.device)
     if seed is not None:
-        check_tensor(op, "seed", seed, dtypes=(torch.int64,), device=x.device)
-        if seed.numel() == 0:
-            raise ValueError(f"{op}: seed is empty")
+        check_seed(op, seed, x.device)
     check_probability(op, "dropout_p", dropout_p)
     pre_norm = None if pre_norm is None else checked_norm(op, "pre_norm", pre_norm, x)
     post_norm = None if post_norm is None else checked_norm(op, "post_norm", post_norm, x)
@@ -76,7 +73,7 @@ def checked_norm(op: str, name: str, norm: NormLike, x: Tensor) -> NormLike:
     """A `Norm`, if that is given or can be read from a module, and otherwise the callable."""
     settings = norm if isinstance(norm, Norm) else read_norm(norm)
     if settings is not None:
-        check_norm(op, name + ".", settings, x)
+        check_norm(op, name + ".", settings, x.shape[-1], dtypes_beside(x.dtype), x.device)
         return settings
     if not callable(norm):
         raise TypeError(f"{op}: {name} must be an ff.Norm or a callable, not {type(norm).__name__}")

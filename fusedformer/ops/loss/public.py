@@ -13,6 +13,7 @@ from fusedformer.ops.library import apply, needs_gradient
 from fusedformer.ops.loss.function import CrossEntropy, LinearCrossEntropy
 from fusedformer.ops.loss.rows import Plan, Wanted, linear_loss_op, loss_op
 from fusedformer.ops.precision import at_least_fp32, autocast_dtype, cast, product_dtype
+from fusedformer.ops.projections import as_rows
 from fusedformer.ops.torch_path.loss import plain_linear_losses, plain_losses
 
 # Rows x classes x width from which the matmuls take long enough to be worth a wait for the GPU.
@@ -51,7 +52,7 @@ def cross_entropy(
     options = _read_options(op, input, ignore_index, label_smoothing, logit_scale, softcap, z_loss)
     result_dtype = _read_result_options(op, input, reduction, out_dtype)
 
-    logits = _as_rows(logits)
+    logits = as_rows(logits)
     if _is_transformed(options):
         losses = plain_losses(logits, labels, weight, options)
     elif needs_gradient(logits):
@@ -102,7 +103,7 @@ def linear_cross_entropy(
     check_choice(op, "skip_ignored", skip_ignored, (None, False, True))
 
     # Autocast's casts happen inside the op, so that an fp32 weight's gradient is never rounded to 16 bits.
-    inputs = linear_weight, _as_rows(input), linear_bias, labels, weight
+    inputs = linear_weight, as_rows(input), linear_bias, labels, weight
     plan = Plan(dtype, _skips_ignored(input, classes, skip_ignored))
     wanted = Wanted(needs_gradient(linear_weight), needs_gradient(input), needs_gradient(linear_bias))
     if _is_transformed(options):
@@ -112,10 +113,6 @@ def linear_cross_entropy(
     else:
         loss = linear_loss_op(*inputs, None, plan, wanted, options).losses
     return cast(_reduce(loss, reduction, labels, target.shape, weight, ignore_index), result_dtype)
-
-
-def _as_rows(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dim() == 2 else tensor.reshape(-1, tensor.shape[-1])
 
 
 def _read_labels(

@@ -70,13 +70,8 @@ class DecodingStep:
         source: Sequence[KeysAndValues],
         source_lengths: Tensor,
     ) -> None:
-        self._decoder, self._past, self._source, self._lengths, self._ancestors = (
-            decoder,
-            past,
-            source,
-            lengths,
-            ancestors,
-        )
+        self._decoder, self._past, self._source = decoder, past, source
+        self._lengths, self._ancestors = lengths, ancestors
         _, kv_heads, _, size = past[0][0].shape
         self._options, self._feed_forward = Options(size**-0.5, kv_heads), FeedForwardOptions(decoder.activation, 0.0)
         self._beams = len(lengths) // len(source_lengths)

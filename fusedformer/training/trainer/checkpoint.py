@@ -15,6 +15,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from fusedformer import _torch_compat
 from fusedformer.files import replacing
 from fusedformer.optim import AdamW
 from fusedformer.training.text.vocabulary import Vocabulary
@@ -46,7 +47,7 @@ class State:
 
     def update_average(self) -> None:
         """Like the mean of the last checkpoints, but with one copy, and right wherever the run stops."""
-        torch._foreach_lerp_(self._averages, self._weights, (_AVERAGE_POWER + 1) / (_AVERAGE_POWER + self.step))
+        _torch_compat.lerp_each(self._averages, self._weights, (_AVERAGE_POWER + 1) / (_AVERAGE_POWER + self.step))
 
     def is_finite(self) -> bool:
         return all(tensor.isfinite().all() for tensor in self._tensors().values())
