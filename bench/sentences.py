@@ -35,6 +35,19 @@ def log_normal_lengths(count: int, lengths: tuple[float, float], generator: torc
     return (mean * (sigma * torch.randn(count, generator=generator) - sigma**2 / 2).exp()).round().clamp(min=1).long()
 
 
+def cut_into_batches(pairs: Sequence[Pair], tokens: int) -> list[list[Pair]]:
+    """In their order, with at most `tokens` on each side."""
+    batches: list[list[Pair]] = [[]]
+    room = [tokens, tokens]
+    for pair in pairs:
+        if any(len(side) > left for side, left in zip(pair, room, strict=True)):
+            batches.append([])
+            room = [tokens, tokens]
+        batches[-1].append(pair)
+        room = [left - len(side) for side, left in zip(pair, room, strict=True)]
+    return batches
+
+
 def padded_batch(pairs: Sequence[Pair], device: torch.device) -> tuple[Tensor, ...]:
     """Source, decoder input and labels."""
     sides = [source for source, _ in pairs], [target.roll(1) for _, target in pairs], [target for _, target in pairs]

@@ -50,14 +50,7 @@ class Work(NamedTuple):
 def _bucketed(steps: int, tokens: int, lengths: tuple[float, float], vocab_size: int) -> list[list[Pair]]:
     """Batches of at most `tokens` a side, cut from a pool sorted by length, at evenly spread ranks."""
     pool = sentences.sentence_pairs(int(_POOL * steps * tokens / lengths[0]), lengths, vocab_size)
-    batches: list[list[Pair]] = [[]]
-    room = [tokens, tokens]
-    for pair in sorted(pool, key=lambda pair: (len(pair[1]), len(pair[0]))):
-        if any(len(side) > left for side, left in zip(pair, room, strict=True)):
-            batches.append([])
-            room = [tokens, tokens]
-        batches[-1].append(pair)
-        room = [left - len(side) for side, left in zip(pair, room, strict=True)]
+    batches = sentences.cut_into_batches(sorted(pool, key=lambda pair: (len(pair[1]), len(pair[0]))), tokens)
     return [batches[(2 * index + 1) * len(batches) // (2 * steps)] for index in range(steps)]
 
 

@@ -31,6 +31,7 @@ class Work(NamedTuple):
     peer: str
     ours: Callable[[], Step]
     stock: Callable[[], Step]
+    calls: int | None = None  # in each timed turn, where they differ in cost
 
 
 def _of_case(name: str, case: Case, peer: str) -> Work:
@@ -65,17 +66,17 @@ def _patches(pixels: torch.Tensor) -> torch.Tensor:
     return pixels.view(-1, 768, 14, 14)
 
 
-def _base_without_optimizer(ours: bool, shapes: int) -> Step:
-    """Forward and backward on about 4,000 tokens a side, in batches that take `shapes` different sizes in turn."""
+def _base_without_optimizer(ours: bool, batch_count: int) -> Step:
+    """Forward and backward, on batches of shuffled sentences that fill 4,096 tokens on one side."""
     model = (ff.Transformer if ours else ff.reference.TorchTransformer)(sentences.BASE).cuda()
+    pool = sentences.sentence_pairs(160 * batch_count + 160, sentences.NEWS_LENGTHS, sentences.BASE.vocab_size)
 
-    def side(extra_tokens: int) -> Any:
-        lengths = torch.arange(140 * 26 + extra_tokens).remainder(140).bincount()
+    def on_gpu(batch: list[sentences.Pair]) -> list[Any]:
         if ours:
-            return ff.Packed.from_lengths(torch.full((int(lengths.sum()),), 3), lengths).to("cuda")
-        return torch.full((140, int(lengths.max())), 3).cuda()
+            return [ff.Packed.from_sequences(side).to("cuda") for side in zip(*batch, strict=True)]
+        return list(sentences.padded_batch(batch, SETTING.device)[:2])
 
-    batches = itertools.cycle([(side(extra), side(extra + shapes)) for extra in range(shapes)])
+    batches = itertools.cycle(list(map(on_gpu, sentences.cut_into_batches(pool, 4096)[:batch_count])))
 
     def run() -> None:
         source, target = next(batches)
@@ -94,9 +95,9 @@ def works() -> Iterator[Work]:
     yield _of_case("`linear_cross_entropy`", loss.linear_case(SETTING, (4096, 512, 37_000), 0.1), "torch")
     layer = blocks.layer_case(SETTING, (8, 128, 512))
     yield _of_case("An encoder layer from the two blocks", layer, "nn.TransformerEncoderLayer")
-    for shapes, name in (1, "one shape"), (300, "a new shape at each step"):
-        ours, stock = (partial(_base_without_optimizer, is_ours, shapes) for is_ours in (True, False))
-        yield Work(f"Transformer-base, 4,000 tokens, {name}", "nn.Transformer", ours, stock)
+    for batch_count, calls, name in (1, None, "one batch"), (25 * (_ROUNDS + 1), 25, "a new batch at each step"):
+        ours, stock = (partial(_base_without_optimizer, is_ours, batch_count) for is_ours in (True, False))
+        yield Work(f"Transformer-base, 4,096 tokens, {name}", "nn.Transformer", ours, stock, calls)
     for tokens in 4096, 25_000:
         case = step.case(SETTING, 1, tokens, torch.bfloat16, 0.0)
         for peer in "nn.Transformer", "nn.Transformer + our loss":
@@ -135,7 +136,7 @@ def count(work: Work, rounds: int = _ROUNDS) -> dict[str, Any]:
         peak_bytes = peak_memory(run, SETTING.device)
         counts = _counted(run)
         sides[side] = {"launches": counts.launches, "syncs": counts.syncs, "peak_bytes": peak_bytes}
-    calls = 1 + int(_SECONDS_PER_TURN / _cpu_seconds(steps["stock"], 1))
+    calls = work.calls or 1 + int(_SECONDS_PER_TURN / _cpu_seconds(steps["stock"], 1))
     turns = [{side: _cpu_seconds(run, calls) for side, run in steps.items()} for _ in range(rounds)]
     times = {side: {"host_us": round(1e6 * min(turn[side] for turn in turns))} for side in steps}
     return {"work": work.name, "peer": work.peer} | {side: sides[side] | times[side] for side in steps}

@@ -21,6 +21,7 @@ from triton.runtime import interpreter as stock
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from fusedformer.testing.memory_checks import CheckedMemory, KernelFault
+from fusedformer.testing.type_cache import remember_types
 
 core = tl.core  # Triton patches the language modules that it finds among a function's globals
 
@@ -167,6 +168,7 @@ def _language_executed_by(builder: _Builder) -> Iterator[None]:
     scope.set_attr(stock, "interpreter_builder", builder)
     scope.set_attr(stock.interpreter_semantic, "builder", builder)
     language = stock._patch_lang(_language_executed_by.__wrapped__)  # type: ignore[attr-defined]
+    remember_types(scope)
     scope.set_attr(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
     scope.set_attr(JITFunction, "__call__", lambda jitted, *args, **kw: _as_python(jitted.fn)(*args, **kw))
     try:

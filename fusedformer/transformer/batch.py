@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from fusedformer.ops.backends import can_read_values
-from fusedformer.ops.torch_path.linear import quick_row_count
-from fusedformer.transformer.packing import Packed, longest, offsets_of, pad_rows
+from fusedformer.transformer.packing import Packed, longest, offsets_of, repeat_last
+
+_ROW_MULTIPLE = 64  # matmuls work in tiles of at least this many rows anyway
+_FEWEST_ROUNDED_CPU_ROWS = 512
 
 
 class Padding(NamedTuple):
@@ -29,7 +31,21 @@ class Batch:
     def __init__(self, packed: Packed, padding: Padding | None = None, positions: Tensor | None = None) -> None:
         values, self.offsets, self.max_length = packed
         self.padding, self.cached_positions, self.given_rows = padding, positions, values.shape[0]
-        self.values = values if positions is not None else pad_rows(values, quick_row_count(values))
+        self.values, self.kernel_offsets = values, self.offsets
+        if positions is None and not torch.compiler.is_compiling():
+            self._round_sizes()
+
+    def _round_sizes(self) -> None:
+        """Add a few unused rows and, for the kernels, empty sequences, so that the same few shapes recur.
+
+        Each new shape costs the host time: oneDNN compiles a kernel for it, and the lean launch records it.
+        """
+        rows, on_gpu = self.given_rows, self.values.is_cuda
+        if on_gpu or rows >= _FEWEST_ROUNDED_CPU_ROWS:
+            self.values = repeat_last(self.values, rows + -rows % _ROW_MULTIPLE)
+        if on_gpu:
+            step = 2 ** max(self.size.bit_length() - 4, 0)  # an eighth more at most
+            self.kernel_offsets = repeat_last(self.offsets, self.size + -self.size % step + 1)
 
     @classmethod
     def from_padded(cls, padded: Tensor, real: Tensor) -> "Batch":

@@ -85,7 +85,7 @@ class Embedder:
         x, weight = embed(
             batch.values, weight, scale=config.d_model**0.5, position_table=table,
             positions=None if table is None else batch.cached_positions,
-            cu_seqlens=batch.offsets if batch.cached_positions is None else None,
+            cu_seqlens=batch.kernel_offsets if batch.cached_positions is None else None,
             dropout_p=self._rate(stack), seed=seed, out_dtype=self._dtype(weight), return_weight=True,
         )  # fmt: skip
         if is_tied:

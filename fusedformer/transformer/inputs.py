@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusedformer.ops.checks import FLOAT_DTYPES, INDEX_DTYPES, check_offsets, check_tensor, check_values
 from fusedformer.transformer.batch import Batch
-from fusedformer.transformer.packing import Packed, pad_rows
+from fusedformer.transformer.packing import Packed, repeat_last
 
 Input = Tensor | Packed
 IGNORED_LABEL = -100  # torch's and Hugging Face's
@@ -67,7 +67,7 @@ def read_labels(model: Any, labels: Input, inputs: Batch) -> Tensor:
             check_values(op, labels.offsets == offsets, "labels must have the same lengths as the input")
         labels = labels.values
     check_tensor(op, "labels", labels, dtypes=INDEX_DTYPES, shape=(inputs.given_rows,), device=device)
-    labels = pad_rows(labels, inputs.values.shape[0])
+    labels = repeat_last(labels, inputs.values.shape[0])
     labels = torch.where(inputs.used() & (labels != IGNORED_LABEL), labels, pad_id)
     if labels.is_cpu:
         _check_ids(op, "labels", labels, model.config.vocab_size)

@@ -59,7 +59,7 @@ class SelfAttention(Sublayer):
         config, drops, batch = self.config, self.training and context.dropout, context.batch
         core: dict[str, Any] = {"attend": context.attend.self_attention}
         if core["attend"] is None:
-            core = {"cu_seqlens": batch.offsets, "max_seqlen": batch.max_length, "causal": self.causal}
+            core = {"cu_seqlens": batch.kernel_offsets, "max_seqlen": batch.max_length, "causal": self.causal}
         result = attention_block(
             x, self.qkv, self.out, num_heads=config.num_heads, num_kv_heads=config.kv_heads, rope=context.rope, **core,
             attention_dropout_p=config.attention_dropout * drops, dropout_p=config.dropout * drops,
@@ -83,8 +83,8 @@ class CrossAttention(Sublayer):
         config, drops, batch, source = self.config, self.training and context.dropout, context.batch, context.source
         core: dict[str, Any] = {"attend": context.attend.cross_attention}
         if core["attend"] is None and source is not None:
-            core = {"cu_seqlens": batch.offsets, "max_seqlen": batch.max_length}
-            core |= {"memory_cu_seqlens": source.offsets, "memory_max_seqlen": source.max_length}
+            core = {"cu_seqlens": batch.kernel_offsets, "max_seqlen": batch.max_length}
+            core |= {"memory_cu_seqlens": source.kernel_offsets, "memory_max_seqlen": source.max_length}
         result = attention_block(
             x, (self.q, None if memory is None else self.kv), self.out, memory=memory,
             num_heads=config.num_heads, num_kv_heads=config.kv_heads, **core,

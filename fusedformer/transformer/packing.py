@@ -67,8 +67,8 @@ class Packed(NamedTuple):
     def fill(self, capacity: Capacity) -> "Packed":
         """The same batch at exactly these sizes, with unused rows and empty sequences after it."""
         self.check_fits(capacity)
-        offsets = torch.cat([self.offsets, self.offsets[-1:].expand(capacity.sequences - self.batch_size)])
-        return Packed(pad_rows(self.values, capacity.tokens), offsets, capacity.max_length)
+        values = _extended(self.values, capacity.tokens, "constant")
+        return Packed(values, repeat_last(self.offsets, capacity.sequences + 1), capacity.max_length)
 
     def check_fits(self, capacity: Capacity) -> None:
         sizes = len(self.values), self.batch_size, self.max_length
@@ -85,9 +85,15 @@ class Packed(NamedTuple):
         return rows.index_select(0, index.flatten()).unflatten(0, index.shape)
 
 
-def pad_rows(rows: Tensor, count: int) -> Tensor:
-    """With zeros after them, up to `count` rows."""
-    return rows if count == rows.shape[0] else F.pad(rows, (0, 0) * (rows.dim() - 1) + (0, count - rows.shape[0]))
+def repeat_last(rows: Tensor, count: int) -> Tensor:
+    """Up to `count` rows, in one launch. Repeating the last offset adds empty sequences."""
+    return _extended(rows, count, "replicate")
+
+
+def _extended(rows: Tensor, count: int, mode: str) -> Tensor:
+    if count == rows.shape[0]:
+        return rows
+    return F.pad(rows[None], (0, 0) * (rows.dim() - 1) + (0, count - rows.shape[0]), mode)[0]
 
 
 def offsets_of(lengths: Tensor) -> Tensor:

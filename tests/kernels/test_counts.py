@@ -111,7 +111,7 @@ def log_normal_lengths(mean, sigma, count):
 @pytest.mark.usefixtures("two_tiers")
 def test_ragged_attention_wastes_few_bytes_and_flops(lengths, most_bytes, causal, monkeypatch):
     """Each head has programs of its own, so one gives the ratios of eight. Each helper also reads all the offsets."""
-    monkeypatch.setattr("fusedformer.kernels.attn.tiling.helper_count", lambda gpu: 8)
+    monkeypatch.setattr("fusedformer.kernels.attn.tiling.helper_count", lambda *sizes: 8)
     inputs = packed(lengths)
     launches = counted(ff.varlen_attention, inputs, causal=causal)
     assert names(launches) == ["attention_short_forward"] * 2 + ["attention_short_backward"] * 2

@@ -18,6 +18,7 @@ from tests.mock_gpu import driver
 from tests.ops import blocks
 from tests.ops.inputs import norm_inputs
 from tests.ops.test_contract import EXAMPLES, results
+from tests.transformer import models
 
 on_the_mock = pytest.mark.mock_gpu(arithmetic=False)
 on_a_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -227,6 +228,30 @@ def test_a_replay_goes_to_the_current_stream_and_each_thread_records_its_own():
         thread.join()
     assert replays.call_count == 1
     assert [launch.stream for launch in launches] == [stream.cuda_stream, driver.current_stream()]
+
+
+@on_the_mock
+@pytest.mark.slow
+def test_batches_of_like_sizes_share_the_blocks_recordings():
+    model = models.build(d_model=64, num_heads=2)
+
+    def train_on(lengths):
+        source, target = (ff.Packed.from_lengths(torch.full((sum(lengths),), 3), lengths).to("cuda") for _ in range(2))
+        with torch.autocast("cuda", torch.bfloat16), mock.patch.object(launch, "run_kernel", spy):
+            model(source, target, target).backward()
+
+    stock, launched = launch.run_kernel, []
+
+    def spy(kernel, *arguments):
+        launched.append(kernel.__name__)
+        stock(kernel, *arguments)
+
+    with mock.patch.object(replay, "launches_are_unwatched", return_value=True):
+        train_on([20, *[3] * 17])
+        assert "attention_short_backward" in launched
+        launched.clear()
+        train_on([29, *[4] * 16])
+    assert not launched
 
 
 @on_the_mock

@@ -50,6 +50,17 @@ def test_each_variant_matches_the_reference(backend, variant):
     )
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("variant", ["frames", "predicted-length"])
+def test_the_rows_and_sequences_that_round_a_batch_up_on_a_gpu_change_nothing(variant):
+    model = scrambled(build(variant, num_heads=2))
+    inputs, labels, options = batch_for(model, sentences([2, 1] * 8 + [3]), sentences([1, 2] * 8 + [0]))
+    reference = reference_for(model)
+    loss, expected = model(*inputs, labels, **options), reference(*inputs, labels, **options)
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(gradients(model, loss), gradients(reference, expected))
+
+
 @pytest.mark.parametrize("norm_first", [False, True])
 def test_matches_torchs_own_layers(backend, norm_first):
     model = scrambled(build(norm_first=norm_first, num_encoder_layers=2, num_decoder_layers=2))

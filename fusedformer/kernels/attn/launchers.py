@@ -73,7 +73,8 @@ class _Plan:
         done_up_to = -1
         for tier in self.route.tiers:
             is_last = tier == self.route.tiers[-1]
-            helpers = tiling.helper_count(self.gpu) if is_last and self.route.longer == "helpers" else None
+            has_helpers = is_last and self.route.longer == "helpers"
+            helpers = tiling.helper_count(self.gpu, self.heads, max(self.sizes[1:]), tier) if has_helpers else None
             tile = self.tile(f"{kernel.__name__}_{'helped' if helpers and tier > 32 else tier}")
             must_fit = [is_last and self.packed and self.route.longer is None] if checks_fit else []
             launch(

@@ -3,7 +3,7 @@
 import itertools
 from typing import NamedTuple
 
-from fusedformer.kernels.runtime import Gpu, Tile
+from fusedformer.kernels.runtime import Gpu, Tile, ceil_div
 from fusedformer.kernels.tiles import choose
 
 # Routes
@@ -33,8 +33,9 @@ def packed_route(gpu: Gpu, tiers: tuple[int, ...], heads: int, batch_size: int, 
     return Route(tiers, "helpers" if longest <= _LONGEST_FOR_HELPERS else "long kernels")
 
 
-def helper_count(gpu: Gpu) -> int:
-    return 2 * gpu.processors
+def helper_count(gpu: Gpu, heads: int, rows: int, tier: int) -> int:
+    """Two for each SM, unless the batch is so small that its long sequences cannot have as many tiles."""
+    return min(2 * gpu.processors, 2 * heads * ceil_div(rows, tier))
 
 
 def padded_route(tiers: tuple[int, ...], length: int) -> Route:

@@ -111,8 +111,12 @@ def _in_whole_vectors(per_score: Tensor, key_count: int) -> Tensor:
     return F.pad(per_score, (0, missing)).contiguous()
 
 
-def for_kernels(inputs: Inputs, key_count: int) -> Inputs:
-    """The inputs as the kernels index them. Any copy is differentiable, so call this outside a Function."""
+def for_kernels(inputs: Inputs, options: Options, key_count: int) -> tuple[Inputs, Options]:
+    """A call as the kernels take it. Any copy is differentiable, so call this outside a Function."""
+    if inputs.query_offsets is not None and not torch.compiler.is_compiling():
+        # Routes change only at powers of two, so batches of other lengths can share one recorded launch.
+        longest_q, longest_k = map(runtime.next_power_of_2, (options.max_seqlen_q, options.max_seqlen_k))
+        options = options._replace(max_seqlen_q=longest_q, max_seqlen_k=longest_k)
     if inputs.query_offsets is not None and inputs.query_offsets.shape[0] == 1:
         # No sequence would mean no program to clear the unused rows, so add an empty one.
         offsets: Any = inputs.query_offsets, inputs.key_offsets
@@ -123,7 +127,7 @@ def for_kernels(inputs: Inputs, key_count: int) -> Inputs:
     for name in "key_mask", "query_offsets", "key_offsets", "sinks":
         if (tensor := getattr(inputs, name)) is not None and not tensor.is_contiguous():
             inputs = inputs._replace(**{name: tensor.contiguous()})
-    return inputs
+    return inputs, options
 
 
 def runs_kernels(op: str, q: Tensor, v: Tensor | None) -> bool:
@@ -156,7 +160,8 @@ def attend(op: str, inputs: Inputs, options: Options, return_lse: bool = False) 
     tensors: Sequence[Any] = q, k, v
     for tensor in optional:
         if tensor is not None:
-            tensors = inputs = for_kernels(inputs, _key_count(inputs))
+            inputs, options = for_kernels(inputs, options, _key_count(inputs))
+            tensors = inputs
             break
     if not needs_gradient(*tensors):
         out, _, lse = attention_forward(inputs, options, return_lse)

@@ -86,7 +86,7 @@ def _fused(frame: Frame, call: _Call, out: Linear, seed: Tensor | None) -> Any:
         return None
 
     inputs, options = call.checked_options(x, head_size, frame.dtype)
-    inputs = for_kernels(inputs, (x if memory is None else memory).shape[-2])
+    inputs, options = for_kernels(inputs, options, (x if memory is None else memory).shape[-2])
     tensors |= {name: tensor for name, tensor in inputs._asdict().items() if tensor is not None}
     if memory is None:
         stacks: tuple[Stack, ...] = (add_stack(tensors, projections, join=True),)

@@ -11,15 +11,6 @@ from fusedformer.ops.library import needs_gradient
 from fusedformer.ops.precision import autocast_dtype
 
 _FEWEST_PRODUCTS = 2**21  # oneDNN compiles a kernel for each new shape, which a small product does not repay
-_ROW_MULTIPLE = 64
-
-
-def quick_row_count(rows: Tensor) -> int:
-    """How many rows to pad these to. On the CPU a few unused ones cost less than a kernel for each new count."""
-    count = rows.shape[0]
-    if not rows.is_cpu or torch.compiler.is_compiling() or count < 8 * _ROW_MULTIPLE:
-        return count
-    return count + -count % _ROW_MULTIPLE
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -79,7 +79,7 @@ def test_each_tier_does_its_own_sequences(launches, longest):
 
 @pytest.mark.slow
 def test_helpers_take_several_turns_across_scans_of_the_offsets(launches, monkeypatch):
-    monkeypatch.setattr("fusedformer.kernels.attn.tiling.helper_count", lambda gpu: 3)
+    monkeypatch.setattr("fusedformer.kernels.attn.tiling.helper_count", lambda *sizes: 3)
     lengths = [70, *[0] * 254, 130, 65, 3]
     assert_matches_reference("varlen_attention", varlen_inputs(lengths, dtype=torch.float16))
     assert launches[0].programs == len(lengths) + 3
