@@ -97,7 +97,7 @@ def works() -> Iterator[Work]:
     yield _of_case("An encoder layer from the two blocks", layer, "nn.TransformerEncoderLayer")
     for batch_count, calls, name in (1, None, "one batch"), (25 * (_ROUNDS + 1), 25, "a new batch at each step"):
         ours, stock = (partial(_base_without_optimizer, is_ours, batch_count) for is_ours in (True, False))
-        yield Work(f"Transformer-base, 4,096 tokens, {name}", "nn.Transformer", ours, stock, calls)
+        yield Work(f"Transformer-base, 4,096 shuffled tokens, {name}", "nn.Transformer", ours, stock, calls)
     for tokens in 4096, 25_000:
         case = step.case(SETTING, 1, tokens, torch.bfloat16, 0.0)
         for peer in "nn.Transformer", "nn.Transformer + our loss":

@@ -48,4 +48,4 @@ def _attend(
 def _padded(heads: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
     """[B, H, L, D] heads, and which of the [B, L] are real."""
     lay_out = batch.unpack if batch.padding is None else batch.as_given
-    return lay_out(heads).transpose(1, 2), lay_out(batch.used().long()) > 0
+    return lay_out(heads).transpose(1, 2), lay_out((~batch.unused()).long()) > 0

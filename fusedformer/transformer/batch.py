@@ -72,16 +72,16 @@ class Batch:
         """Each row's position in its sequence; 0 for an unused row."""
         if self.cached_positions is not None:
             return self.cached_positions
-        return (self._rows() - self.offsets[self.owners()]) * self.used()
+        return self.blank_unused(self._rows() - self.offsets[self.owners()])
 
-    def used(self) -> Tensor:
-        return self._rows() < self.offsets[-1]
+    def unused(self) -> Tensor:
+        return self._rows() >= self.offsets[-1]
 
     def _rows(self) -> Tensor:
         return torch.arange(self.values.shape[0], device=self.values.device, dtype=torch.int32)
 
     def blank_unused(self, rows: Tensor, fill: int = 0) -> Tensor:
-        return torch.where(self.used().view(-1, *[1] * (rows.dim() - 1)), rows, fill)
+        return torch.where(self.unused().view(-1, *[1] * (rows.dim() - 1)), fill, rows)
 
     def unpack(self, rows: Tensor, fill: int = 0) -> Tensor:
         """[T, ...] to [B, max_length, ...], padded on the right."""

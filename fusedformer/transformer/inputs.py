@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusedformer.ops.checks import FLOAT_DTYPES, INDEX_DTYPES, check_offsets, check_tensor, check_values
 from fusedformer.transformer.batch import Batch
-from fusedformer.transformer.packing import Packed, repeat_last
+from fusedformer.transformer.packing import Packed
 
 Input = Tensor | Packed
 IGNORED_LABEL = -100  # torch's and Hugging Face's
@@ -67,11 +67,12 @@ def read_labels(model: Any, labels: Input, inputs: Batch) -> Tensor:
             check_values(op, labels.offsets == offsets, "labels must have the same lengths as the input")
         labels = labels.values
     check_tensor(op, "labels", labels, dtypes=INDEX_DTYPES, shape=(inputs.given_rows,), device=device)
-    labels = repeat_last(labels, inputs.values.shape[0])
-    labels = torch.where(inputs.used() & (labels != IGNORED_LABEL), labels, pad_id)
-    if labels.is_cpu:
-        _check_ids(op, "labels", labels, model.config.vocab_size)
-    return labels
+    by_row = labels.new_empty(inputs.values.shape[0])
+    by_row[: inputs.given_rows] = labels
+    by_row.masked_fill_(inputs.unused() | (by_row == IGNORED_LABEL), pad_id)
+    if by_row.is_cpu:
+        _check_ids(op, "labels", by_row, model.config.vocab_size)
+    return by_row
 
 
 def check_same_size(model: Any, name: str, batch: Batch, source: Batch) -> None:
