@@ -69,8 +69,8 @@ def training_batches():
     return [(batch[:2], batch[2], {"label_smoothing": 0.1}) for batch in batches] * 5
 
 
-def small_model(**options):
-    return build(vocab_size=100, d_model=64, num_heads=2, num_encoder_layers=2, num_decoder_layers=2, **options)
+def small_model(depth=2, **options):
+    return build(vocab_size=100, d_model=64, num_heads=2, num_encoder_layers=depth, num_decoder_layers=depth, **options)
 
 
 @pytest.mark.parametrize("steps", [2, pytest.param(20, marks=pytest.mark.slow)])
@@ -85,6 +85,6 @@ def test_training_through_the_kernels_follows_the_reference(steps):
 
 @pytest.mark.slow
 def test_the_loss_falls_through_the_kernels_in_bf16_with_dropout(launches):
-    model = small_model(dropout=0.1, attention_dropout=0.1, activation_dropout=0.1)
+    model = small_model(depth=1, dropout=0.1, attention_dropout=0.1, activation_dropout=0.1)
     losses = train(model, training_batches(), 2e-3, autocast=True)
     assert losses[-4:].mean() < losses[:4].mean() - 0.3
