@@ -17,7 +17,7 @@ _REGION = re.compile(r"(<!-- bench: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 # The README's rows, by topic and by variant of ours: the work, and the peers.
 _HEADLINES = {
     ("fine-tuning", "unpad"): ("Fine-tuning a Hugging Face model, `unpad=True`", "transformers"),
-    ("fine-tuning", ""): ("The same, still padded", "transformers"),
+    ("fine-tuning", ""): ("The same, still padded, where a part is fused", "transformers"),
     ("training step", ""): ("A training step of `ff.Transformer`", "`nn.Transformer`"),
     ("ragged attention", ""): ("Attention on short, ragged sequences", "torch's kernels"),
     ("attention", ""): ("Dense and causal attention", "SDPA"),
