@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusedformer as ff
+from fusedformer.adapters.hf import unpad
 from fusedformer.adapters.hf.layers import WholeLayer
 from tests.adapters.models import MODELS, VOCABULARY, build, swapped_copy
 from tests.helpers import DEVICE
@@ -391,6 +393,19 @@ def test_a_batch_without_padding_runs_the_stock_code():
     inputs = examples(stock, "none")
     with ff.backend("torch"):
         assert torch.equal(swapped_copy(stock, unpad=True)(**inputs).logits, stock(**inputs).logits)
+
+
+@pytest.mark.parametrize("family", ONE_OF_EACH)
+@pytest.mark.parametrize("is_faster", [False, True])
+def test_a_large_batch_without_padding_is_packed_only_for_a_faster_matmul(family, is_faster, packed_layers):
+    stock = two_layers(family)
+    inputs = examples(stock, "none", decoder_mask=True)
+    with (
+        ff.backend("torch"),
+        mock.patch.multiple(unpad, _FEWEST_TOKENS_WORTH_THE_BLOCKS=18, outruns_torch=lambda weight: is_faster),
+    ):
+        assert_same_step(swapped_copy(stock, unpad=True), stock, inputs)
+    assert bool(packed_layers) == is_faster
 
 
 @pytest.mark.slow

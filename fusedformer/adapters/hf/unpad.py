@@ -23,6 +23,7 @@ from fusedformer.adapters.hf.rope import RotaryTables
 from fusedformer.adapters.sublayers import Called
 from fusedformer.ops.backends import log_once
 from fusedformer.ops.library import run_at_trace_time
+from fusedformer.ops.torch_path.linear import outruns_torch
 
 # Arguments that packing leaves as they are. Any other that is set may change what attention sees.
 _HARMLESS = {
@@ -31,6 +32,7 @@ _HARMLESS = {
     *("attention_mask", "encoder_hidden_states", "encoder_attention_mask"),
 }
 _CACHES = ("cache", "past_key_values")
+_FEWEST_TOKENS_WORTH_THE_BLOCKS = 256
 # What these packages put in a known layer treats each token alone. A class of the user's may need the batch's shape.
 _TOKENWISE = ("torch.nn.", "transformers.", "peft.", "fusedformer.")
 
@@ -109,15 +111,15 @@ class Unpadded(Adapter):
         if not isinstance(x, Tensor) or not self._may_have_padding(module, arguments, reads):
             return None
         shape = x.shape[:-1] if ids is None else x.shape
-        problem = _call_obstacle(module, x, shape, arguments, reads)
-        if problem is None:
-            problem = self.obstacle(module)  # before the wait, while the GPU is still busy
-            masks = self._read_masks(module, shape, arguments, reads)
-            if not masks.tokens.any() or all(mask is None or mask.all() for mask in (masks.tokens, masks.memory)):
-                return None
-            problem = problem or self._batch_obstacle(module, masks)
-        if problem is not None:
+        if (problem := _call_obstacle(module, x, shape, arguments, reads)) is not None:
             return _log_padded(type(module).__name__, problem)
+        problem = self.obstacle(module)  # before the wait, while the GPU is still busy
+        masks = self._read_masks(module, shape, arguments, reads)
+        is_full = all(mask is None or mask.all() for mask in (masks.tokens, masks.memory))
+        if not masks.tokens.any() or (is_full and not _gains_without_padding(module, shape)):
+            return None
+        if (problem := problem or self._batch_obstacle(module, masks)) is not None:
+            return None if is_full else _log_padded(type(module).__name__, problem)
 
         layers = self.stack.layers_of(module)
         records = arguments.get("output_hidden_states", module.config.output_hidden_states)
@@ -193,6 +195,11 @@ class Unpadded(Adapter):
         if (has_window or layer.relative_bias) and (_through_last(mask) & (mask.cumsum(1) > 0) & ~mask).any():
             return "the mask has holes, which a window or a relative position bias counts as distance"
         return None
+
+
+def _gains_without_padding(module: nn.Module, shape: torch.Size) -> bool:
+    """On a CPU only packed layers reach the blocks, whose matmuls may repay the packing by themselves."""
+    return shape.numel() >= _FEWEST_TOKENS_WORTH_THE_BLOCKS and outruns_torch(next(module.parameters()))
 
 
 def _call_obstacle(module: Any, x: Tensor, shape: torch.Size, arguments: dict[str, Any], reads: Reads) -> str | None:

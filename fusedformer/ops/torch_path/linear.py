@@ -19,6 +19,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return _OneDnnLinear.apply(x, weight, bias) if needs_gradient(x, weight, bias) else _onednn_linear(x, weight, bias)
 
 
+def outruns_torch(weight: Tensor) -> bool:
+    """Whether, with many rows and weights like this one, `linear` is clearly faster than `F.linear`."""
+    return _suits_onednn(weight, weight) and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+
+
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
     return (
         x.is_cpu
