@@ -66,6 +66,7 @@ def test_dense_attention_issues_nine_products():
     assert total(counted(ff.attention, padded(256)), "flops") == dense_flops(256)
 
 
+@pytest.mark.slow
 def test_causal_attention_at_2048_issues_at_most_six_tenths_of_dense():
     assert total(counted(ff.attention, padded(2048), causal=True), "flops") <= 0.6 * dense_flops(2048)
 
