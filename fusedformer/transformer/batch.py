@@ -23,6 +23,8 @@ class Padding(NamedTuple):
 class Batch:
     """`Packed` ids or frames. Rows past the last offset are unused: their results are dropped.
 
+    `kernel_offsets` is `offsets`, on a GPU with a few empty sequences at the end.
+
     Args:
         padding: of the padded batch that they came from, if any.
         positions: of each token, where sequences go on from a KV cache. `max_length` then bounds those.
