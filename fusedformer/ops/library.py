@@ -152,6 +152,12 @@ def recorded(function: Function) -> Function:
     return typing.cast(Function, call)
 
 
+def round_size(size: int, significant_bits: int) -> int:
+    """Round up, so that few shapes occur: recordings and matmul libraries' plans are kept for each shape."""
+    step = 2 ** max(size.bit_length() - significant_bits, 0)
+    return size + -size % step
+
+
 def first_order_only(backward: Function) -> Function:
     """Marks a Function's backward that autograd cannot differentiate, and makes asking for that an error.
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fusedformer.ops.backends import can_read_values
+from fusedformer.ops.library import round_size
 from fusedformer.transformer.packing import Packed, longest, offsets_of, repeat_last
 
 _ROW_MULTIPLE = 64  # matmuls work in tiles of at least this many rows anyway
@@ -46,8 +47,8 @@ class Batch:
         if on_gpu or rows >= _FEWEST_ROUNDED_CPU_ROWS:
             self.values = repeat_last(self.values, rows + -rows % _ROW_MULTIPLE)
         if on_gpu:
-            step = 2 ** max(self.size.bit_length() - 4, 0)  # an eighth more at most
-            self.kernel_offsets = repeat_last(self.offsets, self.size + -self.size % step + 1)
+            sequences = round_size(self.size, significant_bits=4)  # an eighth more at most
+            self.kernel_offsets = repeat_last(self.offsets, sequences + 1)
 
     @classmethod
     def from_padded(cls, padded: Tensor, real: Tensor) -> "Batch":

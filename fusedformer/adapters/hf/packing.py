@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fusedformer.ops.library import round_size
+
 PACKING = "fusedformer_packing"
 """The keyword under which a stack's own `forward` carries a `Packing` to its layers."""
 
@@ -18,7 +20,7 @@ class Tokens:
         self.cu_seqlens = F.pad(lengths.cumsum(0), (1, 0)).int().to(device, non_blocking=True)
         # Matmul libraries plan anew for each shape, so up to 3% of filler rows make the same few shapes recur.
         # They copy a real token, belong to no sequence and get no gradient.
-        filler = places[:1].expand(-self.count % 2 ** max(self.count.bit_length() - 6, 0))
+        filler = places[:1].expand(round_size(self.count, significant_bits=6) - self.count)
         self._places = torch.cat([places, filler]).to(device, non_blocking=True)
 
     def pack(self, x: Tensor) -> Tensor:
