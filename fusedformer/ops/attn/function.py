@@ -158,11 +158,9 @@ def attend(op: str, inputs: Inputs, options: Options, return_lse: bool = False) 
         inputs = inputs._replace(seed=seed_for(options.dropout_p, inputs.q, inputs.seed))
     q, k, v, *optional = inputs
     tensors: Sequence[Any] = q, k, v
-    for tensor in optional:
-        if tensor is not None:
-            inputs, options = for_kernels(inputs, options, _key_count(inputs))
-            tensors = inputs
-            break
+    if any(tensor is not None for tensor in optional):
+        inputs, options = for_kernels(inputs, options, _key_count(inputs))
+        tensors = inputs
     if not needs_gradient(*tensors):
         out, _, lse = attention_forward(inputs, options, return_lse)
         return out, lse
