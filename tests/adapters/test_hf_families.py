@@ -9,7 +9,7 @@ from tests.helpers import DEVICE, OpCalls
 ALL_KERNELS = {"attention", "norm", "ffn"}
 
 
-@pytest.mark.parametrize("padding", [None, "left"])
+@pytest.mark.parametrize("padding", [None, "left", pytest.param("right", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_outputs_and_gradients(family, padding, launches):
     stock = build(family)
@@ -51,6 +51,13 @@ def test_fp16_overflow_is_clamped(family, launches):
         out = swapped_copy(stock)(x, None)
         torch.testing.assert_close(out, stock(x, None), atol=0.02, rtol=0.01)
     assert out.max() == torch.tensor(64504).half()
+
+
+@pytest.mark.parametrize("family", FAMILIES + RELATIVES)
+def test_everything_is_fused(family):
+    report = ff.swap(build(family), fuse_loss=family != "vit")
+    assert not report.left
+    assert {entry.part for entry in report.fused} >= {"attention", "norm", "add + norm", "feed-forward"}
 
 
 @pytest.mark.parametrize(
