@@ -16,9 +16,12 @@ class Family(NamedTuple):
 
 def _sizes(width: int, heads: int, layers: int, hidden: int, **others: int) -> dict[str, int]:
     return {
-        "hidden_size": width, "num_attention_heads": heads, "num_hidden_layers": layers, "intermediate_size": hidden,
+        "hidden_size": width,
+        "num_attention_heads": heads,
+        "num_hidden_layers": layers,
+        "intermediate_size": hidden,
         **others,
-    }  # fmt: skip
+    }
 
 
 _TINY = _sizes(32, 2, 1, 64)

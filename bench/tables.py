@@ -20,9 +20,13 @@ class Table:
         headings, rows = self._filled_columns()
         table = rich.table.Table(
             *(rich.table.Column(heading, overflow="fold") for heading in headings),
-            title=self.title, caption="\n".join(self.notes), title_justify="left", caption_justify="left",
-            box=rich.box.SIMPLE_HEAD, min_width=78,
-        )  # fmt: skip
+            title=self.title,
+            caption="\n".join(self.notes),
+            title_justify="left",
+            caption_justify="left",
+            box=rich.box.SIMPLE_HEAD,
+            min_width=78,
+        )
         for row in rows:
             table.add_row(*row)
         return table
@@ -72,21 +76,33 @@ def _unable(results: Sequence[Result]) -> list[str]:
 
 def of_contenders(result: Result) -> Table:
     rows = [
-        [name, _figure(entry["median_ms"]), _text(entry["spread"], "{:.0%}"), _figure(entry["graphed_ms"]),
-         _mebibytes(entry), _text(entry["error"], "{:.1%}"), _text(entry["first_call_s"], "{:.1f}")]
+        [
+            name,
+            _figure(entry["median_ms"]),
+            _text(entry["spread"], "{:.0%}"),
+            _figure(entry["graphed_ms"]),
+            _mebibytes(entry),
+            _text(entry["error"], "{:.1%}"),
+            _text(entry["first_call_s"], "{:.1f}"),
+        ]
         for name, entry in result["contenders"].items()
         if entry["median_ms"]
-    ]  # fmt: skip
+    ]
     headings = "Contender", "ms", "Spread", "Graphed ms", "Peak MiB", "Off by", "First call s"
     return Table(result["name"], headings, rows, _unable([result]))
 
 
 def of_ratios(comparisons: Sequence[Comparison]) -> Table:
     rows = [
-        [row.name, _text(row.ratio, "{:.2f}x") or "failed", _text(row.stock_ratio, "{:.2f}x"),
-         _text(row.graphed_ratio, "{:.2f}x"), _text(row.share_of_ceiling, "{:.0%}")]
+        [
+            row.name,
+            _text(row.ratio, "{:.2f}x") or "failed",
+            _text(row.stock_ratio, "{:.2f}x"),
+            _text(row.graphed_ratio, "{:.2f}x"),
+            _text(row.share_of_ceiling, "{:.0%}"),
+        ]
         for row in comparisons
-    ]  # fmt: skip
+    ]
     return Table("The fastest peer's time over ours", ("Case", "Ratio", "To stock", "Graphed", "Of ceiling"), rows)
 
 
@@ -124,10 +140,17 @@ def of_kernels(record: Record) -> Table:
         return f"{row[what] / row[f'least_{what}']:.2f}" if row.get(what) and row[f"least_{what}"] else ""
 
     rows = [
-        [row["work"], row["kernel"], against_least(row, "bytes"), against_least(row, "flops"),
-         str(row["registers"]), str(row["spilled_bytes"]), f"{row['shared_memory'] / 1024:.1f}"]
+        [
+            row["work"],
+            row["kernel"],
+            against_least(row, "bytes"),
+            against_least(row, "flops"),
+            str(row["registers"]),
+            str(row["spilled_bytes"]),
+            f"{row['shared_memory'] / 1024:.1f}",
+        ]
         for row in record["kernels"]
-    ]  # fmt: skip
+    ]
     headings = "Work", "Kernel", "Bytes / bound", "FLOPs / bound", "Registers", "Spilled bytes", "Shared KiB"
     return Table("Counts: kernels", headings, rows)
 
@@ -137,10 +160,16 @@ def of_host_work(record: Record) -> Table:
         return " / ".join(form.format(row[side][what] / unit) for side in ("ours", "stock") if what in row[side])
 
     rows = [
-        [row["work"], row["peer"], both(row, "launches", "{:,.0f}"), both(row, "syncs", "{:.2g}"),
-         both(row, "host_us", "{:,.0f}"), both(row, "peak_bytes", "{:,.0f}", 2**20)]
+        [
+            row["work"],
+            row["peer"],
+            both(row, "launches", "{:,.0f}"),
+            both(row, "syncs", "{:.2g}"),
+            both(row, "host_us", "{:,.0f}"),
+            both(row, "peak_bytes", "{:,.0f}", 2**20),
+        ]
         for row in record["host"]
-    ]  # fmt: skip
+    ]
     headings = "Work", "Stock", "Launches", "Host syncs", "Host time, us", "Peak MiB"
     note = f"Each pair is ours / stock. `import fusedformer` adds {record['import_ms']:.0f} ms to `import torch`."
     return Table("Counts: the host's work", headings, rows, [note])

@@ -8,7 +8,6 @@ from fusedformer.ops.attn.cached import decode_attention
 from fusedformer.ops.attn.drop_in import scaled_dot_product_attention
 from fusedformer.ops.attn.packed import varlen_attention
 from fusedformer.ops.attn.padded import attention
-from fusedformer.ops.backends import backend
 from fusedformer.ops.beams import beam_step
 from fusedformer.ops.blocks import attention_block, feed_forward_block
 from fusedformer.ops.embedding import embed
@@ -16,6 +15,7 @@ from fusedformer.ops.ffn import feed_forward
 from fusedformer.ops.loss import cross_entropy, linear_cross_entropy
 from fusedformer.ops.norm import add_layer_norm, add_rms_norm
 from fusedformer.ops.rotary import rope
+from fusedformer.ops.support.backends import backend
 from fusedformer.transformer.config import TransformerConfig
 from fusedformer.transformer.graphed_step import GraphedStep
 from fusedformer.transformer.model import Transformer

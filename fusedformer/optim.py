@@ -12,7 +12,7 @@ from torch.optim.optimizer import ParamsT
 from fusedformer import _torch_compat
 from fusedformer.kernels.cuda import adamw as kernel
 from fusedformer.kernels.cuda.adamw import Group, moment_dtype
-from fusedformer.ops.backends import KERNEL_DTYPES, use_extension
+from fusedformer.ops.support.backends import KERNEL_DTYPES, use_extension
 
 __all__ = ["AdamW"]
 
@@ -269,7 +269,16 @@ def _fused_step(group: Group, divisor: Tensor | None, found_inf: Tensor | None) 
         divisor = None
     beta1, beta2 = map(float, settings["betas"])
     torch_adamw(
-        params, grads, exp_avgs, exp_avg_sqs, largest[0] if largest else [], steps,
-        fused=True, grad_scale=divisor, found_inf=found_inf, beta1=beta1, beta2=beta2,
+        params,
+        grads,
+        exp_avgs,
+        exp_avg_sqs,
+        largest[0] if largest else [],
+        steps,
+        fused=True,
+        grad_scale=divisor,
+        found_inf=found_inf,
+        beta1=beta1,
+        beta2=beta2,
         **{name: settings[name] for name in ("amsgrad", "lr", "weight_decay", "eps", "maximize")},
-    )  # fmt: skip
+    )

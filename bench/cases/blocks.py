@@ -28,9 +28,14 @@ def _by_blocks(layer: Any) -> Callable[[Tensor], Tensor]:
             x, qkv, out, num_heads=attention.num_heads, attention_dropout_p=rate, dropout_p=rate, post_norm=layer.norm1
         )
         return ff.feed_forward_block(
-            x, layer.linear1, layer.linear2, activation="gelu", activation_dropout_p=rate, dropout_p=rate,
+            x,
+            layer.linear1,
+            layer.linear2,
+            activation="gelu",
+            activation_dropout_p=rate,
+            dropout_p=rate,
             post_norm=layer.norm2,
-        )  # fmt: skip
+        )
 
     return forward
 

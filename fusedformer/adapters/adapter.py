@@ -9,8 +9,8 @@ from typing import Any
 from torch import nn
 
 from fusedformer.adapters.conditions import engages
-from fusedformer.ops.backends import log_once
-from fusedformer.ops.library import run_at_trace_time
+from fusedformer.ops.support.backends import log_once
+from fusedformer.ops.support.library import run_at_trace_time
 
 Fusions = dict[str, str | None]
 """For each part of a module, why it is left as it was, or None if it is fused."""

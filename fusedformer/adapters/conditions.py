@@ -16,9 +16,9 @@ from torch.compiler import is_dynamo_compiling
 from torch.cuda import is_current_stream_capturing
 
 from fusedformer._torch_compat import forward_hooks_alone, has_hooks, in_functorch_transform
-from fusedformer.ops.backends import forced_backend, use_kernels
-from fusedformer.ops.library import run_at_trace_time
-from fusedformer.ops.precision import product_dtype
+from fusedformer.ops.support.backends import forced_backend, use_kernels
+from fusedformer.ops.support.library import run_at_trace_time
+from fusedformer.ops.support.precision import matmul_dtype
 
 # These figures are estimates, from host time on the mock GPU and from vendors' peak rates.
 # A GPU runs behind the host. While it has time to spare, the host's time is all that counts, and one of our ops takes
@@ -41,7 +41,7 @@ def engages(op: str, x: Any, *, width: int | None = None, at_any_size: bool = Fa
     # Small calls pay for each step of this. Compiled code and CUDA graphs have no host time to speak of.
     if x.is_cuda and not (at_any_size or is_dynamo_compiling() or x.is_nested) and forced_backend() is None:
         work, device = x.numel() * (width or (x.shape or (0,))[-1]), x.get_device()
-        small = work < _work_per_host_time(device)[1] or work < smallest_work(device, product_dtype(x) == torch.float32)
+        small = work < _work_per_host_time(device)[1] or work < smallest_work(device, matmul_dtype(x) == torch.float32)
         if small and not (_this_thread.fuses_every_size or is_current_stream_capturing()):
             return False
     return is_ordinary(x) and use_kernels(op, x)

@@ -20,7 +20,7 @@ from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
 from fusedformer.adapters.adapter import stock_class
-from fusedformer.ops.library import run_at_trace_time
+from fusedformer.ops.support.library import run_at_trace_time
 
 _IDLE_DECORATORS = {"auto_docstring", "deprecate_kwarg", "use_kernel_forward_from_hub", "use_kernel_func_from_hub"}
 _IDLE_FIELDS = {"annotation", "returns", "type_comment", "ctx", "kind", "simple"}

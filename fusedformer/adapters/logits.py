@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer.adapters.hf.heads import Reads
-from fusedformer.ops.checks import INDEX_DTYPES
 from fusedformer.ops.loss import linear_cross_entropy
-from fusedformer.ops.precision import autocast_dtype
+from fusedformer.ops.support.checks import INDEX_DTYPES
+from fusedformer.ops.support.precision import autocast_dtype
 
 METHODS = {"contiguous", "flatten", "float", "reshape", "size", "tanh", "to", "view"}
 
@@ -107,9 +107,15 @@ class Logits:
         return self._with(cap=1.0) if self.cap is None else self.compute().tanh()
 
     def cross_entropy(
-        self, target: Tensor, weight: Any = None, size_average: Any = None, ignore_index: int = -100,
-        reduce: Any = None, reduction: str = "mean", label_smoothing: Any = 0.0,
-    ) -> Tensor:  # fmt: skip
+        self,
+        target: Tensor,
+        weight: Any = None,
+        size_average: Any = None,
+        ignore_index: int = -100,
+        reduce: Any = None,
+        reduction: str = "mean",
+        label_smoothing: Any = 0.0,
+    ) -> Tensor:
         """With torch's arguments."""
         options = {"weight": weight, "ignore_index": ignore_index, "reduction": reduction}
         options["label_smoothing"] = label_smoothing
@@ -119,10 +125,15 @@ class Logits:
         if self.reads is not None and reduction != "none" and target.shape == hidden.shape[:1]:
             hidden, target = self.reads.labelled_rows(hidden, target, ignore_index)
         loss = linear_cross_entropy(
-            hidden, self.weight, target, linear_bias=self.bias,
-            softcap=self.cap, logit_scale=self.scale * (self.cap or 1.0),
-            out_dtype=self.dtype if autocast_dtype(self.hidden) is None else torch.float32, **options,
-        )  # fmt: skip
+            hidden,
+            self.weight,
+            target,
+            linear_bias=self.bias,
+            softcap=self.cap,
+            logit_scale=self.scale * (self.cap or 1.0),
+            out_dtype=self.dtype if autocast_dtype(self.hidden) is None else torch.float32,
+            **options,
+        )
         self.losses.append(loss)
         return loss
 

@@ -23,8 +23,8 @@ from fusedformer.adapters.known_code import is_own_code, parse, rebound, redecor
 from fusedformer.adapters.logits import METHODS, Logits, computed
 from fusedformer.adapters.mlp import linear_parameters
 from fusedformer.adapters.tracing import Path, follow, is_projection
-from fusedformer.ops.library import run_at_trace_time
-from fusedformer.ops.precision import product_dtype
+from fusedformer.ops.support.library import run_at_trace_time
+from fusedformer.ops.support.precision import matmul_dtype
 
 LOSS_OF_LOGITS = "fusedformer_loss"
 """A keyword of the swapped `forward`: a function of the logits, to take the place of the model's own loss."""
@@ -109,7 +109,7 @@ class _StandIn:
         if not is_ordinary(hidden) or hidden.dim() < 2:
             return module(hidden)
         weight, bias = linear_parameters(module)  # type: ignore[misc]
-        return Logits(hidden, weight, bias, product_dtype(hidden), losses, reads)
+        return Logits(hidden, weight, bias, matmul_dtype(hidden), losses, reads)
 
 
 def _without_stand_ins(output: Any, drop: bool) -> Any:

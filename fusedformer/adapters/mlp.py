@@ -14,11 +14,11 @@ from fusedformer.adapters.known_code import is_own_code
 from fusedformer.adapters.norms import Dropout, drop, dropout_rate
 from fusedformer.adapters.symbols import Symbol, Untraceable
 from fusedformer.adapters.tracing import ALL_DTYPES, Path, Recogniser, Trace, follow
-from fusedformer.ops.backends import KERNEL_DTYPES
 from fusedformer.ops.ffn import ACTIVATIONS, FeedForwardOptions, activate, feed_forward
-from fusedformer.ops.library import run_at_trace_time
-from fusedformer.ops.modules import read_linear
-from fusedformer.ops.precision import autocast_dtype
+from fusedformer.ops.support.backends import KERNEL_DTYPES
+from fusedformer.ops.support.library import run_at_trace_time
+from fusedformer.ops.support.modules import read_linear
+from fusedformer.ops.support.precision import autocast_dtype
 
 
 def linear_parameters(layer: Any) -> tuple[Tensor, Tensor | None] | None:

@@ -13,9 +13,9 @@ from fusedformer.adapters.conditions import engages, is_bare, is_dense
 from fusedformer.adapters.known_code import is_own_code
 from fusedformer.adapters.symbols import Atom, Symbol, Untraceable
 from fusedformer.adapters.tracing import ALL_DTYPES, Path, Recogniser, Trace, follow
-from fusedformer.ops.modules import Norm
 from fusedformer.ops.norm import add_layer_norm, add_rms_norm
-from fusedformer.ops.precision import autocast_dtype
+from fusedformer.ops.support.modules import Norm
+from fusedformer.ops.support.precision import autocast_dtype
 
 Dropout = nn.Module | float
 """A dropout module, or the rate that holds for this call."""

@@ -13,7 +13,7 @@ from fusedformer.adapters.mlp import recognise_mlp
 from fusedformer.adapters.norms import NormAdapter, recognise_norm
 from fusedformer.adapters.report import Entry
 from fusedformer.adapters.tracing import is_projection
-from fusedformer.ops.backends import forced_backend, use_kernels
+from fusedformer.ops.support.backends import forced_backend, use_kernels
 
 REPLACED_FORWARD = "forward is replaced on this instance; swap before that is done"
 _NORM_NAMES = re.compile(r"^[^_].*Norm")

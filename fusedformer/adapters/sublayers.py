@@ -10,8 +10,8 @@ from fusedformer.adapters.conditions import is_bare
 from fusedformer.adapters.mlp import Mlp, activation_name, linear_parameters
 from fusedformer.adapters.norms import Dropout, add_and_norm, as_norm, drop, dropout_rate
 from fusedformer.ops.blocks import feed_forward_block
-from fusedformer.ops.modules import Linear
-from fusedformer.ops.precision import autocast_dtype
+from fusedformer.ops.support.modules import Linear
+from fusedformer.ops.support.precision import autocast_dtype
 
 Block = Callable[..., Any]
 """`attention_block` or `feed_forward_block`, with everything bound but its input, norms and residual."""

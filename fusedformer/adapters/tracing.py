@@ -23,7 +23,7 @@ from fusedformer._torch_compat import member
 from fusedformer.adapters.adapter import stock_class
 from fusedformer.adapters.conditions import is_bare
 from fusedformer.adapters.symbols import Atom, Dtypes, Opaque, Symbol, Training, Untraceable
-from fusedformer.ops.library import run_at_trace_time
+from fusedformer.ops.support.library import run_at_trace_time
 
 Path = tuple[str, ...]
 """Attribute names, from a module down."""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedformer.adapters.conditions import fusing_every_size
-from fusedformer.ops.precision import autocast_dtype
+from fusedformer.ops.support.precision import autocast_dtype
 
 # On an output's relative error, by the coarsest dtype in use: a deep model's rounding, with room to spare.
 _TOLERANCES = {torch.bfloat16: 5e-2, torch.float16: 1e-2}

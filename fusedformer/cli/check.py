@@ -10,7 +10,7 @@ from rich.table import Table
 
 from fusedformer.cli.machine import default_device, describe_machine
 from fusedformer.kernels.cuda import extension
-from fusedformer.ops.backends import KERNEL_DTYPES
+from fusedformer.ops.support.backends import KERNEL_DTYPES
 
 Dtype = Literal["float16", "bfloat16", "float32"]
 

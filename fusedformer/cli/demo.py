@@ -13,7 +13,7 @@ import fusedformer as ff
 from fusedformer.cli import dates, race
 from fusedformer.cli.check import check_kernels
 from fusedformer.cli.machine import default_device
-from fusedformer.ops.backends import use_kernels
+from fusedformer.ops.support.backends import use_kernels
 
 _CONFIG = ff.TransformerConfig(dates.VOCAB_SIZE, 64, 4, 2, 2, 128, dropout=0.0, norm_first=True)
 _BATCH_SIZE = 64

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import fusedformer as ff
-from fusedformer.ops.backends import use_extension
+from fusedformer.ops.support.backends import use_extension
 from fusedformer.testing import Error, interpret, measure_errors, record_launches
 
 

@@ -6,8 +6,8 @@ import torch
 import typer
 from rich.console import Console
 
-from fusedformer.kernels import runtime, tiles, tuned
-from fusedformer.kernels.runtime import Tile
+from fusedformer.kernels.launching import runtime, tiles, tuned
+from fusedformer.kernels.launching.runtime import Tile
 from fusedformer.ops.tuning import search
 from fusedformer.ops.tuning.workloads import all_workloads
 

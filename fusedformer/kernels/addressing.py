@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedformer.kernels.runtime import next_power_of_2
+from fusedformer.kernels.launching.runtime import next_power_of_2
 
 # Triton compares constants at each launch, in Python unless they are the same object.
 constant = functools.lru_cache(maxsize=None, typed=True)(tl.constexpr)

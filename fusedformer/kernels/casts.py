@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedformer.kernels import runtime, tiles
-from fusedformer.kernels.launch import launch
+from fusedformer.kernels.launching import runtime, tiles
+from fusedformer.kernels.launching.launch import launch
 
 
 @triton.jit

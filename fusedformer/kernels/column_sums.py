@@ -12,9 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedformer.kernels import runtime, tiles
 from fusedformer.kernels.addressing import Strided, load_tile, strided
-from fusedformer.kernels.launch import launch
+from fusedformer.kernels.launching import runtime, tiles
+from fusedformer.kernels.launching.launch import launch
 
 _MOST_ROWS_IN_SERIES = 8192
 
@@ -90,6 +90,14 @@ def _launch(totals: Sequence[Tensor], matrices: Sequence[Tensor], splits: int) -
     # Triton would compile anew whenever a count inside a tuple became 1, or a multiple of 16.
     row_counts_times_16 = tuple(16 * count for count in row_counts)
     launch(
-        column_sums, programs, tile, totals[0],
-        tuple(map(strided, matrices)), tuple(totals), row_counts_times_16, splits, tile.rows, tile.cols,
-    )  # fmt: skip
+        column_sums,
+        programs,
+        tile,
+        totals[0],
+        tuple(map(strided, matrices)),
+        tuple(totals),
+        row_counts_times_16,
+        splits,
+        tile.rows,
+        tile.cols,
+    )

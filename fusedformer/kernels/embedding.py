@@ -9,11 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedformer.kernels import runtime, tiles
 from fusedformer.kernels.addressing import Strided, load_tile, store_tile, strided
 from fusedformer.kernels.calls import EmbedOptions
 from fusedformer.kernels.dropout import Dropout, drop, dropout_for, keep_mask
-from fusedformer.kernels.launch import launch
+from fusedformer.kernels.launching import runtime, tiles
+from fusedformer.kernels.launching.launch import launch
 
 _NO_ROW = tl.constexpr(2**31 - 1)  # for a token that reads nothing; it sorts last
 
@@ -208,12 +208,29 @@ def forward(
     padding_idx = -1 if options.padding_idx is None else options.padding_idx
     sequences = 0 if cu_seqlens is None else len(cu_seqlens) - 1
     launch(
-        embed_forward, runtime.ceil_div(count, tile.rows) * runtime.ceil_div(width, tile.cols), tile, out,
-        strided(weight), strided(position_table), _indices(ids, ids.shape), _indices(positions, ids.shape),
-        strided(cu_seqlens, fixed_width=False), strided(out.view(count, width)), words_read, places_read,
-        count, ids.shape[-1], sequences, len(weight), max_positions, padding_idx,
-        options.scale, dropout_for(options.dropout_p, seed), tile.rows, tile.cols,
-    )  # fmt: skip
+        embed_forward,
+        runtime.ceil_div(count, tile.rows) * runtime.ceil_div(width, tile.cols),
+        tile,
+        out,
+        strided(weight),
+        strided(position_table),
+        _indices(ids, ids.shape),
+        _indices(positions, ids.shape),
+        strided(cu_seqlens, fixed_width=False),
+        strided(out.view(count, width)),
+        words_read,
+        places_read,
+        count,
+        ids.shape[-1],
+        sequences,
+        len(weight),
+        max_positions,
+        padding_idx,
+        options.scale,
+        dropout_for(options.dropout_p, seed),
+        tile.rows,
+        tile.cols,
+    )
 
 
 def sort(outputs: tuple[Tensor, Tensor], rows_read: Tensor) -> None:
@@ -234,7 +251,17 @@ def backward(
 ) -> None:
     (count, width), tile = grad_out.shape, tiles.for_embedding("embed_backward", runtime.gpu_of(grad_out))
     launch(
-        embed_backward, runtime.ceil_div(count, tile.rows) * runtime.ceil_div(width, tile.cols), tile, grad_out,
-        strided(grad_out), sorted_rows, order, strided(grad_table), count,
-        scale, dropout_for(dropout_p, seed), tile.rows, tile.cols,
-    )  # fmt: skip
+        embed_backward,
+        runtime.ceil_div(count, tile.rows) * runtime.ceil_div(width, tile.cols),
+        tile,
+        grad_out,
+        strided(grad_out),
+        sorted_rows,
+        order,
+        strided(grad_table),
+        count,
+        scale,
+        dropout_for(dropout_p, seed),
+        tile.rows,
+        tile.cols,
+    )

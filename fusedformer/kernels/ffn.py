@@ -12,14 +12,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedformer.kernels import runtime, tiles
 from fusedformer.kernels.activations import activate
 from fusedformer.kernels.addressing import Strided, constant, load_tile, rounded_to, store_tile, strided
 from fusedformer.kernels.calls import FeedForwardOptions, Hidden, HiddenGradients, Projection
 from fusedformer.kernels.column_sums import partial_sums
 from fusedformer.kernels.dropout import Dropout, drop, dropout_for, keep_mask
-from fusedformer.kernels.launch import dot_precision, launch
-from fusedformer.kernels.runtime import contiguous
+from fusedformer.kernels.launching import runtime, tiles
+from fusedformer.kernels.launching.launch import dot_precision, launch
+from fusedformer.kernels.launching.runtime import contiguous
 
 _ROW_TILES_PER_BAND = tl.constexpr(8)
 _ROWS_PER_PARTIAL = tl.constexpr(tiles.FFN_ROWS_PER_PARTIAL)
@@ -243,11 +243,23 @@ def forward(
     assert up.source is not None
     tile = _tile("ffn_forward", up.source, up.weight, gate.source is not None)
     launch(
-        ffn_forward, _programs(hidden, tile), tile, hidden,
-        _matmul(up), _matmul(gate), strided(hidden), strided(outputs.up), strided(outputs.gate),
-        len(hidden), dropout_for(options.dropout_p, seed),
-        options.activation, dot_precision(hidden.dtype), tile.rows, tile.cols, tile.depth,
-    )  # fmt: skip
+        ffn_forward,
+        _programs(hidden, tile),
+        tile,
+        hidden,
+        _matmul(up),
+        _matmul(gate),
+        strided(hidden),
+        strided(outputs.up),
+        strided(outputs.gate),
+        len(hidden),
+        dropout_for(options.dropout_p, seed),
+        options.activation,
+        dot_precision(hidden.dtype),
+        tile.rows,
+        tile.cols,
+        tile.depth,
+    )
 
 
 def _up_and_gate(side_by_side: Tensor | None, gated: bool, gate_first: bool) -> tuple[Strided | None, ...]:
@@ -275,11 +287,21 @@ def backward(
         tile = tile._replace(rows=tiles.FFN_ROWS_PER_PARTIAL)  # either kind of mask takes the other rows' registers
     with partial_sums([outputs.bias], runtime.ceil_div(len(grad), tiles.FFN_ROWS_PER_PARTIAL)) as (partials,):
         launch(
-            ffn_backward, _programs(kept_up, tile), tile, grad,
+            ffn_backward,
+            _programs(kept_up, tile),
+            tile,
+            grad,
             _matmul(Projection(grad, None if down_weight is None else down_weight.T)),
-            strided(kept_up), strided(kept_gate), strided(outputs.hidden),
+            strided(kept_up),
+            strided(kept_gate),
+            strided(outputs.hidden),
             *_up_and_gate(outputs.projected, gated, options.gate_first),
             *_up_and_gate(partials, gated, options.gate_first),
-            len(grad), dropout_for(options.dropout_p, seed),
-            options.activation, dot_precision(grad.dtype), tile.rows, tile.cols, tile.depth,
-        )  # fmt: skip
+            len(grad),
+            dropout_for(options.dropout_p, seed),
+            options.activation,
+            dot_precision(grad.dtype),
+            tile.rows,
+            tile.cols,
+            tile.depth,
+        )

@@ -9,13 +9,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedformer.kernels import runtime, tiles
 from fusedformer.kernels.addressing import Strided, load_tile, store_tile, strided
 from fusedformer.kernels.calls import Norm, NormGradients, NormOptions, NormOutputs
 from fusedformer.kernels.column_sums import partial_sums
 from fusedformer.kernels.dropout import Dropout, drop, dropout_for, keep_mask
-from fusedformer.kernels.launch import launch
-from fusedformer.kernels.runtime import contiguous
+from fusedformer.kernels.launching import runtime, tiles
+from fusedformer.kernels.launching.launch import launch
+from fusedformer.kernels.launching.runtime import contiguous
 
 # No attention head or hidden layer draws from this plane, so one seed serves both of a block's dropouts.
 _DROPOUT_PLANE = tl.constexpr(2**31 - 1)
@@ -286,10 +286,21 @@ def forward(
     row_count = x.numel() // width
     tile = tiles.for_norm("norm_forward", runtime.gpu_of(x), x.element_size(), width)
     launch(
-        norm_forward, runtime.ceil_div(row_count, tile.rows), tile, x,
-        _rows(x), _rows(residual), _rows(outputs.out), _rows(outputs.summed), row_count, norm.eps,
-        _vectors(norm, outputs.statistics), dropout_for(options.dropout_p, seed), tile.rows, tile.cols,
-    )  # fmt: skip
+        norm_forward,
+        runtime.ceil_div(row_count, tile.rows),
+        tile,
+        x,
+        _rows(x),
+        _rows(residual),
+        _rows(outputs.out),
+        _rows(outputs.summed),
+        row_count,
+        norm.eps,
+        _vectors(norm, outputs.statistics),
+        dropout_for(options.dropout_p, seed),
+        tile.rows,
+        tile.cols,
+    )
 
 
 def backward(
@@ -311,8 +322,20 @@ def backward(
     programs = tiles.norm_backward_programs(row_count, width)
     with partial_sums([gradients.weight, gradients.bias, gradients.x_bias], programs) as partials:
         launch(
-            norm_backward, programs, tile, like,
-            _rows(summed), _rows(grad_out), _rows(grad_summed), _rows(gradients.x), _rows(gradients.residual),
-            Partials(*partials), row_count, _vectors(norm, statistics), dropout_for(dropout_p, seed),
-            width, tile.rows, tile.cols,
-        )  # fmt: skip
+            norm_backward,
+            programs,
+            tile,
+            like,
+            _rows(summed),
+            _rows(grad_out),
+            _rows(grad_summed),
+            _rows(gradients.x),
+            _rows(gradients.residual),
+            Partials(*partials),
+            row_count,
+            _vectors(norm, statistics),
+            dropout_for(dropout_p, seed),
+            width,
+            tile.rows,
+            tile.cols,
+        )

@@ -10,12 +10,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedformer.kernels import runtime, tiles
 from fusedformer.kernels.addressing import Strided, col_offset, constant, offset, strided
 from fusedformer.kernels.calls import RopeOptions
 from fusedformer.kernels.column_sums import partial_sums
-from fusedformer.kernels.launch import launch
-from fusedformer.kernels.runtime import contiguous
+from fusedformer.kernels.launching import runtime, tiles
+from fusedformer.kernels.launching.launch import launch
+from fusedformer.kernels.launching.runtime import contiguous
 
 _PROGRAMS_PER_SM = 6  # of a backward pass that keeps partial sums: as many as its registers allow
 
@@ -316,7 +316,7 @@ def backward(
     grad_q, grad_k, grad_q_weight, grad_k_weight = outputs
     tile, programs, shared = _plan("rope_backward", grad_q, grad_k, cos, sin, options)
     if grad_q_weight is not None or grad_k_weight is not None:
-        programs = min(programs, _PROGRAMS_PER_SM * runtime.gpu_of(grad_q).processors)
+        programs = min(programs, _PROGRAMS_PER_SM * runtime.gpu_of(grad_q).sm_count)
     queries = _heads(grad_q_out, grad_q, q, q_weight, options.q_weight_offset, options.q_eps)
     keys = _heads(grad_k_out, grad_k, k, k_weight, options.k_weight_offset, options.k_eps)
     with partial_sums([grad_q_weight, grad_k_weight], programs) as partials:

@@ -8,8 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedformer.kernels.addressing import Strided, col_offset, offset, strided
-from fusedformer.kernels.launch import launch
-from fusedformer.kernels.runtime import Tile, next_power_of_2
+from fusedformer.kernels.launching.launch import launch
+from fusedformer.kernels.launching.runtime import Tile, next_power_of_2
 from fusedformer.kernels.search_state import Beams, Candidates, Search
 
 _TOKENS_AT_ONCE = 8192
@@ -163,6 +163,17 @@ def beam_search(
     sentences, width, capacity = beams.prefixes.shape
     tile = Tile(next_power_of_2(width), _POSITIONS_AT_ONCE, warps=4)
     launch(
-        beam_search_step, sentences, tile, search.output,
-        candidates, search, beams, capacity, eos_id, length_penalty, width, tile.rows, tile.cols,
-    )  # fmt: skip
+        beam_search_step,
+        sentences,
+        tile,
+        search.output,
+        candidates,
+        search,
+        beams,
+        capacity,
+        eos_id,
+        length_penalty,
+        width,
+        tile.rows,
+        tile.cols,
+    )

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from fusedformer.kernels import runtime
 from fusedformer.kernels.cuda import beams as kernel
-from fusedformer.ops.backends import use_extension
-from fusedformer.ops.checks import check_tensor
-from fusedformer.ops.library import define_op
+from fusedformer.kernels.launching import runtime
+from fusedformer.ops.support.backends import use_extension
+from fusedformer.ops.support.checks import check_tensor
+from fusedformer.ops.support.library import define_op
 from fusedformer.ops.torch_path.beams import best_continuations
 
 Continuations = tuple[Tensor, Tensor, Tensor]  # scores, beam indices and tokens

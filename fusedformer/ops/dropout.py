@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fusedformer import _torch_compat
-from fusedformer.ops.library import run_at_trace_time
+from fusedformer.ops.support.library import run_at_trace_time
 
 
 def draw_seeds(count: int, device: torch.device) -> Tensor:

@@ -7,11 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer import _torch_compat
-from fusedformer.kernels import runtime
 from fusedformer.kernels.calls import EmbedOptions
-from fusedformer.ops import tied
-from fusedformer.ops.backends import KERNEL_DTYPES, can_read_values, use_kernels
-from fusedformer.ops.checks import (
+from fusedformer.kernels.launching import runtime
+from fusedformer.ops.dropout import seed_for, torch_dropout
+from fusedformer.ops.support import tied
+from fusedformer.ops.support.backends import KERNEL_DTYPES, can_read_values, use_kernels
+from fusedformer.ops.support.checks import (
     FLOAT_DTYPES,
     INDEX_DTYPES,
     check_broadcasts,
@@ -22,9 +23,8 @@ from fusedformer.ops.checks import (
     check_tensor,
     check_values,
 )
-from fusedformer.ops.dropout import seed_for, torch_dropout
-from fusedformer.ops.library import apply, first_order_only, kernel_op, needs_gradient
-from fusedformer.ops.precision import cast
+from fusedformer.ops.support.library import apply, first_order_only, kernel_op, needs_gradient
+from fusedformer.ops.support.precision import cast
 
 _OP = "embed"
 _MOST_COUNTED = 8192  # our sort is one launch, but takes time in the square of the tokens

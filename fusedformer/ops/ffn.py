@@ -9,14 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedformer.kernels import runtime, tiles
 from fusedformer.kernels.calls import FeedForwardOptions, Hidden, HiddenGradients, HiddenWanted, Linear, Projection
-from fusedformer.ops.backends import use_kernels
-from fusedformer.ops.checks import check_choice, check_probability, check_rows, check_tensor
+from fusedformer.kernels.launching import runtime, tiles
 from fusedformer.ops.dropout import seed_for, torch_dropout
-from fusedformer.ops.library import apply, first_order_only, kernel_op, needs_gradient, run_at_trace_time
-from fusedformer.ops.precision import autocast_inputs, without_autocast
 from fusedformer.ops.projections import as_rows, column_sums, linear, matmul
+from fusedformer.ops.support.backends import use_kernels
+from fusedformer.ops.support.checks import check_choice, check_probability, check_rows, check_tensor
+from fusedformer.ops.support.library import apply, first_order_only, kernel_op, needs_gradient, run_at_trace_time
+from fusedformer.ops.support.precision import autocast_inputs, without_autocast
 from fusedformer.ops.torch_path.linear import linear as torch_linear
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {

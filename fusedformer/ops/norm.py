@@ -6,14 +6,14 @@ from typing import Any, Literal, NamedTuple, TypedDict, Unpack, overload
 import torch
 from torch import Tensor
 
-from fusedformer.kernels import runtime, tiles
 from fusedformer.kernels.calls import Norm, NormGradients, NormOptions, NormOutputs, NormWanted
-from fusedformer.ops.backends import use_kernels
-from fusedformer.ops.checks import check_choice, check_probability, check_rows, check_tensor
+from fusedformer.kernels.launching import runtime, tiles
 from fusedformer.ops.dropout import seed_for, torch_dropout
-from fusedformer.ops.library import apply, first_order_only, kernel_op, needs_gradient, recorded
-from fusedformer.ops.precision import at_least_fp32, cast
 from fusedformer.ops.projections import common_dtype
+from fusedformer.ops.support.backends import use_kernels
+from fusedformer.ops.support.checks import check_choice, check_probability, check_rows, check_tensor
+from fusedformer.ops.support.library import apply, first_order_only, kernel_op, needs_gradient, recorded
+from fusedformer.ops.support.precision import at_least_fp32, cast
 
 NormLike = Norm | Callable[[Tensor], Tensor]
 NO_NORM = Norm(None)
@@ -245,19 +245,34 @@ class _Keywords(TypedDict, total=False):
 
 @overload
 def add_layer_norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
-    *, return_sum: Literal[False] = False, **options: Unpack[_Keywords],
-) -> Tensor: ...  # fmt: skip
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    *,
+    return_sum: Literal[False] = False,
+    **options: Unpack[_Keywords],
+) -> Tensor: ...
 @overload
 def add_layer_norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
-    *, return_sum: Literal[True], **options: Unpack[_Keywords],
-) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    *,
+    return_sum: Literal[True],
+    **options: Unpack[_Keywords],
+) -> tuple[Tensor, Tensor]: ...
 @overload
 def add_layer_norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
-    *, return_sum: bool, **options: Unpack[_Keywords],
-) -> Tensor | tuple[Tensor, Tensor]: ...  # fmt: skip
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    *,
+    return_sum: bool,
+    **options: Unpack[_Keywords],
+) -> Tensor | tuple[Tensor, Tensor]: ...
 def add_layer_norm(
     x: Tensor,
     residual: Tensor | None,
@@ -283,19 +298,31 @@ def add_layer_norm(
 
 @overload
 def add_rms_norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor | None,
-    *, return_sum: Literal[False] = False, **options: Unpack[_Keywords],
-) -> Tensor: ...  # fmt: skip
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    *,
+    return_sum: Literal[False] = False,
+    **options: Unpack[_Keywords],
+) -> Tensor: ...
 @overload
 def add_rms_norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor | None,
-    *, return_sum: Literal[True], **options: Unpack[_Keywords],
-) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    *,
+    return_sum: Literal[True],
+    **options: Unpack[_Keywords],
+) -> tuple[Tensor, Tensor]: ...
 @overload
 def add_rms_norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor | None,
-    *, return_sum: bool, **options: Unpack[_Keywords],
-) -> Tensor | tuple[Tensor, Tensor]: ...  # fmt: skip
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    *,
+    return_sum: bool,
+    **options: Unpack[_Keywords],
+) -> Tensor | tuple[Tensor, Tensor]: ...
 def add_rms_norm(
     x: Tensor,
     residual: Tensor | None,

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedformer.kernels import runtime
-from fusedformer.ops.library import kernel_op
+from fusedformer.kernels.launching import runtime
+from fusedformer.ops.support.library import kernel_op
 
 
 def as_rows(tensor: Tensor) -> Tensor:

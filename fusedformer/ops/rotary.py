@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedformer.kernels import runtime
 from fusedformer.kernels.calls import RopeOptions
+from fusedformer.kernels.launching import runtime
 from fusedformer.ops.attn.function import empty_like_heads
-from fusedformer.ops.backends import use_kernels
-from fusedformer.ops.checks import FLOAT_DTYPES, check_tensor
-from fusedformer.ops.library import apply, first_order_only, kernel_op, needs_gradient
 from fusedformer.ops.norm import Norm, NormLike, check_norm, normalise
-from fusedformer.ops.precision import at_least_fp32, cast
+from fusedformer.ops.support.backends import use_kernels
+from fusedformer.ops.support.checks import FLOAT_DTYPES, check_tensor
+from fusedformer.ops.support.library import apply, first_order_only, kernel_op, needs_gradient
+from fusedformer.ops.support.precision import at_least_fp32, cast
 
 _LARGEST_HEAD = 1024
 

@@ -6,9 +6,9 @@ Tokens where the bool [vocabulary] tensor `banned` is True are never chosen. The
 from torch import Tensor
 
 from fusedformer.kernels.search_state import Beams, Candidates, Search
-from fusedformer.ops.backends import use_kernels
 from fusedformer.ops.beams import beam_step
-from fusedformer.ops.library import kernel_op
+from fusedformer.ops.support.backends import use_kernels
+from fusedformer.ops.support.library import kernel_op
 from fusedformer.ops.torch_path import search as torch_path
 from fusedformer.ops.torch_path.beams import best_continuations
 from fusedformer.ops.torch_path.search import sampling_step

@@ -58,9 +58,17 @@ def feed_forward_block(
 
     def sublayer(x: Tensor) -> Tensor:
         return ops.feed_forward(
-            x, up[0], up[1], down[0], down[1],
-            w_gate=w_gate, b_gate=b_gate, activation=activation, dropout_p=activation_dropout_p, keep=inner_keep,
-        )  # fmt: skip
+            x,
+            up[0],
+            up[1],
+            down[0],
+            down[1],
+            w_gate=w_gate,
+            b_gate=b_gate,
+            activation=activation,
+            dropout_p=activation_dropout_p,
+            keep=inner_keep,
+        )
 
     return _block(x, sublayer, **frame)
 

@@ -32,10 +32,12 @@ class TorchTransformer(nn.Module):
                     module.dropout = config.attention_dropout
         norms = [nn.LayerNorm(config.d_model, config.norm_eps) if config.norm_first else None for _ in layers]
         self.transformer = nn.Transformer(
-            config.d_model, config.num_heads, batch_first=True,
+            config.d_model,
+            config.num_heads,
+            batch_first=True,
             custom_encoder=nn.TransformerEncoder(layers[0], config.num_encoder_layers, norms[0], False),  # type: ignore[arg-type]
             custom_decoder=nn.TransformerDecoder(layers[1], config.num_decoder_layers, norms[1]),  # type: ignore[arg-type]
-        )  # fmt: skip
+        )
 
     def forward(
         self, source: Tensor, decoder_input: Tensor, labels: Tensor | None = None, label_smoothing: float = 0.0
@@ -52,9 +54,13 @@ class TorchTransformer(nn.Module):
         padding, length = source == self.config.pad_id, decoder_input.shape[1]
         future = torch.ones(length, length, dtype=torch.bool, device=source.device).triu(1)
         return self.transformer(
-            self._embed(source), self._embed(decoder_input), tgt_mask=future, tgt_is_causal=True,
-            src_key_padding_mask=padding, memory_key_padding_mask=padding,
-        )  # fmt: skip
+            self._embed(source),
+            self._embed(decoder_input),
+            tgt_mask=future,
+            tgt_is_causal=True,
+            src_key_padding_mask=padding,
+            memory_key_padding_mask=padding,
+        )
 
     def _embed(self, ids: Tensor) -> Tensor:
         x = self.embedding(ids) * self.config.d_model**0.5 + self.positions[: ids.shape[1]]

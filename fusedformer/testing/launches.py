@@ -9,10 +9,10 @@ from unittest import mock
 
 from torch import Tensor
 
-from fusedformer.kernels import runtime
-from fusedformer.kernels.runtime import Gpu
-from fusedformer.ops.backends import simulating
-from fusedformer.ops.checks import check_choice
+from fusedformer.kernels.launching import runtime
+from fusedformer.kernels.launching.runtime import Gpu
+from fusedformer.ops.support.backends import simulating
+from fusedformer.ops.support.checks import check_choice
 from fusedformer.testing.machine_code import CompiledLaunch
 
 GPUS = {
@@ -85,7 +85,7 @@ def compile_for(arch: str) -> Iterator[list[CompiledLaunch]]:
 @contextlib.contextmanager
 def record_launches() -> Iterator[list[Launch]]:
     """On a real GPU: run as usual, with NaN in fresh buffers, and yield the list of Triton launches."""
-    from fusedformer.kernels import launch
+    from fusedformer.kernels.launching import launch
 
     launches: list[Launch] = []
     real_run = launch.run_kernel
@@ -99,7 +99,7 @@ def record_launches() -> Iterator[list[Launch]]:
 
 
 def _launching_with(run: Callable[..., None]) -> contextlib.AbstractContextManager[Any]:
-    return mock.patch("fusedformer.kernels.launch.run_kernel", run)
+    return mock.patch("fusedformer.kernels.launching.launch.run_kernel", run)
 
 
 def _nan_in_fresh_buffers() -> contextlib.AbstractContextManager[Any]:

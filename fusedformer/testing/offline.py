@@ -8,7 +8,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.errors import OutOfResources
 
-from fusedformer.kernels.runtime import Gpu
+from fusedformer.kernels.launching.runtime import Gpu
 
 _TENSOR_MEMORY_COLUMNS = 512  # on sm_100
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fusedformer.files import replacing
-from fusedformer.ops.checks import check_integer
+from fusedformer.ops.support.checks import check_integer
 from fusedformer.training.devices import choose_device, is_fast_at_bf16
 from fusedformer.training.export import export_translator
 from fusedformer.training.text.parts import Splitter

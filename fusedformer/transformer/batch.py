@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fusedformer.ops.backends import can_read_values
-from fusedformer.ops.library import round_size
+from fusedformer.ops.support.backends import can_read_values
+from fusedformer.ops.support.library import round_size
 from fusedformer.transformer.packing import Packed, longest, offsets_of, repeat_last
 
 _ROW_MULTIPLE = 64  # matmuls work in tiles of at least this many rows anyway

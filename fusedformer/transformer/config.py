@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Literal, NoReturn
 
-from fusedformer.ops.checks import check_choice, check_integer, check_probability
 from fusedformer.ops.ffn import ACTIVATIONS
+from fusedformer.ops.support.checks import check_choice, check_integer, check_probability
 
 _NAME = "TransformerConfig"
 DROPOUTS = ("dropout", "attention_dropout", "activation_dropout")

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from fusedformer.ops.dropout import torch_dropout
 from fusedformer.ops.embedding import embed
-from fusedformer.ops.modules import is_plain
-from fusedformer.ops.precision import product_dtype
+from fusedformer.ops.support.modules import is_plain
+from fusedformer.ops.support.precision import matmul_dtype
 from fusedformer.transformer.batch import Batch
 from fusedformer.transformer.config import TransformerConfig
 from fusedformer.transformer.positions import sinusoids, table_of
@@ -83,11 +83,17 @@ class Embedder:
         weight = self.weight if is_tied else embedding.weight
         table = position_table(stack, batch, weight)
         x, weight = embed(
-            batch.values, weight, scale=config.d_model**0.5, position_table=table,
+            batch.values,
+            weight,
+            scale=config.d_model**0.5,
+            position_table=table,
             positions=None if table is None else batch.cached_positions,
             cu_seqlens=batch.kernel_offsets if batch.cached_positions is None else None,
-            dropout_p=self._rate(stack), seed=seed, out_dtype=self._dtype(weight), return_weight=True,
-        )  # fmt: skip
+            dropout_p=self._rate(stack),
+            seed=seed,
+            out_dtype=self._dtype(weight),
+            return_weight=True,
+        )
         if is_tied:
             self._handed_on = weight
         return x
@@ -106,7 +112,7 @@ class Embedder:
 
     def _dtype(self, weight: Tensor) -> Any:
         """Under autocast, a pre-norm model's residual stays as wide as the weights."""
-        return weight.dtype if self._config.norm_first else product_dtype(weight)
+        return weight.dtype if self._config.norm_first else matmul_dtype(weight)
 
 
 def is_lookup(module: Any, kind: type[nn.Embedding]) -> bool:

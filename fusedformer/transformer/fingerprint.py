@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedformer import _torch_compat
-from fusedformer.ops.backends import forced_backend
+from fusedformer.ops.support.backends import forced_backend
 from fusedformer.transformer.config import TransformerConfig
 
 _SETTINGS = bool, int, float, str, TransformerConfig

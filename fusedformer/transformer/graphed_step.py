@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 
 from fusedformer import _torch_compat
 from fusedformer.graphs import Graph
-from fusedformer.ops.backends import log_once
-from fusedformer.ops.modules import has_hooks
+from fusedformer.ops.support.backends import log_once
+from fusedformer.ops.support.modules import has_hooks
 from fusedformer.transformer.fingerprint import fingerprint
 from fusedformer.transformer.packing import Capacity, Packed
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from fusedformer.ops.checks import check_choice
 from fusedformer.ops.loss import linear_cross_entropy
-from fusedformer.ops.precision import at_least_fp32, autocast_inputs
+from fusedformer.ops.support.checks import check_choice
+from fusedformer.ops.support.precision import at_least_fp32, autocast_inputs
 from fusedformer.ops.torch_path.linear import linear
 from fusedformer.transformer.batch import Batch
 from fusedformer.transformer.inputs import Input, read_labels
@@ -38,10 +38,15 @@ def token_loss(
     hidden: Tensor, weight: Tensor, labels: Tensor, pad_id: int, label_smoothing: float, reduction: str
 ) -> Tensor:
     return linear_cross_entropy(
-        hidden, weight, labels, reduction=reduction, ignore_index=pad_id, label_smoothing=label_smoothing,
+        hidden,
+        weight,
+        labels,
+        reduction=reduction,
+        ignore_index=pad_id,
+        label_smoothing=label_smoothing,
         skip_ignored=None if hidden.is_cpu else False,  # counting them would wait for the GPU
         out_dtype=at_least_fp32(hidden.dtype),
-    )  # fmt: skip
+    )
 
 
 def reduced(total: Tensor, labels: Tensor, pad_id: int, reduction: str) -> Tensor:

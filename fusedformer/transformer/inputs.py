@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedformer.ops.checks import FLOAT_DTYPES, INDEX_DTYPES, check_offsets, check_tensor, check_values
+from fusedformer.ops.support.checks import FLOAT_DTYPES, INDEX_DTYPES, check_offsets, check_tensor, check_values
 from fusedformer.transformer.batch import Batch
 from fusedformer.transformer.packing import Packed
 

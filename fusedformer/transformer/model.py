@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from fusedformer.ops.blocks import attention_block, feed_forward_block
-from fusedformer.ops.checks import check_integer
-from fusedformer.ops.precision import product_dtype
+from fusedformer.ops.support.checks import check_integer
+from fusedformer.ops.support.precision import matmul_dtype
 from fusedformer.transformer import generation
 from fusedformer.transformer.attention_weights import AttentionWeights, record_attention
 from fusedformer.transformer.batch import Batch
@@ -61,10 +61,20 @@ class SelfAttention(Sublayer):
         if core["attend"] is None:
             core = {"cu_seqlens": batch.kernel_offsets, "max_seqlen": batch.max_length, "causal": self.causal}
         result = attention_block(
-            x, self.qkv, self.out, num_heads=config.num_heads, num_kv_heads=config.kv_heads, rope=context.rope, **core,
-            attention_dropout_p=config.attention_dropout * drops, dropout_p=config.dropout * drops,
-            residual=residual, post_norm=norm, return_sum=config.norm_first, seed=context.seeds.self_attention,
-        )  # fmt: skip
+            x,
+            self.qkv,
+            self.out,
+            num_heads=config.num_heads,
+            num_kv_heads=config.kv_heads,
+            rope=context.rope,
+            **core,
+            attention_dropout_p=config.attention_dropout * drops,
+            dropout_p=config.dropout * drops,
+            residual=residual,
+            post_norm=norm,
+            return_sum=config.norm_first,
+            seed=context.seeds.self_attention,
+        )
         return self.stream(result)
 
 
@@ -86,11 +96,20 @@ class CrossAttention(Sublayer):
             core = {"cu_seqlens": batch.kernel_offsets, "max_seqlen": batch.max_length}
             core |= {"memory_cu_seqlens": source.kernel_offsets, "memory_max_seqlen": source.max_length}
         result = attention_block(
-            x, (self.q, None if memory is None else self.kv), self.out, memory=memory,
-            num_heads=config.num_heads, num_kv_heads=config.kv_heads, **core,
-            attention_dropout_p=config.attention_dropout * drops, dropout_p=config.dropout * drops,
-            residual=residual, post_norm=norm, return_sum=config.norm_first, seed=context.seeds.cross_attention,
-        )  # fmt: skip
+            x,
+            (self.q, None if memory is None else self.kv),
+            self.out,
+            memory=memory,
+            num_heads=config.num_heads,
+            num_kv_heads=config.kv_heads,
+            **core,
+            attention_dropout_p=config.attention_dropout * drops,
+            dropout_p=config.dropout * drops,
+            residual=residual,
+            post_norm=norm,
+            return_sum=config.norm_first,
+            seed=context.seeds.cross_attention,
+        )
         return self.stream(result)
 
 
@@ -105,10 +124,18 @@ class FeedForward(Sublayer):
     def forward(self, x: Tensor, residual: Tensor | None, norm: nn.Module, context: Context) -> Stream:
         config, drops = self.config, self.training and context.dropout
         result = feed_forward_block(
-            x, self.up, self.down, gate=self.gate, activation=config.activation,
-            activation_dropout_p=config.activation_dropout * drops, dropout_p=config.dropout * drops,
-            residual=residual, post_norm=norm, return_sum=config.norm_first, seed=context.seeds.feed_forward,
-        )  # fmt: skip
+            x,
+            self.up,
+            self.down,
+            gate=self.gate,
+            activation=config.activation,
+            activation_dropout_p=config.activation_dropout * drops,
+            dropout_p=config.dropout * drops,
+            residual=residual,
+            post_norm=norm,
+            return_sum=config.norm_first,
+            seed=context.seeds.feed_forward,
+        )
         return self.stream(result)
 
 
@@ -163,7 +190,7 @@ class Stack(nn.Module):
         outputs: Outputs = {}
         rope = rope_for(config, context.batch, x)
         if self.input_norm is not None:
-            x, residual = self.input_norm(x).to(product_dtype(x)), x
+            x, residual = self.input_norm(x).to(matmul_dtype(x)), x
 
         for index, layer in enumerate(self.layers):
             memory = None if encoded is None else encoded[attended[index]]
@@ -253,9 +280,17 @@ class Transformer(WithEncoder):
             cuda_graph: on a GPU, replay the decoding step as a CUDA graph, and keep that for the next call.
         """
         options = generation.Options(
-            max_new_tokens, min_new_tokens, num_beams, length_penalty,
-            do_sample, temperature, top_k, top_p, generator, cuda_graph,
-        )  # fmt: skip
+            max_new_tokens,
+            min_new_tokens,
+            num_beams,
+            length_penalty,
+            do_sample,
+            temperature,
+            top_k,
+            top_p,
+            generator,
+            cuda_graph,
+        )
         return generation.generate(self, read_source(self, source, source_lengths), options)
 
     def release_cache(self) -> None:

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedformer.ops.checks import INDEX_DTYPES, check_choice, check_tensor, check_values
 from fusedformer.ops.loss import cross_entropy
+from fusedformer.ops.support.checks import INDEX_DTYPES, check_choice, check_tensor, check_values
 from fusedformer.transformer.batch import Batch
 from fusedformer.transformer.config import TransformerConfig
 from fusedformer.transformer.context import Context, Seeds, draw_seeds_for, inferring

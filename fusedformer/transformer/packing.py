@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer import _torch_compat
-from fusedformer.ops.checks import INDEX_DTYPES, check_tensor
+from fusedformer.ops.support.checks import INDEX_DTYPES, check_tensor
 
 
 class Capacity(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fusedformer.ops.precision import at_least_fp32
+from fusedformer.ops.support.precision import at_least_fp32
 from fusedformer.transformer.batch import Batch
 from fusedformer.transformer.config import TransformerConfig
 

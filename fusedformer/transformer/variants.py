@@ -77,9 +77,17 @@ class DecoderOnlyTransformer(Pretrained):
     ) -> Tensor:
         """[B, L] tokens that follow each prompt. The options are those of `Transformer.generate`."""
         options = generation.Options(
-            max_new_tokens, min_new_tokens, num_beams, length_penalty,
-            do_sample, temperature, top_k, top_p, generator, cuda_graph,
-        )  # fmt: skip
+            max_new_tokens,
+            min_new_tokens,
+            num_beams,
+            length_penalty,
+            do_sample,
+            temperature,
+            top_k,
+            top_p,
+            generator,
+            cuda_graph,
+        )
         return generation.generate(self, read_ids(self, "prompt", prompt), options)
 
     def release_cache(self) -> None:

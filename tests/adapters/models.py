@@ -16,11 +16,15 @@ _SIZES = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1, "
 _BERT = _TOKENS | _SIZES | {"max_position_embeddings": 32}
 _LLAMA = _BERT | {"num_key_value_heads": 1, "head_dim": 16}
 _T5 = _TOKENS | {"d_model": 32, "d_kv": 16, "d_ff": 48, "num_heads": 2, "num_layers": 1, "decoder_start_token_id": 1}
-_BART = _TOKENS | {"d_model": 32, "decoder_start_token_id": 1} | {
-    f"{side}_{name}": size
-    for side in ("encoder", "decoder")
-    for name, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 48))
-}  # fmt: skip
+_BART = (
+    _TOKENS
+    | {"d_model": 32, "decoder_start_token_id": 1}
+    | {
+        f"{side}_{name}": size
+        for side in ("encoder", "decoder")
+        for name, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 48))
+    }
+)
 _WHISPER = {"num_mel_bins": 4, "max_source_positions": 7, "max_target_positions": 32, "begin_suppress_tokens": None}
 _EAGER = {"attn_implementation": "eager"}
 _SPARSE = {"num_key_value_heads": 2, "kv_lora_rank": 16, "q_lora_rank": 16, "index_topk": 3, "index_n_heads": 2}

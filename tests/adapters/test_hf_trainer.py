@@ -16,9 +16,16 @@ def train(name, base, smoothing, folder, fused):
         inputs["decoder_input_ids"] = model.prepare_decoder_input_ids_from_labels(inputs["labels"])
     rows = [{key: x[row % 2].cpu().roll(row // 2) for key, x in inputs.items()} for row in range(4)]
     arguments = transformers.Seq2SeqTrainingArguments(
-        folder, per_device_train_batch_size=1, gradient_accumulation_steps=2, learning_rate=1e-3, adam_epsilon=1e-3,
-        label_smoothing_factor=smoothing, max_steps=2, save_strategy="no", dataloader_pin_memory=False,
-    )  # fmt: skip
+        folder,
+        per_device_train_batch_size=1,
+        gradient_accumulation_steps=2,
+        learning_rate=1e-3,
+        adam_epsilon=1e-3,
+        label_smoothing_factor=smoothing,
+        max_steps=2,
+        save_strategy="no",
+        dataloader_pin_memory=False,
+    )
     if fused:
         ff.swap(model, fuse_loss=True)
         base = type("Trainer", (fusedformer.hf.FusedTrainer, base), {})

@@ -60,9 +60,17 @@ def test_logits(name, launches):
 def fine_tune(model, data, folder):
     """The loss and gradient norm of each step. A step accumulates two batches with unequal numbers of labels."""
     arguments = transformers.TrainingArguments(
-        folder, max_steps=3, per_device_train_batch_size=2, gradient_accumulation_steps=2, optim="sgd",
-        learning_rate=0.02, logging_steps=1, save_strategy="no", disable_tqdm=True, dataloader_pin_memory=False,
-    )  # fmt: skip
+        folder,
+        max_steps=3,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        optim="sgd",
+        learning_rate=0.02,
+        logging_steps=1,
+        save_strategy="no",
+        disable_tqdm=True,
+        dataloader_pin_memory=False,
+    )
     trainer = transformers.Trainer(model, arguments, train_dataset=torch.utils.data.StackDataset(**data))
     trainer.train()
     return torch.tensor([[float(row["loss"]), float(row["grad_norm"])] for row in trainer.state.log_history[:-1]])

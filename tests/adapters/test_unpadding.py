@@ -505,9 +505,15 @@ def test_trainer_logs_stocks_losses(tmp_path, packed_layers):
     )
     for model in (swapped_copy(stock, unpad=True), stock):
         arguments = transformers.TrainingArguments(
-            tmp_path, max_steps=6, per_device_train_batch_size=8, learning_rate=2e-4, logging_steps=1,
-            save_strategy="no", disable_tqdm=True, dataloader_pin_memory=False,
-        )  # fmt: skip
+            tmp_path,
+            max_steps=6,
+            per_device_train_batch_size=8,
+            learning_rate=2e-4,
+            logging_steps=1,
+            save_strategy="no",
+            disable_tqdm=True,
+            dataloader_pin_memory=False,
+        )
         trainer = transformers.Trainer(model, arguments, train_dataset=data, processing_class=tokenizer)
         trainer.train()
         logs.append(torch.tensor([float(row["loss"]) for row in trainer.state.log_history[:-1]]))

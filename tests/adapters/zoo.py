@@ -21,11 +21,15 @@ _LINEAR = {f"linear_{x}_head_dim": 8 for x in ("key", "value")} | {f"linear_num_
 _LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16}
 _ROUTING = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "num_hidden_layers": 2}
 _T5 = _TOKENS | {"d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0}
-BART = _TOKENS | {"d_model": 32, "max_position_embeddings": 64, "decoder_start_token_id": 1, "init_std": 0.2} | {
-    f"{side}_{name}": size
-    for side in ("encoder", "decoder")
-    for name, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 64))
-}  # fmt: skip
+BART = (
+    _TOKENS
+    | {"d_model": 32, "max_position_embeddings": 64, "decoder_start_token_id": 1, "init_std": 0.2}
+    | {
+        f"{side}_{name}": size
+        for side in ("encoder", "decoder")
+        for name, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 64))
+    }
+)
 VISION = _SIZES | {"image_size": 16, "patch_size": 8}
 _TOWERS = {"text_config": ENCODER, "vision_config": VISION}
 _CONVOLUTIONS = {"conv_dim": (16, 16), "conv_stride": (4, 4), "conv_kernel": (8, 8), "num_conv_pos_embeddings": 8}

@@ -15,9 +15,9 @@ from unittest import mock
 import torch
 
 import fusedformer as ff
-from fusedformer.kernels import runtime
 from fusedformer.kernels.cuda import extension
-from fusedformer.ops.backends import simulating
+from fusedformer.kernels.launching import runtime
+from fusedformer.ops.support.backends import simulating
 from fusedformer.testing.launches import _nan_in_fresh_buffers
 from tests.helpers import DEVICE
 
@@ -25,7 +25,7 @@ HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 
 # Few processors and little shared memory, so that small inputs reach every loop.
-SMALL_GPU = runtime.Gpu("sm_90", processors=1, shared_memory=16 * 1024)
+SMALL_GPU = runtime.Gpu("sm_90", sm_count=1, shared_memory=16 * 1024)
 
 
 def build(sanitize="", csrc=ROOT / "csrc"):

@@ -14,8 +14,8 @@ import triton
 
 import fusedformer as ff
 from fusedformer import kernels
-from fusedformer.kernels import tiles
 from fusedformer.kernels.attn.tiling import tile_for
+from fusedformer.kernels.launching import tiles
 from fusedformer.ops import rotary
 from fusedformer.ops.search import beam_search_step, greedy_step
 from fusedformer.transformer.generation.state import Sizes, State

@@ -12,11 +12,11 @@ import pytest
 import torch
 
 import fusedformer as ff
-from fusedformer.kernels import runtime
 from fusedformer.kernels.cuda import extension
 from fusedformer.kernels.cuda.loss import LossOptions, cross_entropy_rows
-from fusedformer.ops import backends
-from fusedformer.ops.backends import use_extension
+from fusedformer.kernels.launching import runtime
+from fusedformer.ops.support import backends
+from fusedformer.ops.support.backends import use_extension
 from fusedformer.testing import sass
 from tests.emulator import extension_running
 from tests.helpers import DEVICE, randn

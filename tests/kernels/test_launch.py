@@ -8,9 +8,9 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 import fusedformer as ff
-from fusedformer.kernels import runtime
-from fusedformer.kernels.launch import launch
-from fusedformer.kernels.runtime import Tile
+from fusedformer.kernels.launching import runtime
+from fusedformer.kernels.launching.launch import launch
+from fusedformer.kernels.launching.runtime import Tile
 
 TOO_LARGE = OutOfResources(2, 1, "shared memory")
 
@@ -69,7 +69,7 @@ def test_properties_are_cached_per_device(monkeypatch, request):
             name=f"card {index}",
             major=int(gpu.arch[3]),
             minor=int(gpu.arch[4]),
-            multi_processor_count=gpu.processors,
+            multi_processor_count=gpu.sm_count,
             shared_memory_per_block_optin=gpu.shared_memory,
         )
 

@@ -11,8 +11,8 @@ import torch
 import triton
 
 import fusedformer as ff
-from fusedformer.kernels import driver as direct
-from fusedformer.kernels import launch, replay, tiles
+from fusedformer.kernels.launching import driver as direct
+from fusedformer.kernels.launching import launch, replay, tiles
 from tests.helpers import OpCalls, randn
 from tests.mock_gpu import driver
 from tests.ops import blocks

@@ -9,7 +9,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import fusedformer as ff
-from fusedformer.ops import backends
+from fusedformer.ops.support import backends
 from tests.helpers import names
 
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import fusedformer as ff
-from fusedformer.kernels import tiles
-from fusedformer.kernels.runtime import Tile
+from fusedformer.kernels.launching import tiles
+from fusedformer.kernels.launching.runtime import Tile
 from fusedformer.ops.norm import dropout_add
 from tests.helpers import DEVICE
 from tests.ops.dropout_masks import attention_mask, ffn_mask, norm_mask, varlen_mask

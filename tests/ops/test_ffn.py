@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fusedformer as ff
-from fusedformer.kernels import tiles
+from fusedformer.kernels.launching import tiles
 from fusedformer.ops.ffn import ACTIVATIONS, FeedForwardOptions, activate
 from tests.helpers import (
     DEVICE,

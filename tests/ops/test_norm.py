@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fusedformer as ff
-from fusedformer.kernels import tiles
+from fusedformer.kernels.launching import tiles
 from tests.helpers import (
     DEVICE,
     DTYPES,

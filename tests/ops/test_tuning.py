@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 
 import fusedformer as ff
 from fusedformer.cli import app
-from fusedformer.kernels import tiles, tuned
-from fusedformer.kernels.runtime import Tile
+from fusedformer.kernels.launching import tiles, tuned
+from fusedformer.kernels.launching.runtime import Tile
 from fusedformer.ops.tuning import search
 from fusedformer.ops.tuning.workloads import Workload, all_workloads
 from tests.ops.inputs import attention_inputs, decode_inputs, ffn_inputs, norm_inputs, varlen_inputs

@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 
 import fusedformer as ff
-from fusedformer.kernels import runtime
-from fusedformer.kernels.launch import launch
-from fusedformer.kernels.runtime import Tile
+from fusedformer.kernels.launching import runtime
+from fusedformer.kernels.launching.launch import launch
+from fusedformer.kernels.launching.runtime import Tile
 from fusedformer.testing.memory_checks import KernelFault
 
 

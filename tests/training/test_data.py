@@ -80,8 +80,10 @@ def test_a_few_odd_pairs_do_not_set_the_profile(paragraphs, sentences_per_line, 
     source = ["Dr. Smith runs."] * 2000 + ["A dog. A cat. A bird."] * 20 * paragraphs + ["a"]
     profile = profile_of(tmp_path, source, ["rot"] * (len(source) - 1) + ["rot " * 40])
     assert (profile.sentences_per_line, profile.length_ratio, profile.has_letterless_lines) == (
-        sentences_per_line, 2, False,
-    )  # fmt: skip
+        sentences_per_line,
+        2,
+        False,
+    )
 
 
 def test_the_profile_holds_what_the_encoder_saw_and_has_room_for_the_targets(tmp_path):

@@ -252,10 +252,27 @@ def test_the_layout_of_format_2(unbroken):
     assert description["format_version"] == 2
     assert description["position"].keys() == {"epoch", "batch"}
     assert description["recipe"].keys() == {
-        "preset", "d_model", "num_heads", "num_layers", "d_ff", "vocab_size", "batch_tokens", "learning_rate",
-        "warmup_steps", "dropout", "max_steps", "save_every", "label_smoothing", "max_length", "seed",
-        "source_language", "bleu_tokenizer", "validation", "group_by_length", "raw_text",
-    }  # fmt: skip
+        "preset",
+        "d_model",
+        "num_heads",
+        "num_layers",
+        "d_ff",
+        "vocab_size",
+        "batch_tokens",
+        "learning_rate",
+        "warmup_steps",
+        "dropout",
+        "max_steps",
+        "save_every",
+        "label_smoothing",
+        "max_length",
+        "seed",
+        "source_language",
+        "bleu_tokenizer",
+        "validation",
+        "group_by_length",
+        "raw_text",
+    }
     weights = ff.Transformer.from_pretrained(unbroken / "last").state_dict()
     groups = "model", "average", "exp_avg", "exp_avg_sq"
     assert names == {"vocabulary"} | {f"{group}/{name}" for group in groups for name in weights}

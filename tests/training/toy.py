@@ -13,9 +13,17 @@ from fusedformer.training.trainer.checkpoint import RunFolder
 from fusedformer.training.trainer.recipe import PRESETS
 
 WORDS = {
-    "red": "rot", "green": "grün", "dog": "Hund", "bird": "Vögel", "runs": "läuft", "big": "groß", "café": "Café",
-    "tree": "Baum", "door": "Tür", "old": "alt",
-}  # fmt: skip
+    "red": "rot",
+    "green": "grün",
+    "dog": "Hund",
+    "bird": "Vögel",
+    "runs": "läuft",
+    "big": "groß",
+    "café": "Café",
+    "tree": "Baum",
+    "door": "Tür",
+    "old": "alt",
+}
 MICRO = dataclasses.replace(
     PRESETS["tiny"], d_model=32, num_heads=2, num_layers=1, d_ff=64, batch_tokens=100, warmup_steps=4, max_steps=6
 )

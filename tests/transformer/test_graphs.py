@@ -9,7 +9,7 @@ import torch
 
 import fusedformer as ff
 from fusedformer.graphs import Graph
-from fusedformer.ops.backends import log_once
+from fusedformer.ops.support.backends import log_once
 from fusedformer.transformer.generation import loop, workspace
 from tests.helpers import graphs_captured
 from tests.mock_gpu import driver

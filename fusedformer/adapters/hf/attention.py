@@ -28,8 +28,8 @@ from fusedformer.adapters.known_code import digest, global_names, is_own_code, r
 from fusedformer.ops.attn import runs_kernels, torch_is_faster
 from fusedformer.ops.attn.packed import varlen_attention
 from fusedformer.ops.attn.padded import attention
-from fusedformer.ops.library import run_at_trace_time
-from fusedformer.ops.precision import product_dtype
+from fusedformer.ops.support.library import run_at_trace_time
+from fusedformer.ops.support.precision import matmul_dtype
 
 NAME = "fusedformer"
 _TABLE, _ROTARY = "ALL_ATTENTION_FUNCTIONS", "apply_rotary_pos_emb"
@@ -204,9 +204,9 @@ def kernel_options(
         return None
     shape = q_shape[0], q_shape[2], key_count
     documents = documents_in(keywords, shape[0] * shape[1], shape[0] * shape[2])
-    options = _options(meaning, module, mask, documents, shape, product_dtype(x), keywords)
+    options = _options(meaning, module, mask, documents, shape, matmul_dtype(x), keywords)
     if x.is_cuda:
-        like = x.new_empty((), dtype=product_dtype(x))
+        like = x.new_empty((), dtype=matmul_dtype(x))
         q, k = like.expand(q_shape), like.expand(*q_shape[:2], key_count, q_shape[3])
         return None if _stock_is_faster(meaning, q, k, options, keywords) else options
     return options

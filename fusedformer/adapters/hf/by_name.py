@@ -13,7 +13,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from fusedformer.adapters.adapter import stock_class
 from fusedformer.adapters.hf.attention import NAME, SDPA, as_additive, attend, eager_function, is_causal, knows_keywords
-from fusedformer.ops.library import run_at_trace_time
+from fusedformer.ops.support.library import run_at_trace_time
 
 # The helper, which sparse-attention models call, makes the same comparison for them.
 _SDPA_BRANCH = re.compile(r"""_attn_implementation (==|!=|in|not in) .*["']sdpa|build_attention_mask_from_topk""")

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedformer.adapters.adapter import Adapter, Fusions
-from fusedformer.ops.backends import can_read_values
+from fusedformer.ops.support.backends import can_read_values
 
 READS = "fusedformer_reads"
 """The keyword under which a head's own `forward` carries its `Reads` to its stacks."""

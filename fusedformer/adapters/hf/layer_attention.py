@@ -12,7 +12,7 @@ from fusedformer.adapters.hf.packing import Packing
 from fusedformer.adapters.sublayers import Block, block_norm
 from fusedformer.ops.attn.packed import varlen_attention
 from fusedformer.ops.blocks import attention_block
-from fusedformer.ops.modules import Linear
+from fusedformer.ops.support.modules import Linear
 
 
 class Heads(NamedTuple):

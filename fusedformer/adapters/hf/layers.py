@@ -42,7 +42,7 @@ from fusedformer.adapters.sublayers import (
     projection,
     run_sublayers,
 )
-from fusedformer.ops.modules import Linear
+from fusedformer.ops.support.modules import Linear
 
 _LARGEST_FP16 = torch.finfo(torch.float16).max - 1000  # as transformers clamps
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fusedformer._torch_compat import assert_on_device, edit_count
-from fusedformer.ops.backends import can_read_values
+from fusedformer.ops.support.backends import can_read_values
 
 _SHORTEST_WORTH_A_WAIT = 512  # queries, where each layer would have to wait for the GPU
 _readings = WeakIdKeyDictionary()

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedformer.ops.library import round_size
+from fusedformer.ops.support.library import round_size
 
 PACKING = "fusedformer_packing"
 """The keyword under which a stack's own `forward` carries a `Packing` to its layers."""

@@ -12,9 +12,9 @@ from fusedformer.adapters.adapter import Adapter, Fusions, stock_class
 from fusedformer.adapters.conditions import engages, is_bare, is_dense
 from fusedformer.adapters.hf.masks import read_once
 from fusedformer.adapters.known_code import digest, is_own_code
-from fusedformer.ops.backends import can_read_values
-from fusedformer.ops.precision import autocast_dtype
 from fusedformer.ops.rotary import rope
+from fusedformer.ops.support.backends import can_read_values
+from fusedformer.ops.support.precision import autocast_dtype
 
 
 class Rotation(NamedTuple):

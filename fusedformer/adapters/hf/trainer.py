@@ -45,7 +45,10 @@ class _Smoother:
         ignored = self.stock.ignore_index
         labels = F.pad(labels, (-1, 1), value=ignored) if shifts else labels
         loss = F.cross_entropy(
-            logits.float().flatten(0, -2), labels.flatten().to(logits.device), ignore_index=ignored,
-            reduction="mean" if count is None else "sum", label_smoothing=self.stock.epsilon,
-        )  # fmt: skip
+            logits.float().flatten(0, -2),
+            labels.flatten().to(logits.device),
+            ignore_index=ignored,
+            reduction="mean" if count is None else "sum",
+            label_smoothing=self.stock.epsilon,
+        )
         return loss if count is None else loss / (count.to(loss.device) if isinstance(count, Tensor) else count)

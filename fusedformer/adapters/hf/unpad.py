@@ -21,8 +21,8 @@ from fusedformer.adapters.hf.layers import WholeLayer, follow
 from fusedformer.adapters.hf.packing import PACKING, Packing, Tokens
 from fusedformer.adapters.hf.rope import RotaryTables
 from fusedformer.adapters.sublayers import Called
-from fusedformer.ops.backends import log_once
-from fusedformer.ops.library import run_at_trace_time
+from fusedformer.ops.support.backends import log_once
+from fusedformer.ops.support.library import run_at_trace_time
 from fusedformer.ops.torch_path.linear import outruns_torch
 
 # Arguments that packing leaves as they are. Any other that is set may change what attention sees.

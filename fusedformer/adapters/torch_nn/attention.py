@@ -12,8 +12,8 @@ from fusedformer.adapters.conditions import is_dense
 from fusedformer.adapters.known_code import is_own_code
 from fusedformer.ops.attn import runs_kernels, torch_is_faster
 from fusedformer.ops.attn.padded import attention
-from fusedformer.ops.backends import KERNEL_DTYPES
-from fusedformer.ops.modules import Linear
+from fusedformer.ops.support.backends import KERNEL_DTYPES
+from fusedformer.ops.support.modules import Linear
 
 
 class Masks(NamedTuple):

@@ -16,7 +16,7 @@ from fusedformer.adapters.sublayers import Block, Called, Sublayer, bind_feed_fo
 from fusedformer.adapters.torch_nn import attention
 from fusedformer.adapters.torch_nn.attention import Attention, Masks, is_patched
 from fusedformer.ops.blocks import attention_block
-from fusedformer.ops.modules import Linear
+from fusedformer.ops.support.modules import Linear
 
 
 @dataclass(frozen=True)

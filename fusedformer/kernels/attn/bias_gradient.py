@@ -10,7 +10,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedformer.kernels import runtime
 from fusedformer.kernels.attn.call import Gradients
 from fusedformer.kernels.attn.gradients import load_queries, score_gradients
 from fusedformer.kernels.attn.schedule import SIZES, find_tile, tile_slots
@@ -19,8 +18,9 @@ from fusedformer.kernels.attn.sequences import Head, Tensors, load_per_query, sp
 from fusedformer.kernels.attn.softmax import recover_weights, sink_score
 from fusedformer.kernels.attn.sweeps import sweep_keys
 from fusedformer.kernels.column_sums import sum_columns
-from fusedformer.kernels.launch import launch
-from fusedformer.kernels.runtime import Tile
+from fusedformer.kernels.launching import runtime
+from fusedformer.kernels.launching.launch import launch
+from fusedformer.kernels.launching.runtime import Tile
 
 _SIZES = ["batch_size", "query_count", "key_count", "bias_batches", "bias_heads", "bias_rows", "bias_keys", "splits"]
 
@@ -121,12 +121,23 @@ def bias_gradient(grad_bias: Tensor, t: Tensors, scoring: Scoring, sizes: tuple[
     if owners == 0:
         return
     steps = tile_count(sizes[0], t.heads.value, *sizes[1:]) // owners
-    splits = max(min(4 * runtime.gpu_of(grad_bias).processors // owners, math.isqrt(steps)), 1)
+    splits = max(min(4 * runtime.gpu_of(grad_bias).sm_count // owners, math.isqrt(steps)), 1)
     partials = runtime.empty((splits if splits > 1 else 0, *grad_bias.shape), grad_bias, torch.float32)
     launch(
-        attention_backward_bias, splits * owners, tile, grad_bias,
-        t, scoring, grad_bias, partials, *sizes, *grad_bias.shape, splits, tile.rows, tile.cols,
-    )  # fmt: skip
+        attention_backward_bias,
+        splits * owners,
+        tile,
+        grad_bias,
+        t,
+        scoring,
+        grad_bias,
+        partials,
+        *sizes,
+        *grad_bias.shape,
+        splits,
+        tile.rows,
+        tile.cols,
+    )
     if splits > 1:
         size, row = grad_bias.numel(), Tile(1, 512, warps=4)
         programs = runtime.ceil_div(size, row.cols)
@@ -200,7 +211,15 @@ def per_head_gradients(
     totals = gradients.position_bias, gradients.sinks
     parts = [None if total is None else runtime.empty((slots, total.numel()), total, torch.float32) for total in totals]
     launch(
-        attention_backward_per_head, slots * t.heads.value, tile, t.delta,
-        t, scoring, *sizes, *parts, tile.rows, tile.cols,
-    )  # fmt: skip
+        attention_backward_per_head,
+        slots * t.heads.value,
+        tile,
+        t.delta,
+        t,
+        scoring,
+        *sizes,
+        *parts,
+        tile.rows,
+        tile.cols,
+    )
     sum_columns([total for total in totals if total is not None], [part for part in parts if part is not None])

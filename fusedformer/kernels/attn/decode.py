@@ -8,7 +8,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedformer.kernels import runtime
 from fusedformer.kernels.activations import LOG2_E
 from fusedformer.kernels.addressing import Strided, col_offset, offset, strided
 from fusedformer.kernels.attn.call import Options
@@ -17,7 +16,8 @@ from fusedformer.kernels.attn.scores import Keys, Scoring, diagonal, product, sc
 from fusedformer.kernels.attn.sequences import Head, span_of
 from fusedformer.kernels.attn.softmax import add_tile, finish_softmax, finite, start_softmax
 from fusedformer.kernels.attn.tiling import tile_for
-from fusedformer.kernels.launch import launch
+from fusedformer.kernels.launching import runtime
+from fusedformer.kernels.launching.launch import launch
 
 _MOST_SPLITS = tl.constexpr(32)
 _FEWEST_KEYS_PER_SPLIT = 256
@@ -166,21 +166,46 @@ def forward(
     programs = batch_size * kv_heads * runtime.ceil_div(heads // kv_heads * query_count, tile.rows)
     if programs == 0:
         return
-    splits = max(min(2 * gpu.processors // programs, capacity // _FEWEST_KEYS_PER_SPLIT, _MOST_SPLITS.value), 1)
+    splits = max(min(2 * gpu.sm_count // programs, capacity // _FEWEST_KEYS_PER_SPLIT, _MOST_SPLITS.value), 1)
 
     partial_out, partial_lse = out, None
     if splits > 1:
         partial_out = runtime.empty((batch_size * splits, *out.shape[1:]), q, torch.float32)
         partial_lse = runtime.empty(partial_out.shape[:3], partial_out)
     launch(
-        attention_decode, programs * splits, tile, q,
-        strided(q), strided(k), strided(v), strided(new_k), strided(new_v),
-        lengths, strided(ancestors, fixed_width=False, vectorise=False),
-        strided(partial_out), partial_lse, query_count, cache_rows, capacity, splits, scoring_for(options, q.dtype),
-        kv_heads, heads // kv_heads, tile.rows, tile.cols,
-    )  # fmt: skip
+        attention_decode,
+        programs * splits,
+        tile,
+        q,
+        strided(q),
+        strided(k),
+        strided(v),
+        strided(new_k),
+        strided(new_v),
+        lengths,
+        strided(ancestors, fixed_width=False, vectorise=False),
+        strided(partial_out),
+        partial_lse,
+        query_count,
+        cache_rows,
+        capacity,
+        splits,
+        scoring_for(options, q.dtype),
+        kv_heads,
+        heads // kv_heads,
+        tile.rows,
+        tile.cols,
+    )
     if splits > 1:
         launch(
-            attention_decode_merge, batch_size * heads * query_count, runtime.Tile(1, _MOST_SPLITS.value, warps=4), q,
-            strided(partial_out), partial_lse, strided(out), query_count, splits, heads,
-        )  # fmt: skip
+            attention_decode_merge,
+            batch_size * heads * query_count,
+            runtime.Tile(1, _MOST_SPLITS.value, warps=4),
+            q,
+            strided(partial_out),
+            partial_lse,
+            strided(out),
+            query_count,
+            splits,
+            heads,
+        )

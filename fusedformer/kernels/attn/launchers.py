@@ -4,7 +4,6 @@ import torch
 import triton
 from torch import Tensor
 
-from fusedformer.kernels import runtime
 from fusedformer.kernels.addressing import Strided, constant, strided
 from fusedformer.kernels.attn import tiling
 from fusedformer.kernels.attn.backward import attention_backward_keys, attention_backward_queries
@@ -16,14 +15,19 @@ from fusedformer.kernels.attn.scores import Scoring
 from fusedformer.kernels.attn.sequences import Tensors
 from fusedformer.kernels.attn.short import attention_short_backward, attention_short_forward
 from fusedformer.kernels.dropout import dropout_for
-from fusedformer.kernels.launch import dot_precision, launch
+from fusedformer.kernels.launching import runtime
+from fusedformer.kernels.launching.launch import dot_precision, launch
 
 
 def scoring_for(options: Options, dtype: torch.dtype) -> Scoring:
     return Scoring(
-        options.scale, options.left, options.right, options.softcap,
-        bottom_right=constant(options.bottom_right), precision=constant(dot_precision(dtype)),
-    )  # fmt: skip
+        options.scale,
+        options.left,
+        options.right,
+        options.softcap,
+        bottom_right=constant(options.bottom_right),
+        precision=constant(dot_precision(dtype)),
+    )
 
 
 class _Plan:
@@ -44,10 +48,17 @@ class _Plan:
             self.route = tiling.packed_route(self.gpu, tiers, self.heads, self.sizes[0], max(len(q), len(k)), longest)
 
         self.tensors = Tensors(
-            inputs.query_offsets, inputs.key_offsets, strided(q), strided(k), strided(v), strided(outputs.out),
-            outputs.statistics, outputs.lse,
-            heads=constant(self.heads), group=constant(self.heads // self.kv_heads),
-        )  # fmt: skip
+            inputs.query_offsets,
+            inputs.key_offsets,
+            strided(q),
+            strided(k),
+            strided(v),
+            strided(outputs.out),
+            outputs.statistics,
+            outputs.lse,
+            heads=constant(self.heads),
+            group=constant(self.heads // self.kv_heads),
+        )
         self.scoring = scoring_for(options, q.dtype)._replace(
             key_mask=inputs.key_mask,
             mask=self._per_score(inputs.mask),
@@ -78,9 +89,19 @@ class _Plan:
             tile = self.tile(f"{kernel.__name__}_{'helped' if helpers and tier > 32 else tier}")
             must_fit = [is_last and self.packed and self.route.longer is None] if checks_fit else []
             launch(
-                kernel, self.sizes[0] * heads + (helpers or 0), tile, self.q,
-                self.tensors, self.scoring, *self.sizes, done_up_to, helpers, tier, tile.cols, *must_fit,
-            )  # fmt: skip
+                kernel,
+                self.sizes[0] * heads + (helpers or 0),
+                tile,
+                self.q,
+                self.tensors,
+                self.scoring,
+                *self.sizes,
+                done_up_to,
+                helpers,
+                tier,
+                tile.cols,
+                *must_fit,
+            )
             done_up_to = tier
 
     def launch_long(self, kernel: triton.JITFunction, *, over_keys: bool = False) -> None:
@@ -91,9 +112,17 @@ class _Plan:
         else:
             programs = tile_slots(batch_size, query_count, tile.rows, self.packed) * self.heads
         launch(
-            kernel, programs, tile, self.q,
-            self.tensors, self.scoring, *self.sizes, max(self.route.tiers, default=-1), tile.rows, tile.cols,
-        )  # fmt: skip
+            kernel,
+            programs,
+            tile,
+            self.q,
+            self.tensors,
+            self.scoring,
+            *self.sizes,
+            max(self.route.tiers, default=-1),
+            tile.rows,
+            tile.cols,
+        )
 
 
 def forward(outputs: Outputs, inputs: Inputs, options: Options, _return_lse: bool) -> None:

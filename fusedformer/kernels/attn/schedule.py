@@ -21,7 +21,7 @@ from fusedformer.kernels.attn.sequences import (
     store_statistics,
     zero_rows,
 )
-from fusedformer.kernels.runtime import ceil_div
+from fusedformer.kernels.launching.runtime import ceil_div
 
 SIZES = ["batch_size", "query_count", "key_count", "done_up_to", "helpers"]  # never compile anew for these
 _SEQUENCES_PER_SCAN = tl.constexpr(256)

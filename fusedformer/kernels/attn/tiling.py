@@ -3,8 +3,8 @@
 import itertools
 from typing import NamedTuple
 
-from fusedformer.kernels.runtime import Gpu, Tile, ceil_div
-from fusedformer.kernels.tiles import choose
+from fusedformer.kernels.launching.runtime import Gpu, Tile, ceil_div
+from fusedformer.kernels.launching.tiles import choose
 
 # Routes
 
@@ -24,7 +24,7 @@ def tiers_for(element_size: int, head_size: int) -> tuple[int, ...]:
 def packed_route(gpu: Gpu, tiers: tuple[int, ...], heads: int, batch_size: int, rows: int, longest: int) -> Route:
     if longest <= tiers[0]:
         return Route(tiers[:1], None)
-    if rows * heads < _ROWS_PER_SM_FOR_TWO_TIERS * gpu.processors:
+    if rows * heads < _ROWS_PER_SM_FOR_TWO_TIERS * gpu.sm_count:
         tiers = tiers[-1:]
     if longest <= tiers[-1]:
         return Route(tiers, None)
@@ -35,7 +35,7 @@ def packed_route(gpu: Gpu, tiers: tuple[int, ...], heads: int, batch_size: int, 
 
 def helper_count(gpu: Gpu, heads: int, rows: int, tier: int) -> int:
     """Two for each SM, unless the batch is so small that its long sequences cannot have as many tiles."""
-    return min(2 * gpu.processors, 2 * heads * ceil_div(rows, tier))
+    return min(2 * gpu.sm_count, 2 * heads * ceil_div(rows, tier))
 
 
 def padded_route(tiers: tuple[int, ...], length: int) -> Route:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedformer.kernels import runtime
 from fusedformer.kernels.cuda import extension
 from fusedformer.kernels.cuda.extension import pointer
+from fusedformer.kernels.launching import runtime
 
 _BLOCKS_PER_SM = 12  # whole waves of both kernels: an SM holds 6 blocks of one and 3 or 4 of the other
 
@@ -46,7 +46,7 @@ def update(
         ]
     )
     table = _upload(torch.frombuffer(table, dtype=torch.uint8), device)
-    blocks = max(min(chunks, _BLOCKS_PER_SM * runtime.gpu_of(first).processors), 1)
+    blocks = max(min(chunks, _BLOCKS_PER_SM * runtime.gpu_of(first).sm_count), 1)
     clips = max_grad_norm is not None
     partial_sums = runtime.empty((blocks,), first, torch.float32) if clips else None
     norm = runtime.empty((), first, torch.float32) if clips else None

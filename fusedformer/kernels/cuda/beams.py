@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from fusedformer.kernels import runtime
 from fusedformer.kernels.cuda import extension
 from fusedformer.kernels.cuda.extension import pointer
+from fusedformer.kernels.launching import runtime
 
 
 def select(outputs: tuple[Tensor, ...], logits: Tensor, beam_scores: Tensor, banned: Tensor | None) -> None:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fusedformer.kernels import runtime
 from fusedformer.kernels.cuda import extension
 from fusedformer.kernels.cuda.extension import pointer
+from fusedformer.kernels.launching import runtime
 
 _VECTOR_BYTES = 16
 

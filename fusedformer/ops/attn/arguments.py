@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fusedformer.kernels.attn.call import Inputs, Options
-from fusedformer.ops.backends import KERNEL_DTYPES
-from fusedformer.ops.checks import (
+from fusedformer.ops.support.backends import KERNEL_DTYPES
+from fusedformer.ops.support.checks import (
     INDEX_DTYPES,
     check_broadcasts,
     check_choice,
@@ -146,13 +146,25 @@ def checked_options(
     check_probability(op, "dropout_p", dropout_p)
 
     inputs = Inputs(
-        *operands, bias=bias, key_mask=key_mask, mask=mask, query_offsets=query_offsets, key_offsets=key_offsets,
-        position_bias=position_bias, sinks=sinks,
-    )  # fmt: skip
+        *operands,
+        bias=bias,
+        key_mask=key_mask,
+        mask=mask,
+        query_offsets=query_offsets,
+        key_offsets=key_offsets,
+        position_bias=position_bias,
+        sinks=sinks,
+    )
     return inputs, Options(
-        head_size**-0.5 if scale is None else float(scale), kv_heads, left, 0 if causal else right,
-        causal == "bottom_right", None if softcap is None else float(softcap), float(dropout_p), *longest,
-    )  # fmt: skip
+        head_size**-0.5 if scale is None else float(scale),
+        kv_heads,
+        left,
+        0 if causal else right,
+        causal == "bottom_right",
+        None if softcap is None else float(softcap),
+        float(dropout_p),
+        *longest,
+    )
 
 
 def _checked_lengths(

@@ -7,9 +7,9 @@ from torch import Tensor
 from fusedformer.kernels.attn.call import Options
 from fusedformer.ops.attn.arguments import Window, checked_options, checked_sizes, with_positive_scale
 from fusedformer.ops.attn.function import empty_like_heads, runs_kernels
-from fusedformer.ops.checks import INDEX_DTYPES, check_tensor
-from fusedformer.ops.library import kernel_op, needs_gradient
-from fusedformer.ops.precision import autocast_dtype, autocast_inputs, cast
+from fusedformer.ops.support.checks import INDEX_DTYPES, check_tensor
+from fusedformer.ops.support.library import kernel_op, needs_gradient
+from fusedformer.ops.support.precision import autocast_dtype, autocast_inputs, cast
 from fusedformer.ops.torch_path.attention.decode import CacheReader, check_indices
 
 _OP = "decode_attention"

@@ -15,9 +15,9 @@ from fusedformer.ops.attn.arguments import (
     with_rank,
 )
 from fusedformer.ops.attn.function import attend
-from fusedformer.ops.backends import KERNEL_DTYPES, forced_backend
-from fusedformer.ops.checks import check_broadcasts, check_tensor
-from fusedformer.ops.precision import autocast_inputs, cast
+from fusedformer.ops.support.backends import KERNEL_DTYPES, forced_backend
+from fusedformer.ops.support.checks import check_broadcasts, check_tensor
+from fusedformer.ops.support.precision import autocast_inputs, cast
 from fusedformer.ops.torch_path.attention.direct import torch_sdpa
 
 _OP = "scaled_dot_product_attention"
@@ -86,9 +86,15 @@ def scaled_dot_product_attention(
         out = query @ key.mT @ value
     elif _goes_to_torch(inputs, options):
         out = torch_sdpa(
-            query, key, value, cast(bias, query.dtype) if mask is None else mask, dropout_p, options.is_causal,
-            scale=options.scale, enable_gqa=query.shape[1] != key.shape[1],
-        )  # fmt: skip
+            query,
+            key,
+            value,
+            cast(bias, query.dtype) if mask is None else mask,
+            dropout_p,
+            options.is_causal,
+            scale=options.scale,
+            enable_gqa=query.shape[1] != key.shape[1],
+        )
     else:
         out = attend(_OP, inputs, options)[0]
     return out if out_shape is None else out.view(out_shape)

@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedformer.kernels import runtime
 from fusedformer.kernels.attn.call import Gradients, Inputs, Options, Outputs, Wanted
-from fusedformer.kernels.runtime import contiguous
+from fusedformer.kernels.launching import runtime
+from fusedformer.kernels.launching.runtime import contiguous
 from fusedformer.ops.attn.arguments import check_offset_values
-from fusedformer.ops.backends import use_kernels
 from fusedformer.ops.dropout import seed_for
-from fusedformer.ops.library import apply, first_order_only, kernel_op, needs_gradient, recorded
+from fusedformer.ops.support.backends import use_kernels
+from fusedformer.ops.support.library import apply, first_order_only, kernel_op, needs_gradient, recorded
 from fusedformer.ops.torch_path.attention.packed import packed_attention
 from fusedformer.ops.torch_path.attention.padded import padded_attention
 

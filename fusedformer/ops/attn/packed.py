@@ -6,27 +6,51 @@ from torch import Tensor
 
 from fusedformer.ops.attn.arguments import Keywords, Window, checked_options, checked_sizes, with_positive_scale
 from fusedformer.ops.attn.function import attend
-from fusedformer.ops.checks import check_tensor
-from fusedformer.ops.precision import autocast_inputs
+from fusedformer.ops.support.checks import check_tensor
+from fusedformer.ops.support.precision import autocast_inputs
 
 _OP = "varlen_attention"
 
 
 @overload
 def varlen_attention(
-    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int | Tensor,
-    max_seqlen_k: int | Tensor, *, return_lse: Literal[False] = False, **options: Unpack[Keywords],
-) -> Tensor: ...  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int | Tensor,
+    max_seqlen_k: int | Tensor,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[Keywords],
+) -> Tensor: ...
 @overload
 def varlen_attention(
-    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int | Tensor,
-    max_seqlen_k: int | Tensor, *, return_lse: Literal[True], **options: Unpack[Keywords],
-) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int | Tensor,
+    max_seqlen_k: int | Tensor,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[Keywords],
+) -> tuple[Tensor, Tensor]: ...
 @overload
 def varlen_attention(
-    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int | Tensor,
-    max_seqlen_k: int | Tensor, *, return_lse: bool, **options: Unpack[Keywords],
-) -> Tensor | tuple[Tensor, Tensor]: ...  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int | Tensor,
+    max_seqlen_k: int | Tensor,
+    *,
+    return_lse: bool,
+    **options: Unpack[Keywords],
+) -> Tensor | tuple[Tensor, Tensor]: ...
 def varlen_attention(
     q: Tensor,
     k: Tensor,
@@ -62,9 +86,20 @@ def varlen_attention(
     sizes = checked_sizes(_OP, q, k, v, ("Tk", "Hkv", q.shape[2]))
     q, scale = with_positive_scale(q, scale)
     inputs, options = checked_options(
-        _OP, sizes, operands=(q, k, v), query_offsets=cu_seqlens_q, key_offsets=cu_seqlens_k,
-        max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k, causal=causal, window=window,
-        position_bias=position_bias, sinks=sinks, softcap=softcap, scale=scale, dropout_p=dropout_p,
-    )  # fmt: skip
+        _OP,
+        sizes,
+        operands=(q, k, v),
+        query_offsets=cu_seqlens_q,
+        key_offsets=cu_seqlens_k,
+        max_seqlen_q=max_seqlen_q,
+        max_seqlen_k=max_seqlen_k,
+        causal=causal,
+        window=window,
+        position_bias=position_bias,
+        sinks=sinks,
+        softcap=softcap,
+        scale=scale,
+        dropout_p=dropout_p,
+    )
     out, lse = attend(_OP, inputs, options, return_lse)
     return (out, lse) if return_lse else out

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from fusedformer.ops.attn.arguments import Keywords, Window, checked_options, checked_sizes, with_positive_scale
 from fusedformer.ops.attn.function import attend
-from fusedformer.ops.checks import check_tensor
-from fusedformer.ops.precision import autocast_inputs
+from fusedformer.ops.support.checks import check_tensor
+from fusedformer.ops.support.precision import autocast_inputs
 
 _OP = "attention"
 
@@ -77,8 +77,19 @@ def attention(
     sizes = checked_sizes(_OP, q, k, v, (q.shape[0], "Hkv", "Lk", q.shape[3]))
     q, scale = with_positive_scale(q, scale)
     inputs, options = checked_options(
-        _OP, sizes, operands=(q, k, v), causal=causal, key_mask=key_mask, mask=mask, bias=bias, window=window,
-        position_bias=position_bias, sinks=sinks, softcap=softcap, scale=scale, dropout_p=dropout_p,
-    )  # fmt: skip
+        _OP,
+        sizes,
+        operands=(q, k, v),
+        causal=causal,
+        key_mask=key_mask,
+        mask=mask,
+        bias=bias,
+        window=window,
+        position_bias=position_bias,
+        sinks=sinks,
+        softcap=softcap,
+        scale=scale,
+        dropout_p=dropout_p,
+    )
     out, lse = attend(_OP, inputs, options, return_lse)
     return (out, lse) if return_lse else out

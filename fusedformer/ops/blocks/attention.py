@@ -12,16 +12,16 @@ from fusedformer.ops import rotary
 from fusedformer.ops.attn import Inputs, Options, Sizes, checked_options, for_kernels, unstack
 from fusedformer.ops.attn.function import LARGEST_HEAD
 from fusedformer.ops.attn.function import attend as run_attention
-from fusedformer.ops.backends import use_kernels
 from fusedformer.ops.blocks.attention_core import ROPE_INPUTS, AttentionCore, split_heads
 from fusedformer.ops.blocks.frame import Frame, LinearLike, checked_frame, checked_linear, checked_norm, project
 from fusedformer.ops.blocks.function import run_block
 from fusedformer.ops.blocks.stacks import Stack, Tensors, add_stack
-from fusedformer.ops.checks import check_integer, check_tensor
 from fusedformer.ops.dropout import seed_for
-from fusedformer.ops.modules import read_norm
 from fusedformer.ops.norm import NormLike, normalise
-from fusedformer.ops.precision import cast, product_dtype
+from fusedformer.ops.support.backends import use_kernels
+from fusedformer.ops.support.checks import check_integer, check_tensor
+from fusedformer.ops.support.modules import read_norm
+from fusedformer.ops.support.precision import cast, matmul_dtype
 
 _OP = "attention_block"
 _PROJECTION_NAMES = {1: ("qkv",), 2: ("q", "kv"), 3: ("q", "k", "v")}
@@ -170,7 +170,7 @@ def _checked_projections(frame: Frame, qkv: Any, memory: Tensor | None, has_atte
 def _check_memory(frame: Frame, memory: Tensor) -> None:
     x = frame.x
     check_tensor(_OP, "memory", memory, shape=(*x.shape[:-2], "keys", "width"), device=x.device)
-    if product_dtype(memory) != frame.dtype:
+    if matmul_dtype(memory) != frame.dtype:
         raise TypeError(f"{_OP}: memory has dtype {memory.dtype}, expected {frame.dtype}")
 
 
@@ -208,9 +208,14 @@ Qkv = LinearLike | Sequence[LinearLike | None]
 
 @overload
 def attention_block(
-    x: Tensor, qkv: Qkv, out: LinearLike,
-    *, num_heads: int, return_sum: Literal[False] = False, **options: Unpack[_Keywords],
-) -> Tensor: ...  # fmt: skip
+    x: Tensor,
+    qkv: Qkv,
+    out: LinearLike,
+    *,
+    num_heads: int,
+    return_sum: Literal[False] = False,
+    **options: Unpack[_Keywords],
+) -> Tensor: ...
 @overload
 def attention_block(
     x: Tensor, qkv: Qkv, out: LinearLike, *, num_heads: int, return_sum: Literal[True], **options: Unpack[_Keywords]

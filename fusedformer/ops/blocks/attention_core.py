@@ -94,6 +94,15 @@ class AttentionCore(NamedTuple):
         q, k, _ = unstack(saved["unnormed"], None, None, self.options.kv_heads) if "unnormed" in saved else [None] * 3
         cos, sin, q_weight, k_weight = (saved[name] for name in ROPE_INPUTS)
         gradients.found["q_norm.weight"], gradients.found["k_norm.weight"] = rotary.rope_backward_in_place(
-            grad_q, grad_k, q, k, cos, sin, q_weight, k_weight, options,
-            gradients.wants("q_norm.weight"), gradients.wants("k_norm.weight"),
-        )  # fmt: skip
+            grad_q,
+            grad_k,
+            q,
+            k,
+            cos,
+            sin,
+            q_weight,
+            k_weight,
+            options,
+            gradients.wants("q_norm.weight"),
+            gradients.wants("k_norm.weight"),
+        )

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from fusedformer.kernels.calls import FeedForwardOptions, HiddenWanted, Linear
-from fusedformer.ops.backends import use_kernels
 from fusedformer.ops.blocks.frame import Frame, LinearLike, checked_frame, checked_linear, out_features_of, project
 from fusedformer.ops.blocks.function import run_block
 from fusedformer.ops.blocks.stacks import Gradients, Stack, Tensors, add_stack
-from fusedformer.ops.checks import check_choice, check_probability
 from fusedformer.ops.dropout import seed_for
 from fusedformer.ops.ffn import ACTIVATIONS, activate, hidden_backward, hidden_forward, run_feed_forward
 from fusedformer.ops.norm import NormLike
-from fusedformer.ops.precision import cast
+from fusedformer.ops.support.backends import use_kernels
+from fusedformer.ops.support.checks import check_choice, check_probability
+from fusedformer.ops.support.precision import cast
 
 _OP = "feed_forward_block"
 

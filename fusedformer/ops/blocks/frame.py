@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from fusedformer.kernels.calls import Linear, Norm, NormOptions
-from fusedformer.ops.checks import check_probability, check_rows, check_seed, check_tensor
-from fusedformer.ops.modules import read_linear, read_norm
 from fusedformer.ops.norm import NormLike, add_norm, check_norm, dropout_add, dtypes_beside, normalise
-from fusedformer.ops.precision import product_dtype
+from fusedformer.ops.support.checks import check_probability, check_rows, check_seed, check_tensor
+from fusedformer.ops.support.modules import read_linear, read_norm
+from fusedformer.ops.support.precision import matmul_dtype
 from fusedformer.ops.torch_path.linear import linear
 
 LinearLike = Linear | Callable[[Tensor], Tensor]
@@ -66,7 +66,7 @@ def checked_frame(
     check_probability(op, "dropout_p", dropout_p)
     pre_norm = None if pre_norm is None else checked_norm(op, "pre_norm", pre_norm, x)
     post_norm = None if post_norm is None else checked_norm(op, "post_norm", post_norm, x)
-    return Frame(op, x, residual, pre_norm, post_norm, float(dropout_p), bool(return_sum), product_dtype(x))
+    return Frame(op, x, residual, pre_norm, post_norm, float(dropout_p), bool(return_sum), matmul_dtype(x))
 
 
 def checked_norm(op: str, name: str, norm: NormLike, x: Tensor) -> NormLike:
@@ -95,7 +95,7 @@ def checked_linear(
     weight, bias = tensors
     device = frame.x.device
     check_tensor(frame.op, name + ".weight", weight, shape=(out_features, in_features), device=device)
-    if weight.dtype != frame.dtype and product_dtype(weight) != frame.dtype:
+    if weight.dtype != frame.dtype and matmul_dtype(weight) != frame.dtype:
         raise TypeError(f"{frame.op}: {name}.weight has dtype {weight.dtype}, expected {frame.dtype}")
     if bias is not None:
         check_tensor(frame.op, name + ".bias", bias, dtypes=(weight.dtype,), shape=(weight.shape[0],), device=device)

@@ -11,7 +11,7 @@ that autograd would put between the single ops:
 - one launch finishes the gradients of all biases and norm weights.
 
 Tensors travel in dictionaries, by name, because most of them are optional. That bookkeeping runs once for each kind
-of call: later ones replay its launches and matmuls (see `kernels/replay.py`).
+of call: later ones replay its launches and matmuls (see `kernels/launching/replay.py`).
 """
 
 from typing import Any, NamedTuple, Protocol
@@ -22,10 +22,10 @@ from torch import Tensor
 from fusedformer.kernels.calls import Linear, Norm, NormOptions, NormWanted
 from fusedformer.ops.blocks.frame import Frame
 from fusedformer.ops.blocks.stacks import Gradients, Stack, Tensors, add_stack, prepare
-from fusedformer.ops.library import apply, first_order_only, needs_gradient, recorded
 from fusedformer.ops.norm import NO_NORM, norm_backward, norm_forward
-from fusedformer.ops.precision import cast, without_autocast
 from fusedformer.ops.projections import as_rows, linear
+from fusedformer.ops.support.library import apply, first_order_only, needs_gradient, recorded
+from fusedformer.ops.support.precision import cast, without_autocast
 
 
 class Core(Protocol):
@@ -152,9 +152,15 @@ def _backward_through_add(
     )
     norm = _find_norm(saved, "post_norm", plan.post_norm) if plan.post_norm else NO_NORM
     found = norm_backward(
-        grad_out, grad_summed, saved.get("summed"), saved.get("post_norm.statistics"), norm,
-        saved["seed"] if plan.dropout_p else None, plan.dropout_p, wanted,
-    )  # fmt: skip
+        grad_out,
+        grad_summed,
+        saved.get("summed"),
+        saved.get("post_norm.statistics"),
+        norm,
+        saved["seed"] if plan.dropout_p else None,
+        plan.dropout_p,
+        wanted,
+    )
     gradients.sum_columns("post_norm.weight", found.weight)
     gradients.sum_columns("post_norm.bias", found.bias)
     gradients.sum_biases(plan.out, found.x_bias)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from fusedformer.kernels.cuda.loss import LossOptions
-from fusedformer.ops import tied
-from fusedformer.ops.library import first_order_only
 from fusedformer.ops.loss.rows import Plan, Wanted, linear_loss_op, loss_op
+from fusedformer.ops.support import tied
+from fusedformer.ops.support.library import first_order_only
 from fusedformer.ops.torch_path.loss import plain_linear_losses, plain_losses
 
 Gradients = tuple[Tensor | None, ...]

@@ -7,13 +7,20 @@ from torch import Tensor
 
 from fusedformer import _torch_compat
 from fusedformer.kernels.cuda.loss import LossOptions
-from fusedformer.ops.backends import can_read_values, use_extension
-from fusedformer.ops.checks import FLOAT_DTYPES, INDEX_DTYPES, check_choice, check_probability, check_rows, check_tensor
-from fusedformer.ops.library import apply, needs_gradient
 from fusedformer.ops.loss.function import CrossEntropy, LinearCrossEntropy
 from fusedformer.ops.loss.rows import Plan, Wanted, linear_loss_op, loss_op
-from fusedformer.ops.precision import at_least_fp32, autocast_dtype, cast, product_dtype
 from fusedformer.ops.projections import as_rows
+from fusedformer.ops.support.backends import can_read_values, use_extension
+from fusedformer.ops.support.checks import (
+    FLOAT_DTYPES,
+    INDEX_DTYPES,
+    check_choice,
+    check_probability,
+    check_rows,
+    check_tensor,
+)
+from fusedformer.ops.support.library import apply, needs_gradient
+from fusedformer.ops.support.precision import at_least_fp32, autocast_dtype, cast, matmul_dtype
 from fusedformer.ops.torch_path.loss import plain_linear_losses, plain_losses
 
 # Rows x classes x width from which the matmuls take long enough to be worth a wait for the GPU.
@@ -89,7 +96,7 @@ def linear_cross_entropy(
     """
     op = "linear_cross_entropy"
     check_rows(op, "input", input)
-    width, dtype = input.shape[-1], product_dtype(input)
+    width, dtype = input.shape[-1], matmul_dtype(input)
     dtypes = (input.dtype,) if dtype == torch.float64 or autocast_dtype(input) is None else FLOAT_DTYPES[:3]
     check_tensor(op, "linear_weight", linear_weight, dtypes=dtypes, shape=("classes", width), device=input.device)
     classes = linear_weight.shape[0]

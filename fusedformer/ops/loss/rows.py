@@ -5,12 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fusedformer.kernels import runtime
 from fusedformer.kernels.cuda import loss as kernel
 from fusedformer.kernels.cuda.loss import LossOptions
-from fusedformer.ops.checks import check_values
-from fusedformer.ops.library import define_op
-from fusedformer.ops.precision import at_least_fp32, without_autocast
+from fusedformer.kernels.launching import runtime
+from fusedformer.ops.support.checks import check_values
+from fusedformer.ops.support.library import define_op
+from fusedformer.ops.support.precision import at_least_fp32, without_autocast
 from fusedformer.ops.torch_path import loss as torch_path
 from fusedformer.ops.torch_path.linear import linear
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedformer.kernels.runtime import next_power_of_2
+from fusedformer.kernels.launching.runtime import next_power_of_2
 
 _CPU_SCORES_AT_ONCE = 2**21  # they are read several times, so should stay in the processor's cache
 

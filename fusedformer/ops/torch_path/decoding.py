@@ -13,8 +13,8 @@ from fusedformer.kernels.attn.call import Options
 from fusedformer.kernels.calls import Linear, Norm, NormOptions
 from fusedformer.ops.ffn import FeedForwardOptions, run_feed_forward
 from fusedformer.ops.norm import torch_add_norm
-from fusedformer.ops.precision import cast
 from fusedformer.ops.rotary import rope
+from fusedformer.ops.support.precision import cast
 from fusedformer.ops.torch_path.attention.decode import CacheReader
 from fusedformer.ops.torch_path.linear import linear
 

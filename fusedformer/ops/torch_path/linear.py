@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer import _torch_compat
-from fusedformer.ops.library import needs_gradient
-from fusedformer.ops.precision import autocast_dtype
+from fusedformer.ops.support.library import needs_gradient
+from fusedformer.ops.support.precision import autocast_dtype
 
 _FEWEST_PRODUCTS = 2**21  # oneDNN compiles a kernel for each new shape, which a small product does not repay
 

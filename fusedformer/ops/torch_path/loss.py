@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer.kernels.cuda.loss import LossOptions
-from fusedformer.kernels.runtime import ceil_div
-from fusedformer.ops.precision import at_least_fp32, cast, without_autocast
+from fusedformer.kernels.launching.runtime import ceil_div
+from fusedformer.ops.support.precision import at_least_fp32, cast, without_autocast
 from fusedformer.ops.torch_path.linear import linear
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fusedformer.kernels.search_state import Beams, Candidates, Search
-from fusedformer.ops.precision import at_least_fp32, cast
+from fusedformer.ops.support.precision import at_least_fp32, cast
 from fusedformer.ops.torch_path.beams import ban
 
 

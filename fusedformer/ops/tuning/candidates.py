@@ -3,8 +3,8 @@
 import itertools
 
 from fusedformer.kernels.attn import tiling
-from fusedformer.kernels.runtime import Tile
-from fusedformer.kernels.tiles import ELEMENTWISE
+from fusedformer.kernels.launching.runtime import Tile
+from fusedformer.kernels.launching.tiles import ELEMENTWISE
 
 
 def candidates(kernel: str, current: Tile) -> list[Tile]:

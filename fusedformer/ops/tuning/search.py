@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedformer.kernels import runtime, tiles, tuned
-from fusedformer.kernels.runtime import Tile
-from fusedformer.ops.backends import backend
+from fusedformer.kernels.launching import runtime, tiles, tuned
+from fusedformer.kernels.launching.runtime import Tile
+from fusedformer.ops.support.backends import backend
 from fusedformer.ops.tuning.candidates import candidates
 from fusedformer.ops.tuning.workloads import Workload
 

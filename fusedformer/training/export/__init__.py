@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fusedformer.ops.checks import check_choice
+from fusedformer.ops.support.checks import check_choice
 
 if TYPE_CHECKING:
     from fusedformer.training.translator import Translator

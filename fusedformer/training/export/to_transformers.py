@@ -66,13 +66,23 @@ def stock_model(model: Transformer, max_length: int = 0) -> Any:
     tables = {stack: weights.position_table(stack, max_length) for stack in _LINEARS}
     token_ids = {"pad_token_id": config.pad_id, "eos_token_id": config.eos_id, "decoder_start_token_id": config.bos_id}
     stock_config = transformers.PegasusConfig(
-        vocab_size=config.vocab_size, d_model=config.d_model, max_position_embeddings=len(tables["encoder"]),
-        encoder_layers=config.num_encoder_layers, decoder_layers=config.num_decoder_layers,
-        encoder_attention_heads=config.num_heads, decoder_attention_heads=config.num_heads,
-        encoder_ffn_dim=config.d_ff, decoder_ffn_dim=config.d_ff, activation_function=_ACTIVATIONS[config.activation],
-        dropout=config.dropout, attention_dropout=config.attention_dropout,
-        activation_dropout=config.activation_dropout, scale_embedding=True, forced_eos_token_id=None, **token_ids,
-    )  # fmt: skip
+        vocab_size=config.vocab_size,
+        d_model=config.d_model,
+        max_position_embeddings=len(tables["encoder"]),
+        encoder_layers=config.num_encoder_layers,
+        decoder_layers=config.num_decoder_layers,
+        encoder_attention_heads=config.num_heads,
+        decoder_attention_heads=config.num_heads,
+        encoder_ffn_dim=config.d_ff,
+        decoder_ffn_dim=config.d_ff,
+        activation_function=_ACTIVATIONS[config.activation],
+        dropout=config.dropout,
+        attention_dropout=config.attention_dropout,
+        activation_dropout=config.activation_dropout,
+        scale_embedding=True,
+        forced_eos_token_id=None,
+        **token_ids,
+    )
     with torch.device("cpu"), torch.no_grad():
         stock = transformers.PegasusForConditionalGeneration(stock_config).float().eval()
         stock.model.shared.weight.copy_(weights.embedding)
@@ -118,10 +128,15 @@ def _stock_tokenizer(vocabulary: Vocabulary, max_length: int) -> Any:
     end = pieces[EOS_ID]
     tokenizer.post_processor = processors.TemplateProcessing(single=f"$A {end}", special_tokens=[(end, EOS_ID)])
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, pad_token=pieces[PAD_ID], bos_token=pieces[BOS_ID], eos_token=end,
-        unk_token=pieces[UNKNOWN_ID], model_max_length=max_length, model_input_names=["input_ids", "attention_mask"],
+        tokenizer_object=tokenizer,
+        pad_token=pieces[PAD_ID],
+        bos_token=pieces[BOS_ID],
+        eos_token=end,
+        unk_token=pieces[UNKNOWN_ID],
+        model_max_length=max_length,
+        model_input_names=["input_ids", "attention_mask"],
         split_special_tokens=True,  # a "</s>" in the text stays text
-    )  # fmt: skip
+    )
 
 
 class Exported:

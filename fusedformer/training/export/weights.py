@@ -13,9 +13,21 @@ from fusedformer.transformer.positions import sinusoids
 
 # Every target takes any value of these, or they change nothing in a trained encoder-decoder.
 _ALWAYS_EXPRESSIBLE = {
-    "vocab_size", "d_model", "num_heads", "num_encoder_layers", "num_decoder_layers", "d_ff", "max_positions",
-    "pad_id", "bos_id", "eos_id", "dropout", "attention_dropout", "activation_dropout", "checkpoint_activations",
-}  # fmt: skip
+    "vocab_size",
+    "d_model",
+    "num_heads",
+    "num_encoder_layers",
+    "num_decoder_layers",
+    "d_ff",
+    "max_positions",
+    "pad_id",
+    "bos_id",
+    "eos_id",
+    "dropout",
+    "attention_dropout",
+    "activation_dropout",
+    "checkpoint_activations",
+}
 
 
 def refuse_options(config: TransformerConfig, target: str, expressible: Mapping[str, Collection[Any]]) -> None:

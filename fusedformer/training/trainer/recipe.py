@@ -13,8 +13,15 @@ _SIZES = ("d_model", "num_heads", "num_layers", "d_ff", "vocab_size")
 _FIXED_FOR_A_RUN = ("preset", *_SIZES, "max_length", "batch_tokens", "seed")
 _COUNTS = (*_SIZES, "batch_tokens", "warmup_steps", "max_steps", "save_every", "max_length")
 SETTINGS = (
-    "preset", *_COUNTS, "learning_rate", "dropout", "label_smoothing", "seed", "source_language", "bleu_tokenizer",
-)  # fmt: skip
+    "preset",
+    *_COUNTS,
+    "learning_rate",
+    "dropout",
+    "label_smoothing",
+    "seed",
+    "source_language",
+    "bleu_tokenizer",
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -78,9 +85,18 @@ class Recipe:
 
     def config(self, vocab_size: int) -> TransformerConfig:
         return TransformerConfig(
-            vocab_size, self.d_model, self.num_heads, self.num_layers, self.num_layers, self.d_ff, self.dropout,
-            pad_id=PAD_ID, bos_id=BOS_ID, eos_id=EOS_ID, norm_first=True,
-        )  # fmt: skip
+            vocab_size,
+            self.d_model,
+            self.num_heads,
+            self.num_layers,
+            self.num_layers,
+            self.d_ff,
+            self.dropout,
+            pad_id=PAD_ID,
+            bos_id=BOS_ID,
+            eos_id=EOS_ID,
+            norm_first=True,
+        )
 
     def rate_at(self, step: int) -> float:
         """Up to the peak, then down as 1 / sqrt(step). It ignores the limits, so where a run stops changes nothing."""
@@ -93,15 +109,45 @@ def _option(field: str) -> str:
 
 PRESETS = {
     "tiny": Recipe(
-        preset="tiny", d_model=128, num_heads=4, num_layers=4, d_ff=256, vocab_size=8_000, dropout=0.2,
-        batch_tokens=3_072, learning_rate=5e-3, warmup_steps=1_000, max_steps=20_000, save_every=500,
+        preset="tiny",
+        d_model=128,
+        num_heads=4,
+        num_layers=4,
+        d_ff=256,
+        vocab_size=8_000,
+        dropout=0.2,
+        batch_tokens=3_072,
+        learning_rate=5e-3,
+        warmup_steps=1_000,
+        max_steps=20_000,
+        save_every=500,
     ),
     "base": Recipe(
-        preset="base", d_model=512, num_heads=8, num_layers=6, d_ff=2048, vocab_size=32_000, dropout=0.1,
-        batch_tokens=25_000, learning_rate=7e-4, warmup_steps=4_000, max_steps=100_000, save_every=2_000,
+        preset="base",
+        d_model=512,
+        num_heads=8,
+        num_layers=6,
+        d_ff=2048,
+        vocab_size=32_000,
+        dropout=0.1,
+        batch_tokens=25_000,
+        learning_rate=7e-4,
+        warmup_steps=4_000,
+        max_steps=100_000,
+        save_every=2_000,
     ),
     "big": Recipe(
-        preset="big", d_model=1024, num_heads=16, num_layers=6, d_ff=4096, vocab_size=32_000, dropout=0.3,
-        batch_tokens=25_000, learning_rate=5e-4, warmup_steps=4_000, max_steps=300_000, save_every=2_000,
+        preset="big",
+        d_model=1024,
+        num_heads=16,
+        num_layers=6,
+        d_ff=4096,
+        vocab_size=32_000,
+        dropout=0.3,
+        batch_tokens=25_000,
+        learning_rate=5e-4,
+        warmup_steps=4_000,
+        max_steps=300_000,
+        save_every=2_000,
     ),
-}  # fmt: skip
+}

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fusedformer.ops.checks import check_choice, check_integer
+from fusedformer.ops.support.checks import check_choice, check_integer
 from fusedformer.training.devices import Ranks, choose_device, is_fast_at_bf16, joined_ranks
 from fusedformer.training.report import Display
 from fusedformer.training.text.files import ParallelText, read_lines
@@ -80,9 +80,15 @@ def train_translator(
         if ranks.size > 1:
             model = DistributedDataParallel(model, gradient_as_bucket_view=True)
         update = Update(
-            model, state.optimizer, corpus, batches.capacities(), ranks,
-            passes=accumulate, bf16=bf16, label_smoothing=recipe.label_smoothing,
-        )  # fmt: skip
+            model,
+            state.optimizer,
+            corpus,
+            batches.capacities(),
+            ranks,
+            passes=accumulate,
+            bf16=bf16,
+            label_smoothing=recipe.label_smoothing,
+        )
         profile = corpus.profile(state.vocabulary, recipe.source_language or text.source_language())
         loop = Loop(state, corpus, profile, validation, folder, ranks, display)
         with deferred_signals() as signals, display:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fusedformer.ops.checks import INDEX_DTYPES, check_choice, check_integer, check_tensor
+from fusedformer.ops.support.checks import INDEX_DTYPES, check_choice, check_integer, check_tensor
 from fusedformer.transformer.config import TransformerConfig
 
 _OP = "generate"

@@ -37,15 +37,23 @@ class State(NamedTuple):
         return cls(
             KVCache.empty(sizes, layers, head, like),
             Search(
-                tokens=zeros(beams), positions=zeros(beams), lengths=zeros(beams), steps=zeros(), limits=zeros(),
-                checksum=zeros(dtype=torch.float32), output=zeros(slots),
+                tokens=zeros(beams),
+                positions=zeros(beams),
+                lengths=zeros(beams),
+                steps=zeros(),
+                limits=zeros(),
+                checksum=zeros(dtype=torch.float32),
+                output=zeros(slots),
             ),
             Beams(
-                scores=zeros(beams, dtype=torch.float32), prefixes=zeros(*paths), ancestors=zeros(*paths),
-                best=zeros(dtype=torch.float32), finished=zeros(),
+                scores=zeros(beams, dtype=torch.float32),
+                prefixes=zeros(*paths),
+                ancestors=zeros(*paths),
+                best=zeros(dtype=torch.float32),
+                finished=zeros(),
             ),
             Sampling(zeros(DRAWS_AT_ONCE if samples else 0, dtype=torch.float32)),
-        )  # fmt: skip
+        )
 
     @property
     def sizes(self) -> Sizes:

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from fusedformer import _torch_compat
 from fusedformer.graphs import Graph
-from fusedformer.ops.backends import use_kernels
-from fusedformer.ops.modules import is_plain, read_linear, read_norm
-from fusedformer.ops.precision import cast, product_dtype
+from fusedformer.ops.support.backends import use_kernels
+from fusedformer.ops.support.modules import is_plain, read_linear, read_norm
+from fusedformer.ops.support.precision import cast, matmul_dtype
 from fusedformer.ops.torch_path import decoding
 from fusedformer.transformer.config import TransformerConfig
 from fusedformer.transformer.embedding import TokenEmbedding, is_lookup
@@ -48,7 +48,7 @@ class Workspace:
     def __init__(self, model: Any, as_built: bool, settings: object = None) -> None:
         self.as_built, self.settings = as_built, settings
         weight = model.embedding.weight
-        self._like = weight.new_empty(0, dtype=product_dtype(weight))
+        self._like = weight.new_empty(0, dtype=matmul_dtype(weight))
         self._buffers: dict[object, Buffers] = {}  # the most recently used last
         self._copies: list[Tensor] = []
         self.banned = torch.zeros(weight.shape[0], dtype=torch.bool, device=weight.device)
@@ -169,7 +169,7 @@ def workspace_for(model: Any, options: Options) -> Iterator[Workspace]:
     graphed = as_built and options.cuda_graph and device.type == "cuda"
     workspace = _kept.pop(model, None) if options.cuda_graph else None
     if graphed:
-        settings = fingerprint(modules, device, modes=False), product_dtype(model.embedding.weight)
+        settings = fingerprint(modules, device, modes=False), matmul_dtype(model.embedding.weight)
     # What outlives the call must not be an inference tensor. Elsewhere that mode saves host time.
     with torch.inference_mode(not graphed) if as_built else contextlib.nullcontext(), torch.no_grad():
         if workspace is None or workspace.settings != settings:

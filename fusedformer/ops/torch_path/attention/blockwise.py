@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fusedformer.kernels.attn.call import Inputs, Options
-from fusedformer.ops.backends import can_read_values
-from fusedformer.ops.library import needs_gradient
+from fusedformer.ops.support.backends import can_read_values
+from fusedformer.ops.support.library import needs_gradient
 from fusedformer.ops.torch_path.attention.direct import attend_directly, is_transformed, recomputed_gradients
 
 _BLOCK_ROWS = 128

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from fusedformer.kernels.attn.call import Inputs, Options
-from fusedformer.ops.backends import can_read_values
-from fusedformer.ops.checks import check_values
-from fusedformer.ops.precision import without_autocast
+from fusedformer.ops.support.backends import can_read_values
+from fusedformer.ops.support.checks import check_values
+from fusedformer.ops.support.precision import without_autocast
 from fusedformer.ops.torch_path.attention.direct import VECTOR_WIDTH
 from fusedformer.ops.torch_path.attention.padded import masked_attention
 

@@ -16,10 +16,10 @@ from torch.nn.functional import scaled_dot_product_attention as torch_sdpa  # bo
 
 from fusedformer import _torch_compat
 from fusedformer.kernels.attn.call import Inputs, Options, features
-from fusedformer.ops.backends import can_read_values
 from fusedformer.ops.dropout import torch_dropout
-from fusedformer.ops.library import needs_gradient
-from fusedformer.ops.precision import at_least_fp32, cast, without_autocast
+from fusedformer.ops.support.backends import can_read_values
+from fusedformer.ops.support.library import needs_gradient
+from fusedformer.ops.support.precision import at_least_fp32, cast, without_autocast
 
 # Beside a bias, the fused op's backward pass would lose the denominator of a row whose bias is very large.
 _FUSED_IN_TRAINING = {"mask", "left", "right"}

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from fusedformer import _torch_compat
 from fusedformer.kernels.attn.call import Options
-from fusedformer.kernels.runtime import ceil_div
-from fusedformer.ops.backends import can_read_values
+from fusedformer.kernels.launching.runtime import ceil_div
+from fusedformer.ops.support.backends import can_read_values
 from fusedformer.ops.torch_path.attention.direct import VECTOR_WIDTH, is_transformed
 from fusedformer.ops.torch_path.attention.padded import masked_attention, padded_attention
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fusedformer.kernels.attn.call import Inputs, Options, features
-from fusedformer.ops.precision import without_autocast
+from fusedformer.ops.support.precision import without_autocast
 from fusedformer.ops.torch_path.attention.blockwise import attend_blockwise
 from fusedformer.ops.torch_path.attention.direct import (
     attend_directly,

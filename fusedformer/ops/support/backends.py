@@ -17,10 +17,10 @@ import torch
 from torch import Tensor
 
 from fusedformer import _torch_compat
-from fusedformer.kernels import runtime
 from fusedformer.kernels.cuda import extension
-from fusedformer.ops import recomputation
-from fusedformer.ops.library import run_at_trace_time
+from fusedformer.kernels.launching import runtime
+from fusedformer.ops.support import recomputation
+from fusedformer.ops.support.library import run_at_trace_time
 
 Backend = Literal["kernels", "torch"]
 KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -95,7 +95,7 @@ def use_kernels(op: str, tensor: Tensor, obstacle: str | None = None) -> bool:
         return True
     if _forced == "kernels":
         raise RuntimeError(f"{op}: the kernels backend is forced, but {obstacle}")
-    log_step_down(op, obstacle)
+    log_fallback(op, obstacle)
     return False
 
 
@@ -145,7 +145,7 @@ def _find_gpu_obstacle(index: int) -> str | None:
 
 
 @run_at_trace_time
-def log_step_down(op: str, reason: str) -> None:
+def log_fallback(op: str, reason: str) -> None:
     """Say, once per op and reason, that a call took the torch path where a kernel was expected."""
     log_once(f"{op}: using the torch path, because {reason}")
 

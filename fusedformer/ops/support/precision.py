@@ -15,7 +15,7 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     return None
 
 
-def product_dtype(tensor: Tensor) -> torch.dtype:
+def matmul_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype in which a matrix product on `tensor` runs."""
     return tensor.dtype if tensor.dtype == torch.float64 else autocast_dtype(tensor) or tensor.dtype
 

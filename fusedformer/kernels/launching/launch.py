@@ -7,8 +7,8 @@ import triton
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
-from fusedformer.kernels import runtime
-from fusedformer.kernels.runtime import Tile
+from fusedformer.kernels.launching import runtime
+from fusedformer.kernels.launching.runtime import Tile
 
 
 def launch(kernel: triton.JITFunction, programs: int, tile: Tile, on: Tensor, *args: Any, **options: Any) -> None:

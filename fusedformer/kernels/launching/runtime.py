@@ -12,7 +12,7 @@ from torch import Tensor
 
 class Gpu(NamedTuple):
     arch: str  # "sm_90", "gfx942"
-    processors: int
+    sm_count: int
     shared_memory: int  # bytes that one program may use
     name: str = "simulated"
 

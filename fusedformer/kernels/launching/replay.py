@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from fusedformer import _torch_compat
-from fusedformer.kernels import runtime
-from fusedformer.kernels.driver import DirectLaunch, launches_are_unwatched
+from fusedformer.kernels.launching import runtime
+from fusedformer.kernels.launching.driver import DirectLaunch, launches_are_unwatched
 
 NOT_RECORDED: Any = object()
 _MOST_RECORDINGS = 256  # for each function and thread; each takes a few kB of host memory

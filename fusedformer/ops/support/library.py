@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fusedformer import _torch_compat
-from fusedformer.kernels import replay
+from fusedformer.kernels.launching import replay
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -107,7 +107,8 @@ def kernel_op(name: str, launcher: str, mutates: Sequence[str] = ()) -> Callable
     The function alone is the op's fake. The real op then calls `launcher(outputs, *arguments)`, named as
     "module:function" inside `fusedformer.kernels` so that Triton is imported by the first call.
 
-    A call like an earlier one is replayed (see `kernels/replay.py`), past the dispatcher if nothing listens there.
+    A call like an earlier one is replayed (see `kernels/launching/replay.py`), past the dispatcher if nothing
+    listens there.
     """
 
     @functools.cache
@@ -142,7 +143,7 @@ def kernel_op(name: str, launcher: str, mutates: Sequence[str] = ()) -> Callable
 def recorded(function: Function) -> Function:
     """Replay a function that calls kernel ops as a whole, which spares its own host time too.
 
-    It must keep the rules in `kernels/replay.py`. Its arguments are tensors, or hashable and hold none.
+    It must keep the rules in `kernels/launching/replay.py`. Its arguments are tensors, or hashable and hold none.
     """
     recordings = replay.Recordings(lambda arguments: function(*arguments))
 

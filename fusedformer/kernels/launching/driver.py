@@ -98,7 +98,7 @@ def _cuda() -> ctypes.CDLL:
 
 def launches_are_unwatched() -> bool:
     """Whether Triton's own launch may be skipped. Profilers and `fusedformer.testing` replace it, or hook into it."""
-    launch = sys.modules.get("fusedformer.kernels.launch")
+    launch = sys.modules.get("fusedformer.kernels.launching.launch")
     if launch is None:  # nothing has been launched yet
         return True
     triton = launch.triton
@@ -114,7 +114,7 @@ def _are_stock(triton_version: str, triton_run: Any, our_run: Any) -> bool:
         triton_version.startswith(_TESTED_TRITONS)
         and not torch.version.hip
         and _is_defined_in(triton_run, "triton.runtime.jit")
-        and _is_defined_in(our_run, "fusedformer.kernels.launch")
+        and _is_defined_in(our_run, "fusedformer.kernels.launching.launch")
     )
 
 

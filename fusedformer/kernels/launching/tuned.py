@@ -11,8 +11,8 @@ import re
 from pathlib import Path
 
 from fusedformer.files import replacing
-from fusedformer.kernels import runtime
-from fusedformer.kernels.runtime import Gpu, Tile
+from fusedformer.kernels.launching import runtime
+from fusedformer.kernels.launching.runtime import Gpu, Tile
 
 
 def path_for(gpu: Gpu) -> Path:
@@ -60,6 +60,6 @@ def _parse(text: str) -> dict[str, Tile]:
 @functools.cache
 def _source_digest() -> str:
     """Of the kernels' code, whatever its comments and layout."""
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     code = "".join(ast.unparse(ast.parse(source.read_bytes())) for source in sources)
     return hashlib.sha256(code.encode()).hexdigest()[:16]

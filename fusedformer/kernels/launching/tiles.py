@@ -7,8 +7,8 @@ import contextlib
 import functools
 from collections.abc import Iterator
 
-from fusedformer.kernels import runtime, tuned
-from fusedformer.kernels.runtime import Gpu, Tile, ceil_div, next_power_of_2
+from fusedformer.kernels.launching import runtime, tuned
+from fusedformer.kernels.launching.runtime import Gpu, Tile, ceil_div, next_power_of_2
 
 _overrides: dict[str, Tile] = {}
 _recorded: dict[tuple[str, str], Tile] | None = None

@@ -1,0 +1,1 @@
+"""The launch machinery: the device, the choice of tiles, and recorded launches."""

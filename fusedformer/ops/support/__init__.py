@@ -1,0 +1,1 @@
+"""What the ops share: the choice of backend, checks, dtypes, and registration with torch."""
