@@ -58,10 +58,10 @@ class _Builder(InterpreterBuilder):
         return super().cast_impl(_widen(source), dtype)
 
     def binary_op(self, left: TensorHandle, right: TensorHandle, op: Callable[..., Any]) -> TensorHandle:
-        if left.dtype.scalar != tl.bfloat16:
-            return super().binary_op(left, right, op)
-        result = op(_widen(left).data, _widen(right).data)
-        return TensorHandle(result, tl.int1) if result.dtype == bool else _to_bf16(result)
+        result = super().binary_op(_widen(left), _widen(right), op)
+        if result.data.dtype == bool:  # stock, a comparison keeps its operands' type, and so makes a mask of numbers
+            return TensorHandle(result.data, tl.int1)
+        return _to_bf16(result.data) if left.dtype.scalar == tl.bfloat16 else result
 
     def create_dot(self, left: TensorHandle, right: TensorHandle, *rest: Any) -> TensorHandle:
         self.memory.flops += 2 * left.data.size * right.data.shape[-1]

@@ -43,7 +43,8 @@ def test_a_launch_enters_its_tensor_s_device_and_leaves_it(current_device):
     seen = []
     kernel = stand_in("copy", lambda *args, **options: seen.append((current_device[0], args, options)))
     launch(kernel, 70_000, Tile(1, 1, warps=2, stages=3), on_gpu(1), "argument")
-    assert seen == [(1, ("argument",), {"grid": (70_000,), "warmup": False, "num_warps": 2, "num_stages": 3})]
+    options = {"grid": (70_000,), "warmup": False, "num_warps": 2, "num_stages": 3, "enable_fp_fusion": True}
+    assert seen == [(1, ("argument",), options)]
     assert current_device == [0]
 
 

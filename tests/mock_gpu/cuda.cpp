@@ -515,6 +515,9 @@ CUresult cuCtxSetCurrent(CUcontext) { return CUDA_SUCCESS; }
 CUresult cuCtxGetDevice(CUdevice* device) { return CUresult(cudaGetDevice(device)); }
 CUresult cuCtxGetLimit(size_t* value, CUlimit) { return CUresult(answer(value, 1 << 20)); }
 CUresult cuCtxSetLimit(CUlimit, size_t) { return CUDA_SUCCESS; }
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {  // the two enums agree
+  return CUresult(cudaStreamIsCapturing(stream, reinterpret_cast<cudaStreamCaptureStatus*>(status)));
+}
 CUresult cuPointerGetAttribute(void* out, CUpointer_attribute, CUdeviceptr address) {
   return place_of((void*)address) == kPageable ? CUDA_ERROR_INVALID_VALUE : CUresult(answer((CUdeviceptr*)out, address));
 }

@@ -19,6 +19,7 @@ def launch(kernel: triton.JITFunction, programs: int, tile: Tile, on: Tensor, *a
     if programs == 0:
         return
     gpu = runtime.gpu_of(on)
+    options["enable_fp_fusion"] = True  # fused multiply-adds, which are off by default from Triton 3.10
     if tile.registers and gpu.arch.startswith("sm_"):
         options["maxnreg"] = tile.registers
     with torch.cuda.device(on.get_device()):  # -1, for an interpreted CPU tensor, switches nothing
