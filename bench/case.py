@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from bench import agreement
+from fusedformer.timing import Step, Timing, time_in_turns
 
 OURS = "fusedformer"
-Step = Callable[[], Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +33,10 @@ class Setting:
 
     def pick(self, *, gpu: Any, cpu: Any, quick: Any) -> Any:
         return quick if self.quick else gpu if self.on_gpu else cpu
+
+    def time(self, steps: Mapping[str, Step]) -> dict[str, Timing]:
+        """Returns the timings of steps that have run before, and so need only one more call to warm up."""
+        return time_in_turns(steps, self.device, warm_up=1, max_rounds=2 if self.quick else 15)
 
     def randn(self, *shape: int, scale: float = 1.0) -> Tensor:
         """A trainable input."""

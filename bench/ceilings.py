@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 
 from bench.case import Case, Setting
-from bench.timing import time_interleaved
 from fusedformer.ops.torch_path.linear import linear
 
 
@@ -16,8 +15,8 @@ def measure_ceilings(setting: Setting) -> dict[str, Any]:
     """Bytes read and written a second, and FLOP/s by dtype. Each is the best round of the best method."""
 
     def rate(work: int, *methods: partial[Any]) -> float:
-        samples = time_interleaved({str(index): method for index, method in enumerate(methods)}, setting)
-        return 1000 * work / min(map(min, samples.values()))
+        timings = setting.time({str(index): method for index, method in enumerate(methods)})
+        return 1000 * work / min(min(timing.samples_ms) for timing in timings.values())
 
     source = torch.rand(setting.pick(gpu=2**28, cpu=2**26, quick=2**20), device=setting.device)
     size = setting.pick(gpu=8192, cpu=1024, quick=256)

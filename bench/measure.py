@@ -3,26 +3,22 @@
 import contextlib
 import dataclasses
 import gc
-import itertools
 import math
-import os
 import signal
-import statistics
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.profiler import ProfilerActivity, profile
 
 from bench import agreement
 from bench.case import Case, Contender, Setting, Step, Trial
-from bench.timing import time_interleaved
 from fusedformer import graphs
+from fusedformer.timing import peak_memory
 
 _SHORT_MS = 5
 _SHORT_STEPS_PER_GRAPH = 16  # so that inputs still rotate, and one replay's launch does not count
@@ -102,9 +98,9 @@ class Contest:
                 peak_bytes = peak_memory(trial.step, self._setting.device)
                 self._measurements[name].peak_bytes = peak_bytes if trial.in_torch else None
                 steps[name] = trial.step
-        for name, samples in time_interleaved(steps, self._setting).items():
-            low, median, high = statistics.quantiles(samples, method="inclusive")
-            self._measurements[name].median_ms, self._measurements[name].spread = median, (high - low) / median
+        for name, timing in self._setting.time(steps).items():
+            self._measurements[name].median_ms = timing.median_ms
+            self._measurements[name].spread = timing.spread
 
     def _time_in_graphs(self) -> None:
         eager = {name: entry.median_ms for name, entry in self._measurements.items() if entry.median_ms}
@@ -119,8 +115,8 @@ class Contest:
                     replay()  # warms up
                     replay()  # captures
                     replays[name] = replay
-        for name, samples in time_interleaved(replays, self._setting).items():
-            self._measurements[name].graphed_ms = statistics.median(samples) / repeats
+        for name, timing in self._setting.time(replays).items():
+            self._measurements[name].graphed_ms = timing.median_ms / repeats
 
     @contextlib.contextmanager
     def _excusing(self, name: str) -> Iterator[None]:
@@ -178,19 +174,3 @@ def _replayed(step: Step, repeats: int, device: torch.device) -> Step:
             step()
 
     return partial(graphs.Graph(device).run, steps)
-
-
-def peak_memory(step: Callable[[], Any], device: torch.device) -> int:
-    """The most bytes of tensors alive during `step`, beyond those alive before it."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        step()
-        return torch.cuda.max_memory_allocated(device) - before
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler reports each start and stop
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        step()
-    results: Any = profiler.profiler
-    events = [event for event in results.kineto_results.events() if event.name() == "[memory]"]
-    changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
-    return max(itertools.accumulate(changes, initial=0))

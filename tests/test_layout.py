@@ -9,10 +9,11 @@ import fusedformer as ff
 
 PACKAGE = Path(ff.__file__).parent
 OPS = {"ops", "kernels"}
-PLUMBING = {"files", "graphs", "_torch_compat"}  # for every part; they import none
+PLUMBING = {"files", "graphs", "timing", "_torch_compat"}  # for every part; they import none
 MAY_IMPORT = {
     "files": set(),
     "graphs": set(),
+    "timing": set(),
     "kernels": set(),
     "reference": set(),
     "ops": {"kernels"},

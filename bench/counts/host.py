@@ -19,7 +19,7 @@ import fusedformer as ff
 from bench import hf_models, sentences
 from bench.case import Case, Setting, Step
 from bench.cases import attention, blocks, ffn, loss, norm, step
-from bench.measure import peak_memory
+from fusedformer.timing import peak_memory
 from tests.mock_gpu import arithmetic, driver
 
 SETTING = Setting(torch.device("cuda"))

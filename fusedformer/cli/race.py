@@ -1,8 +1,5 @@
 """The demo's timing: one training step of ours, and of `nn.Transformer` at its best without a compiler."""
 
-import statistics
-import time
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -11,12 +8,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fusedformer as ff
 from fusedformer import graphs
+from fusedformer.timing import Step, time_in_turns
 
 CONFIG = ff.TransformerConfig(8000, d_model=128, num_heads=4, num_encoder_layers=4, num_decoder_layers=4, d_ff=256)
-SENTENCES, _LENGTH = 128, 16
-_WARM_UP_ROUNDS, _ROUNDS = 2, 5
-
-Step = Callable[[], object]
+SENTENCES = 128
+_LENGTH = 16
 
 
 def describe(device: torch.device) -> str:
@@ -34,8 +30,8 @@ def time_steps(device: torch.device) -> dict[str, float]:
         "nn.Transformer, fused SDPA": _stock_step(batch, fused_backend),
         "nn.Transformer, plain attention": _stock_step(batch, SDPBackend.MATH),
     }
-    rounds = [{name: _seconds(step, device) for name, step in steps.items()} for _ in range(_WARM_UP_ROUNDS + _ROUNDS)]
-    return {name: 1000 * statistics.median(times[name] for times in rounds[_WARM_UP_ROUNDS:]) for name in steps}
+    timings = time_in_turns(steps, device, min_rounds=5, max_rounds=5)
+    return {name: timing.median_ms for name, timing in timings.items()}
 
 
 def _our_step(batch: Tensor) -> Step:
@@ -58,10 +54,3 @@ def _stock_step(batch: Tensor, attention: SDPBackend) -> Step:
         optimizer.zero_grad()
 
     return partial(graphs.Graph(batch.device).run, step) if batch.is_cuda else step
-
-
-def _seconds(step: Step, device: torch.device) -> float:
-    start = time.perf_counter()
-    step()
-    torch.get_device_module(device).synchronize()
-    return time.perf_counter() - start

@@ -8,12 +8,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from bench import agreement, results, timing
+from bench import agreement, results
 from bench import measure as measuring
 from bench.case import OURS, Case, Setting, Trial, forward_backward
 from bench.ceilings import measure_ceilings
-from bench.measure import Contest, Measurement, peak_memory
+from bench.measure import Contest, Measurement
 from bench.peers import on_onednn
+from fusedformer import timing
 from tests.helpers import graphs_captured
 
 SETTING = Setting(torch.device("cpu"), quick=True)
@@ -22,14 +23,13 @@ CEILINGS = {"bytes": 1e9, "flops": {"torch.float32": 1e9, "torch.bfloat16": 4e9}
 
 @pytest.fixture
 def clock(monkeypatch):
-    clock = types.SimpleNamespace(now=0.0, turns=[])
+    clock = types.SimpleNamespace(now=0.0)
     for module in timing, measuring:
         monkeypatch.setattr(module, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
 
     def taking(seconds, value=1.0):
         def step():
             clock.now += seconds
-            clock.turns.append(seconds)
             return [torch.full((4,), value)]
 
         return lambda: Trial(step, step)
@@ -108,12 +108,6 @@ def test_a_peer_on_onednn_gets_our_matmul_inside_torchs_own_modules():
     assert ours.call_count == 2
 
 
-def test_contenders_take_turns_in_changing_order(clock):
-    samples = timing.time_interleaved({"a": clock.taking(1)().step, "b": clock.taking(2)().step}, SETTING)
-    assert samples == {"a": [1000] * 2, "b": [2000] * 2}
-    assert clock.turns[2:] == [1, 2, 2, 1]
-
-
 @pytest.mark.parametrize(
     ("work", "share"),
     [
@@ -129,7 +123,8 @@ def test_the_share_is_of_the_ceiling_that_binds(clock, work, share):
 
 
 def test_ceilings_count_both_directions_and_both_operations():
-    with mock.patch("bench.ceilings.time_interleaved", return_value={"one": [4.0, 2.0], "other": [1.0, 3.0]}):
+    timings = {"one": timing.Timing([4.0, 2.0]), "other": timing.Timing([1.0, 3.0])}
+    with mock.patch.object(Setting, "time", return_value=timings):
         ceilings = measure_ceilings(SETTING)
     assert ceilings["bytes"] == 2 * 4 * 2**20 * 1000
     assert set(ceilings["flops"].values()) == {2 * 256**3 * 1000}
@@ -156,11 +151,3 @@ def test_peers_get_a_graph_and_one_that_cannot_be_captured_spoils_nothing():
     assert len(captures) >= 2
     assert all(entry.graphed_ms for entry in measured.values())
     assert torch.rand(4, device="cuda").sum() > 0
-
-
-def test_peak_memory_is_the_most_alive_at_once():
-    def step():
-        torch.empty(3000, dtype=torch.uint8)
-        return torch.empty(4000, dtype=torch.uint8), torch.empty(1000, dtype=torch.uint8)
-
-    assert peak_memory(step, SETTING.device) == 5000

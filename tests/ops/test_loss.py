@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch.autograd import forward_ad
 
 import fusedformer as ff
-from bench.measure import peak_memory
 from fusedformer.ops.torch_path import loss as torch_path
+from fusedformer.timing import peak_memory
 from tests.helpers import (
     DEVICE,
     DTYPES,
