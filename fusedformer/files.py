@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import os
+import shutil
 import time
 import uuid
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ _ABANDONED_AFTER_SECONDS = 3600
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write to. When the block ends, that file takes the place of `path`, atomically.
+    """Yields a path to write to. When the block ends, that file or folder takes the place of `path`, atomically.
 
     Each writer gets a path of its own. Of several at once, the last to finish wins.
     """
@@ -25,7 +26,7 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.replace(path)
         _flush(path.parent)
     finally:
-        partial.unlink(missing_ok=True)
+        _remove(partial)
 
 
 @contextlib.contextmanager
@@ -47,7 +48,14 @@ def _remove_abandoned(path: Path) -> None:
     for partial in path.parent.glob(f".{glob.escape(path.name)}.*partial"):
         with contextlib.suppress(FileNotFoundError):  # its writer has just finished
             if time.time() - partial.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
-                partial.unlink()
+                _remove(partial)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def _flush(path: Path) -> None:

@@ -44,6 +44,11 @@ def test_imports_run_one_way(part):
         assert ours <= MAY_IMPORT[part] | PLUMBING | {part}, path
 
 
+def test_the_export_does_not_import_the_translator():
+    for path in PACKAGE.glob("training/export/*.py"):
+        assert not any(name.startswith("fusedformer.training.translator") for name in imported_by(path)), path
+
+
 def test_importing_the_package_loads_nothing_heavy():
     script = """
 import sys, torch

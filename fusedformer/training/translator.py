@@ -70,7 +70,7 @@ class Translator:
 
     def export(self, folder: str | os.PathLike[str], *, to: Literal["transformers", "ctranslate2"]) -> None:
         """Write the model and its tokenizer for another library, and check the result."""
-        export_translator(self, Path(folder), to)
+        export_translator(self.model, self.vocabulary, self.profile, Path(folder), to)
 
     def translate(
         self,

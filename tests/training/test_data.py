@@ -8,7 +8,7 @@ import pytest
 from hypothesis import example, given, settings, strategies
 
 from fusedformer.training.text import vocabulary as vocabulary_module
-from fusedformer.training.text.files import ParallelText
+from fusedformer.training.text.parallel import ParallelText
 from fusedformer.training.text.sentences import normalize
 from fusedformer.training.text.vocabulary import BOS_ID, EOS_ID, Vocabulary
 from fusedformer.training.trainer.data import Batches, Corpus, Position

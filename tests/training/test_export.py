@@ -1,5 +1,8 @@
 """Exports, opened with the other library alone."""
 
+import os
+import resource
+
 import pytest
 import sentencepiece
 import torch
@@ -7,7 +10,7 @@ import transformers
 
 import fusedformer as ff
 from fusedformer.training.export import weights
-from fusedformer.training.text.files import ParallelText
+from fusedformer.training.text.parallel import ParallelText
 from fusedformer.training.text.sentences import normalize
 from fusedformer.training.text.vocabulary import EOS_ID, Vocabulary
 from tests.training import toy
@@ -101,6 +104,31 @@ def test_a_wrong_export_fails_its_check_and_leaves_nothing(to, translator, tmp_p
     monkeypatch.setattr(weights.Weights, "norms", lambda self, stack: list(norms(self, stack))[::-1])
     with pytest.raises(ValueError, match="failed its check"):
         translator.export(out, to=to)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_later_export_removes_what_a_killed_one_left(translator, tmp_path, out, monkeypatch):
+    with monkeypatch.context() as killed:
+        killed.setattr("fusedformer.training.export._check", lambda *arguments: 1 / 0)
+        killed.setattr("fusedformer.files._remove", lambda path: None)
+        with pytest.raises(ZeroDivisionError):
+            translator.export(out, to="transformers")
+    (left,) = tmp_path.iterdir()
+    os.utime(left, (0, 0))
+    translator.export(out, to="transformers")
+    assert list(tmp_path.iterdir()) == [out]
+
+
+@pytest.mark.parametrize("to", ["transformers", "ctranslate2"])
+def test_a_full_disk_is_an_os_error_and_leaves_nothing(to, translator, tmp_path, out):
+    pytest.importorskip(to)
+    soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, hard))
+    try:
+        with pytest.raises(OSError, match=r"could not write .*File too large"):
+            translator.export(out, to=to)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
     assert not list(tmp_path.iterdir())
 
 

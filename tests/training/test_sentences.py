@@ -2,11 +2,13 @@
 
 import dataclasses
 import string
+from unittest import mock
 
 import pytest
+import regex
 from hypothesis import given, settings, strategies
 
-from fusedformer.training.text.files import ParallelText
+from fusedformer.training.text.parallel import ParallelText
 from fusedformer.training.text.parts import Splitter
 from fusedformer.training.text.profile import CorpusProfile
 from fusedformer.training.text.sentences import join_sentences, normalize, split_sentences
@@ -57,11 +59,35 @@ def test_invisible_characters_go_and_joiners_stay():
         ("hi", "वह घर गया। |वह सो गया।"),
         ("ar", "هل أنت بخير؟ |نعم أنا بخير."),
         ("zh", "他说\uff1a“你好。|我走了。”|她睡了。"),
+        ("km", "ខ្ញុំទិញត្រី សាច់ ។ល។ នៅផ្សារ។ |គាត់នៅផ្ទះ៕|ខ្ញុំទៅ។"),
+        ("bo", "ང་འགྲོ་གི་ཡིན། །|ཁོ་སྡོད་ཀྱི་རེད། |ཡིན།"),
+        ("am", "እኔ እሄዳለሁ፡፡ |እሱ፡ይቆያል። |እኔ እሄዳለሁ:: |እሱ ይቆያል፧"),
+        ("my", "ဒါက ကျွန်တော်၏ စာအုပ်ဖြစ်သည်။ |မိုးရွာလျှင်၊ ငါ စာဖတ်မည်။"),
+        ("my", "Dr. Smith ၏ စာအုပ်၊ မိုးရွာလျှင် ငါ စာဖတ်မည်။"),
+        ("ja", "「行こう。」と彼は言った。|猫が寝る\uff0e|犬が走る\uff01\uff1f|はい。"),
+        ("el", "Πού είσαι; |Είμαι εδώ."),
         ("??", "一只狗在跑。|一只猫在睡觉。"),
     ],
 )
 def test_where_sentences_end(language, marked):
     assert split_sentences(marked.replace("|", ""), language) == marked.split("|")
+
+
+def test_every_mark_that_unicode_says_ends_a_sentence_does():
+    marks = regex.findall(r"\p{Sentence_Break=STerm}", "".join(map(chr, range(0x20000))))
+    assert len(marks) > 150
+    unsplit = [mark for mark in marks if len(split_sentences(f"A dog runs{mark} A cat sleeps{mark}", "en")) != 2]
+    assert unsplit == ["\N{MYANMAR SIGN LITTLE SECTION}"]
+
+
+@pytest.mark.parametrize(
+    "sentence", ["我们今天去公园散步。", "Dr. Smith runs 3.5 km to the U.S. Army. ", '"Go home." ']
+)
+def test_a_long_line_is_split_in_short_stretches(sentence):
+    """sentencex takes quadratic time."""
+    with mock.patch("sentencex.segment", wraps=pytest.importorskip("sentencex").segment) as segment:
+        assert split_sentences(sentence * 1000, "en") == [sentence] * 1000
+    assert all(len(call.args[1]) <= 2000 for call in segment.call_args_list)
 
 
 @quickly
@@ -88,6 +114,11 @@ def test_every_seen_character_is_translated_or_copied_and_any_other_is_named(voc
         (["개가 달린다.", "고양이가 잔다."], "개가 달린다. 고양이가 잔다."),
         (["สุนัขวิ่ง", "แมวนอน"], "สุนัขวิ่ง แมวนอน"),
         (["A dog runs on the beach.", "狗。"], "A dog runs on the beach. 狗。"),
+        (
+            ["Ein Hund.", "Eine Katze.", "これは日本語の文です。", "Ja."],
+            "Ein Hund. Eine Katze. これは日本語の文です。 Ja.",
+        ),
+        (["一只狗在跑。", "Пёс бежит.", "猫在睡觉。", "狗在跑。"], "一只狗在跑。 Пёс бежит. 猫在睡觉。狗在跑。"),
     ],
 )
 def test_sentences_are_joined_as_their_script_does(sentences, joined):

@@ -1,5 +1,6 @@
 """Files as people save them."""
 
+import csv
 import gzip
 import lzma
 import unicodedata
@@ -7,6 +8,7 @@ import unicodedata
 import pytest
 
 from fusedformer.training.text.files import read_lines
+from fusedformer.training.text.parallel import ParallelText
 from fusedformer.training.text.sentences import normalize
 from tests.training import toy
 
@@ -77,6 +79,8 @@ def test_gzip_and_tsv_give_the_same_run(files, valid, out, tmp_path, trained):
     [
         ("a.tsv", b"a\tb\n\nc\td\te\n", "line 3 has 2 tabs"),
         ("a.tsv", b"a,b\n", "line 1 has 0 tabs"),
+        ("a.tsv", b"a\tb\tc\n", "3 of them with text, but a pair is a source and its translation; keep those two"),
+        ("a.tsv", b"1\ta\tb\nc\td\n", "line 2 has 1 tabs, but the first has 2"),
         ("a.tsv", b"", "is empty"),
         ("a.gz", gzip.compress(b"a\tb\n", mtime=0)[:-5], "is truncated"),
         ("a.gz", b"a\tb\n", "is not a gzip file"),
@@ -88,6 +92,36 @@ def test_a_file_that_is_not_what_it_is_given_as(name, content, problem, tmp_path
     said = toy.train([], out, pairs=tmp_path / name, status=1)
     assert str(tmp_path / name) in said
     assert problem in said
+
+
+PAIRS = [("A dog.", "Ein Hund."), ('He said "go".', '"Geh", sagte er.'), ('"Stop"', "Halt")]
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
+def test_a_spreadsheets_quotes_are_not_learnt(quoting, tmp_path):
+    with (tmp_path / "a.tsv").open("w", newline="", encoding="utf-8-sig") as file:
+        csv.writer(file, csv.excel_tab, quoting=quoting).writerows([*PAIRS, ("two\nlines", "a\ttab")])
+    assert list(ParallelText.checked(tmp_path / "a.tsv").pairs()) == [*PAIRS, ("two lines", "a tab")]
+
+
+@pytest.mark.parametrize("row", ["{}\t{}", "{}\t{}\tCC-BY 2.0 (France) Attribution: #1", "17\t{}\t42\t{}", "{}\t{}\t"])
+def test_quotes_in_plain_text_stay_and_ids_and_attributions_go(row, tmp_path):
+    path = toy.write(tmp_path / "a.tsv", [row.format(*pair) for pair in PAIRS])
+    assert list(ParallelText.checked(path).pairs()) == PAIRS
+
+
+def test_the_run_says_how_it_read_a_tsv(tmp_path, out):
+    said = toy.train([], out, pairs=toy.write(tmp_path / "a.tsv", ['1\t"red"\t"rot"']), max_steps=1)
+    assert "has quoted cells" in said
+    assert "the pairs are columns 2 and 3" in said
+
+
+def test_a_run_that_learnt_the_quotes_resumes(tmp_path, out, monkeypatch):
+    path = toy.write(tmp_path / "a.tsv", ['"red"\t"rot"'])
+    with monkeypatch.context() as patch:
+        patch.setattr("fusedformer.training.text.tsv._is_quoted", lambda path: False)
+        toy.train([], out, pairs=path, max_steps=1)
+    assert "Resuming from step 1" in toy.train([], out, "--resume", pairs=path, max_steps=2)
 
 
 def test_one_file_as_both_sides(files, out, tmp_path):

@@ -16,7 +16,7 @@ import fusedformer as ff
 from fusedformer.cli import app
 from fusedformer.training.plots import plot_alignment
 from fusedformer.training.report import Scorer
-from fusedformer.training.text.files import ParallelText
+from fusedformer.training.text.parallel import ParallelText
 from fusedformer.training.text.vocabulary import Vocabulary
 from fusedformer.training.translator import Alignment
 from tests.training import toy

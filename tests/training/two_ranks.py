@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import fusedformer as ff
 from fusedformer.training.devices import Ranks, joined_ranks
-from fusedformer.training.text.files import ParallelText
+from fusedformer.training.text.parallel import ParallelText
 from fusedformer.training.text.vocabulary import Vocabulary
 from fusedformer.training.trainer.data import Batches, Corpus
 from fusedformer.training.trainer.update import Update

@@ -2,19 +2,17 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ctranslate2
 import torch
 from ctranslate2.specs import Activation, TransformerSpec
 
 from fusedformer.training.export.weights import Affine, Weights, refuse_options
+from fusedformer.training.text.profile import CorpusProfile
 from fusedformer.training.text.vocabulary import Vocabulary
 from fusedformer.transformer.config import TransformerConfig
 from fusedformer.transformer.model import Transformer
-
-if TYPE_CHECKING:
-    from fusedformer.training.translator import Translator
 
 _VOCABULARY = "vocabulary.model"
 _ACTIVATIONS = {
@@ -38,9 +36,8 @@ def check_expressible(config: TransformerConfig) -> None:
     refuse_options(config, "CTranslate2's Transformer", expressible)
 
 
-def write(translator: "Translator", folder: Path) -> None:
-    vocabulary, profile = translator.vocabulary, translator.profile
-    write_model(translator.model, vocabulary.pieces(list(range(len(vocabulary)))), folder, profile.most_positions())
+def write(model: Transformer, vocabulary: Vocabulary, profile: CorpusProfile, folder: Path) -> None:
+    write_model(model, vocabulary.pieces(list(range(len(vocabulary)))), folder, profile.most_positions())
     (folder / _VOCABULARY).write_bytes(vocabulary.serialized)
 
 

@@ -1,7 +1,7 @@
 """A stock Hugging Face model and tokenizer. Pegasus is the pre-norm encoder-decoder with a stored position table."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import transformers
@@ -9,13 +9,11 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 from torch import Tensor
 
 from fusedformer.training.export.weights import Affine, Weights, refuse_options
+from fusedformer.training.text.profile import CorpusProfile
 from fusedformer.training.text.sentences import INVISIBLE
 from fusedformer.training.text.vocabulary import BOS_ID, EOS_ID, PAD_ID, SPECIAL_IDS, UNKNOWN_ID, Vocabulary
 from fusedformer.transformer.config import TransformerConfig
 from fusedformer.transformer.model import Transformer
-
-if TYPE_CHECKING:
-    from fusedformer.training.translator import Translator
 
 _ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_tanh": "gelu_pytorch_tanh", "silu": "silu"}
 # Each of our linear layers, and those of a Pegasus layer that its rows are dealt to.
@@ -50,13 +48,12 @@ def check_expressible(config: TransformerConfig) -> None:
     refuse_options(config, "transformers' Pegasus", expressible)
 
 
-def write(translator: "Translator", folder: Path) -> None:
-    profile = translator.profile
-    stock = stock_model(translator.model, profile.most_positions())
+def write(model: Transformer, vocabulary: Vocabulary, profile: CorpusProfile, folder: Path) -> None:
+    stock = stock_model(model, profile.most_positions())
     positions = stock.config.max_position_embeddings
     stock.generation_config.max_new_tokens = min(profile.most_positions(), positions) - 1
     stock.save_pretrained(folder)
-    _stock_tokenizer(translator.vocabulary, positions).save_pretrained(folder)
+    _stock_tokenizer(vocabulary, positions).save_pretrained(folder)
 
 
 def stock_model(model: Transformer, max_length: int = 0) -> Any:

@@ -1,6 +1,5 @@
 """Text files, plain or gzipped, read a little at a time."""
 
-import dataclasses
 import gzip
 import io
 import itertools
@@ -8,9 +7,6 @@ import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Self
-
-from fusedformer.training.text.sentences import normalize
 
 _BYTES_AT_ONCE = 2**17
 _ARCHIVE = re.compile(rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|PK\x03\x04|\x28\xb5\x2f\xfd")  # gzip, bzip2, xz, zip, zstd
@@ -70,48 +66,3 @@ def check_aligned(first: object, first_count: int, second: object, second_count:
         )
     if not first_count:
         raise ValueError(f"{first} and {second} are empty")
-
-
-def _read_tsv(path: Path) -> Iterator[list[str]]:
-    for number, line in enumerate(read_lines(path), 1):
-        columns = line.split("\t")
-        if len(columns) != 2 and normalize(line):
-            raise ValueError(
-                f"{path}: line {number} has {len(columns) - 1} tabs, but a pair is source, one tab, translation"
-            )
-        yield columns if len(columns) == 2 else ["", ""]
-
-
-@dataclasses.dataclass(frozen=True)
-class ParallelText:
-    """Two files whose lines translate each other, or one TSV of pairs. They are streamed, never held."""
-
-    paths: tuple[Path, ...]
-    line_count: int
-    raw: bool = False  # as runs that began in format 1 read it: invisible characters count, and every line is tokenised
-
-    @classmethod
-    def checked(cls, *paths: Path) -> Self:
-        for path in paths:
-            if path.exists() and not path.is_file():
-                raise ValueError(f"{path} is a folder or a pipe, not a file that can be read more than once")
-        if len(paths) == 2:
-            count = count_lines(paths[0])
-            check_aligned(paths[0], count, paths[1], count_lines(paths[1]))
-        elif not (count := sum(1 for _ in _read_tsv(*paths))):
-            raise ValueError(f"{paths[0]} is empty")
-        return cls(paths, count)
-
-    def __str__(self) -> str:
-        return " and ".join(map(str, self.paths))
-
-    def pairs(self) -> Iterator[tuple[str, str]]:
-        """Normalised."""
-        pairs = zip(*map(read_lines, self.paths), strict=True) if len(self.paths) == 2 else _read_tsv(*self.paths)
-        for source, target in pairs:
-            yield normalize(source, keep_invisible=self.raw), normalize(target, keep_invisible=self.raw)
-
-    def source_language(self) -> str:
-        """The code that ends the source file's name, as in train.de or train.de.gz; else English."""
-        named = re.search(r"\.([a-z]{2})$", self.paths[0].name.removesuffix(".gz"))
-        return named[1] if named else "en"

@@ -6,7 +6,7 @@ import math
 
 import sentencepiece
 
-from fusedformer.training.text.files import ParallelText
+from fusedformer.training.text.parallel import ParallelText
 
 PAD_ID, BOS_ID, EOS_ID, UNKNOWN_ID = SPECIAL_IDS = range(4)
 WORD_START = "\N{LOWER ONE EIGHTH BLOCK}"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from fusedformer.training.text.files import ParallelText
+from fusedformer.training.text.parallel import ParallelText
 from fusedformer.training.text.profile import SPARE_TOKENS, CorpusProfile
 from fusedformer.training.text.sentences import has_letter, split_sentences
 from fusedformer.training.text.vocabulary import BOS_ID, EOS_ID, LONGEST_PIECE, Vocabulary

@@ -17,7 +17,9 @@ from torch.nn.parallel import DistributedDataParallel
 from fusedformer.ops.support.checks import check_choice, check_integer
 from fusedformer.training.devices import Ranks, choose_device, is_fast_at_bf16, joined_ranks
 from fusedformer.training.report import Display
-from fusedformer.training.text.files import ParallelText, read_lines
+from fusedformer.training.text.files import read_lines
+from fusedformer.training.text.parallel import ParallelText
+from fusedformer.training.text.tsv import Tsv
 from fusedformer.training.text.vocabulary import Vocabulary
 from fusedformer.training.trainer.checkpoint import RunFolder, State
 from fusedformer.training.trainer.data import Batches, Corpus
@@ -66,6 +68,8 @@ def train_translator(
         display = Display(quiet=ranks.own > 0)
         if len(text.paths) == 2 and text.paths[0].samefile(text.paths[1]):
             display.say(f"Both sides are the same file, {text.paths[0]}, so the model will learn to copy")
+        for note in text.tsv.notes() if text.tsv else ():
+            display.say(note)
         trained = ranks.on_first(lambda: stack.enter_context(folder.claimed(resume)))
         recipe = ranks.on_first(lambda: _choose_recipe(folder, choices, resume, trained, ranks.device))
         validation = _load_validation(recipe)
@@ -165,6 +169,10 @@ def _resume(
 ) -> tuple[State, Corpus]:
     state = State.load(folder.checkpoint, recipe, ranks.device)
     corpus = Corpus(text, state.vocabulary, recipe.max_length)
+    if corpus.fingerprint() != state.corpus_fingerprint and text.tsv and text.tsv.quoted:
+        # A run that began in 0.2.0 or earlier was trained on the quotes too.
+        with_quotes = dataclasses.replace(text, tsv=Tsv(text.tsv.path))
+        corpus = Corpus(with_quotes, state.vocabulary, recipe.max_length)
     if corpus.fingerprint() != state.corpus_fingerprint:
         raise ValueError(f"{folder.path} holds another run: it was not trained on {text}")
     display.say(f"Resuming from step {state.step:,}")
