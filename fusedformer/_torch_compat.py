@@ -102,9 +102,12 @@ def divide_each(tensors: list[Tensor], divisor: Tensor) -> None:
 # CUDA, as Inductor's generated code reaches it: without the Python objects of `torch.cuda`
 
 
-def stream_if_current(device: int) -> int | None:
-    """The device's current stream, or None if another device is current."""
-    return torch._C._cuda_getCurrentRawStream(device) if device == torch._C._cuda_getDevice() else None
+def current_device() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def current_stream(device: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device)
 
 
 def gpu_allocator() -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:

@@ -9,11 +9,12 @@ import fusedformer as ff
 
 PACKAGE = Path(ff.__file__).parent
 OPS = {"ops", "kernels"}
-PLUMBING = {"files", "graphs", "timing", "_torch_compat"}  # for every part; they import none
+PLUMBING = {"files", "graphs", "log", "timing", "_torch_compat"}  # for every part; they import none
 MAY_IMPORT = {
     "files": set(),
     "graphs": set(),
     "timing": set(),
+    "log": set(),
     "kernels": set(),
     "reference": set(),
     "ops": {"kernels"},

@@ -41,7 +41,7 @@ class Batch:
     def _round_sizes(self) -> None:
         """Add a few unused rows and, for the kernels, empty sequences, so that the same few shapes recur.
 
-        Each new shape costs the host time: oneDNN compiles a kernel for it, and the lean launch records it.
+        Each new shape costs the host time: oneDNN compiles a kernel for it, and launch replay records it.
         """
         rows, on_gpu = self.given_rows, self.values.is_cuda
         if on_gpu or rows >= _FEWEST_ROUNDED_CPU_ROWS:

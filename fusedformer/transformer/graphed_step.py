@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from fusedformer import _torch_compat
 from fusedformer.graphs import Graph
-from fusedformer.ops.support.backends import log_once
+from fusedformer.log import log_once
 from fusedformer.ops.support.modules import has_hooks
 from fusedformer.transformer.fingerprint import fingerprint
 from fusedformer.transformer.packing import Capacity, Packed

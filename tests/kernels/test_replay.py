@@ -1,8 +1,10 @@
-"""The lean launch against the ordinary one: the same bytes reach the driver, for calls that Triton tells apart."""
+"""A replayed launch against the ordinary one: the same bytes reach the driver, for calls that Triton tells apart."""
 
 import contextlib
 import gc
 import random
+import subprocess
+import sys
 import threading
 from unittest import mock
 
@@ -11,8 +13,8 @@ import torch
 import triton
 
 import fusedformer as ff
-from fusedformer.kernels.launching import driver as direct
-from fusedformer.kernels.launching import launch, replay, tiles
+from fusedformer.kernels.launching import bound, launch, replay, tiles
+from tests import mock_gpu
 from tests.helpers import OpCalls, randn
 from tests.mock_gpu import driver
 from tests.ops import blocks
@@ -21,7 +23,6 @@ from tests.ops.test_contract import EXAMPLES, results
 from tests.transformer import models
 
 on_the_mock = pytest.mark.mock_gpu(arithmetic=False)
-on_a_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def ordinary_launches():
@@ -30,7 +31,7 @@ def ordinary_launches():
 
 @contextlib.contextmanager
 def counting_replays():
-    with mock.patch.object(direct.DirectLaunch, "run", autospec=True, side_effect=direct.DirectLaunch.run) as run:
+    with mock.patch.object(bound.BoundLaunch, "run", autospec=True, side_effect=bound.BoundLaunch.run) as run:
         yield run
 
 
@@ -191,10 +192,9 @@ def launch_hook_set():
         triton_run_replaced,
         launch_hook_set,
         ff.testing.record_launches,
-        lambda: mock.patch.object(triton, "__version__", "3.99.0"),
         tiles.override,
     ],
-    ids=["run replaced", "launch hook", "record_launches", "untested Triton", "other tiles"],
+    ids=["run replaced", "launch hook", "record_launches", "other tiles"],
 )
 def test_the_ordinary_launch_is_kept_for(scope):
     inputs = norm_inputs(dtype=torch.float16)
@@ -204,6 +204,20 @@ def test_the_ordinary_launch_is_kept_for(scope):
         with scope():
             ff.add_layer_norm(**inputs)
     assert replays.call_count == 1
+
+
+@on_the_mock
+def test_a_launcher_that_takes_other_arguments_costs_only_the_replay(caplog):
+    def refusing(*arguments, stock=bound.BoundLaunch):
+        compiled = mock.Mock(run=mock.Mock(side_effect=TypeError("function takes exactly 14 arguments")))
+        return stock(compiled, *arguments[1:])
+
+    inputs = norm_inputs(rows=11, dtype=torch.float16)
+    with tiles.override(), mock.patch.object(replay, "BoundLaunch", refusing), driver.recording() as launches:
+        for _ in range(3):
+            ff.add_layer_norm(**inputs)
+    assert [launch.kind for launch in launches] == ["Triton"] * 3
+    assert caplog.text.count("launches are not replayed") == 1
 
 
 @on_the_mock
@@ -228,6 +242,21 @@ def test_a_replay_goes_to_the_current_stream_and_each_thread_records_its_own():
         thread.join()
     assert replays.call_count == 1
     assert [launch.stream for launch in launches] == [stream.cuda_stream, driver.current_stream()]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(bool(mock_gpu.obstacle()), reason="needs the mock GPU")
+def test_a_gpu_that_is_not_the_current_one_replays_too():
+    script = """
+import torch, fusedformer as ff
+from tests.kernels.test_replay import counting_replays
+x = torch.randn(4, 64).to("cuda:1")
+with counting_replays() as replays:
+    outputs = [ff.add_rms_norm(x, None, None) for _ in range(3)]
+assert replays.call_count == 2 and torch.cuda.current_device() == 0
+assert outputs[2].device == x.device and torch.equal(outputs[0], outputs[2])
+"""
+    subprocess.run([sys.executable, "-c", script], env=mock_gpu.environment() | {"MOCK_GPU_COUNT": "2"}, check=True)
 
 
 @on_the_mock
@@ -302,13 +331,15 @@ def test_calls_with_one_key_are_one_kernel_to_triton_s_own_binder():
     assert all(len(kernels) == 1 for kernels in kernels_by_key.values())
 
 
-@on_a_card
+@pytest.mark.gpu
 @pytest.mark.parametrize("op", EXAMPLES.values(), ids=EXAMPLES)
 def test_a_replay_gives_the_ordinary_result_bit_for_bit(op):
-    results(op, op.make_inputs(torch.float16))
+    recorded_inputs = op.make_inputs(torch.float16)
     inputs = op.make_inputs(torch.float16)
+    kept = results(op, recorded_inputs)  # so that the replay gets other addresses
     with counting_replays() as replays:
         replayed = results(op, inputs)
     with ordinary_launches():
         torch.testing.assert_close(replayed, results(op, inputs), rtol=0, atol=0)
     assert replays.called
+    assert not torch.equal(kept[0], replayed[0])

@@ -1,8 +1,9 @@
 """The values that the mock's kernels do not compute.
 
 Each op first runs through torch's real CUDA code, which checks it, allocates its results and launches nothing of
-effect. It then runs on CPU aliases of the same memory. Triton kernels go to the interpreter, and the extension's to
-the emulator. A capture records that work and a replay repeats it, so a stale address or value shows.
+effect. It then runs on CPU aliases of the same memory. Triton kernels go to the interpreter, also when they are
+replayed, and the extension's to the emulator. A capture records that work and the graph repeats it, so a stale
+address or value shows.
 """
 
 import collections
@@ -17,9 +18,11 @@ import torch
 import triton
 from torch import Tensor
 from torch._C import DispatchKey
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from fusedformer import _torch_compat
+from fusedformer.kernels.launching import bound, tiles
 from fusedformer.testing import interpreter
 from tests.mock_gpu import driver
 
@@ -221,19 +224,81 @@ def _replay_graph(graph, real=torch.cuda.CUDAGraph.replay):
             work()
 
 
+class _InterpretedKernel:
+    """Stands in for the compiled kernel of one launch, so that a replay of that launch is computed too."""
+
+    function = packed_metadata = None
+
+    def __init__(self, kernel, args, options):
+        self._kernel = kernel
+        self._options = options
+        self._layouts = _map_leaves(lambda x: _Layout(x) if isinstance(x, Tensor) else x, args)
+
+    def interpret(self, programs, stream, make_aliases):
+        name = self._kernel.__name__
+        assert stream == driver.current_stream(), f"{name} was launched on another stream than the current one"
+        if driver.library().mock_triton_launch(name.encode(), programs, stream):
+            raise RuntimeError(f"Triton Error [CUDA]: the launch of {name} failed")
+        addresses = []
+        with _disable_current_modes():
+            aliases = make_aliases(addresses)
+            places = set(map(driver.place_of, addresses))
+            assert places <= {torch.cuda.current_device()}, f"{name} was given memory that is not its device's"
+            _submit(name, functools.partial(interpreter.run, self._kernel, programs, aliases, self._options), addresses)
+
+    def run(self, programs, _y, _z, stream, _function, _metadata, _launch_metadata, _on_enter, _on_exit, *args):
+        """Triton's launcher, to which a replay gives addresses in the place of tensors."""
+
+        def restore(layout, value, addresses):
+            if isinstance(layout, _Layout):
+                return layout.alias_at(value, addresses)
+            if isinstance(layout, tuple):
+                items = [restore(*pair, addresses) for pair in zip(layout, value, strict=True)]
+                return getattr(layout, "_make", tuple)(items)
+            return value
+
+        if programs:
+            self.interpret(programs, stream, functools.partial(restore, self._layouts, args))
+
+
+class _Layout:
+    """A tensor without its memory."""
+
+    def __init__(self, tensor):
+        self._blank = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+    def alias_at(self, address, addresses):
+        blank = self._blank
+        if blank.numel() == 0:
+            return torch.empty_like(blank, device=CPU)
+        addresses.append(address)
+        memory = torch._C._construct_storage_from_data_pointer(address, CPU, blank.untyped_storage().nbytes())
+        return torch.empty(0, dtype=blank.dtype, device=CPU).set_(memory, 0, blank.shape, blank.stride())
+
+
+def _map_leaves(function, value):
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(_map_leaves(function, item) for item in value)
+    return function(value)
+
+
 def _run_triton(kernel, *args, grid, warmup, real=triton.JITFunction.run, **options):
     if warmup or not kernel.fn.__module__.startswith(("fusedformer", "tests")):
         return real(kernel, *args, grid=grid, warmup=warmup, **options)
-    name, addresses = kernel.__name__, []
     for tensor in tree_leaves(args):
         if isinstance(tensor, Tensor):
-            assert tensor.get_device() == torch.cuda.current_device(), f"{name} was given a tensor on {tensor.device}"
-    if driver.library().mock_triton_launch(name.encode(), grid[0], driver.current_stream()):
-        raise RuntimeError(f"Triton Error [CUDA]: the launch of {name} failed")
+            assert tensor.is_cuda, f"{kernel.__name__} was given a tensor on {tensor.device}"
     with _disable_current_modes():
-        aliases = tree_map(lambda x: _alias(x, addresses), args)
-        _submit(name, functools.partial(interpreter.run, kernel, grid[0], aliases, options), addresses)
-    return None
+        compiled = _InterpretedKernel(kernel, args, options)
+    stream = driver.current_stream()
+    compiled.interpret(grid[0], stream, lambda addresses: _map_leaves(lambda x: _alias(x, addresses), args))
+    return compiled
+
+
+def _has_other_listeners():
+    """The package must not take our dispatch mode for a user's, under which it would replay nothing."""
+    has_modes = any(not isinstance(mode, _Arithmetic) for mode in _get_current_dispatch_mode_stack())
+    return has_modes or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
 
 
 def _binding(name):
@@ -270,8 +335,11 @@ def computing():
     with (
         mock.patch.multiple(torch.cuda.CUDAGraph, capture_end=_capture_end, replay=_replay_graph),
         mock.patch.object(triton.JITFunction, "run", _run_triton),
+        mock.patch.object(bound, "_is_tritons_own", lambda run: run is _run_triton),
+        mock.patch.object(_torch_compat, "dispatcher_has_listeners", _has_other_listeners),
         mock.patch.object(driver, "binding", _binding),
         mock.patch.object(torch._tensor_str, "_str", _print),
+        tiles.override(),  # outdates the recordings on entry and exit: those of compiled kernels compute nothing
         _Arithmetic(),
     ):
         yield

@@ -1,9 +1,9 @@
-"""The lean launch: record what a function of tensors does on the GPU, and replay that for later calls of the same kind.
+"""Launch replay: record what a function of tensors does on the GPU, and replay that for later calls of the same kind.
 
 Choosing tiles, building arguments and Triton's binder cost several times what a launch itself does, and give the
 same answer whenever shapes, strides, dtypes, alignment and options are the same. A recording holds that answer: the
-buffers to allocate, each kernel's parameters as bytes, and each matmul's operands. A replay allocates, writes the
-new addresses into those bytes, and calls the CUDA driver. Unlike a CUDA graph, it holds no memory on the GPU.
+buffers to allocate, each compiled kernel with its arguments, and each matmul's operands. A replay allocates, puts in
+the new addresses, and calls Triton's launcher. Unlike a CUDA graph, it holds no memory on the GPU.
 
 So a recorded function must depend on nothing else, allocate through `runtime`, and use torch only for views or
 through `runtime.call`. One that copies an operand is noticed, and runs the ordinary way. Imports no Triton.
@@ -18,7 +18,7 @@ from torch import Tensor
 
 from fusedformer import _torch_compat
 from fusedformer.kernels.launching import runtime
-from fusedformer.kernels.launching.driver import DirectLaunch, launches_are_unwatched
+from fusedformer.kernels.launching.bound import BoundLaunch, CannotReplay, launches_are_unwatched
 
 NOT_RECORDED: Any = object()
 _MOST_RECORDINGS = 256  # for each function and thread; each takes a few kB of host memory
@@ -61,7 +61,7 @@ class _TorchCall(NamedTuple):
 
 class _Recording(NamedTuple):
     buffers: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]
-    steps: list[DirectLaunch | _TorchCall]
+    steps: list[BoundLaunch | _TorchCall]
     distances: list[tuple[int, int, int]]  # (place, other place, bytes between them), where the recording needs that
     outputs: list[Any]
     pack_outputs: Callable[[list[Any]], Any]
@@ -87,10 +87,12 @@ class Recordings(threading.local):
         for place, other, distance in distances:
             if addresses[other] - addresses[place] != distance:
                 return NOT_RECORDED
-        stream = _torch_compat.stream_if_current(memory[0].get_device())
-        if stream is None:
-            return NOT_RECORDED
+        device = memory[0].get_device()
+        if device != _torch_compat.current_device():
+            with torch.cuda.device(device):
+                return self.replay(arguments)
 
+        stream = _torch_compat.current_stream(device)
         allocate = _torch_compat.gpu_allocator()
         for shape, strides, dtype in buffers:
             buffer = allocate(shape, strides, dtype)
@@ -157,11 +159,11 @@ def _describe(values: Sequence[Any], key: list[Any], tensors: list[Tensor], addr
 def _recording_of(trace: runtime.Trace, tensors: list[Tensor], outputs: Any) -> _Recording | None:
     memory = _Memory([*tensors, *trace.buffers])
     listed, pack_outputs = _unpack(outputs)
-    steps: list[DirectLaunch | _TorchCall] = []
+    steps: list[BoundLaunch | _TorchCall] = []
     try:
         for step in trace.steps:
             if isinstance(step, runtime.TracedLaunch):
-                steps.append(DirectLaunch(step.compiled, step.programs, step.arguments, memory.locate))
+                steps.append(BoundLaunch(step.compiled, step.programs, step.arguments, memory.locate))
             else:
                 arguments = memory.views(step.arguments)
                 allocates = not any(step.result is argument for argument in step.arguments)
@@ -169,7 +171,7 @@ def _recording_of(trace: runtime.Trace, tensors: list[Tensor], outputs: Any) -> 
                 if allocates:
                     memory.add(step.result)
         views = memory.views(listed)
-    except LookupError:  # memory, or a kind of kernel parameter, that a replay could not supply
+    except CannotReplay:
         return None
     buffers = [(tuple(buffer.shape), buffer.stride(), buffer.dtype) for buffer in trace.buffers]
     return _Recording(buffers, steps, list(memory.distances), views, pack_outputs)
@@ -193,12 +195,14 @@ class _Memory:
         self._spans.append(range(start, start + _extent_in_bytes(tensor)))
 
     def locate(self, view: Tensor) -> tuple[int, int]:
-        """(place, offset in bytes). Raises LookupError for memory from elsewhere."""
+        """Returns (place, offset in bytes). Raises CannotReplay for memory from elsewhere."""
         try:
             address = view.data_ptr() if type(view) in _PLAIN_TENSORS else 0
         except RuntimeError as error:
-            raise LookupError from error
+            raise CannotReplay from error
         places = self._places.get(id(view)) or [place for place, span in enumerate(self._spans) if address in span]
+        if not places:
+            raise CannotReplay
         start = self._spans[places[0]].start
         # It could have come from any of these. That makes no difference while they lie as far apart as now.
         for other in places[1:]:
@@ -213,7 +217,7 @@ class _Memory:
         if self._tensors[place] is tensor:
             return _View(place, None, 0)
         if self._tensors[place].dtype != tensor.dtype:
-            raise LookupError
+            raise CannotReplay
         return _View(place, (tensor.shape, tensor.stride()), offset // tensor.element_size())
 
 

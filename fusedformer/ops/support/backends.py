@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import functools
 import importlib.util
-import logging
 import threading
 from collections.abc import Iterator
 from typing import Literal
@@ -19,6 +18,7 @@ from torch import Tensor
 from fusedformer import _torch_compat
 from fusedformer.kernels.cuda import extension
 from fusedformer.kernels.launching import runtime
+from fusedformer.log import log_once
 from fusedformer.ops.support import recomputation
 from fusedformer.ops.support.library import run_at_trace_time
 
@@ -148,8 +148,3 @@ def _find_gpu_obstacle(index: int) -> str | None:
 def log_fallback(op: str, reason: str) -> None:
     """Say, once per op and reason, that a call took the torch path where a kernel was expected."""
     log_once(f"{op}: using the torch path, because {reason}")
-
-
-@functools.cache
-def log_once(message: str) -> None:
-    logging.getLogger("fusedformer").warning(message)
