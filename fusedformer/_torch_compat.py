@@ -1,18 +1,91 @@
-"""Every private name of torch that we use. Each is looked up when called, so a rename cannot break import."""
+"""Every private name of torch that we use, and what stands in for it on a torch that has dropped it.
+
+Each function is declared with `_uses`. Where torch has its names, it is left as it is, and costs nothing more.
+"""
 
 import contextlib
+import functools
+import itertools
+import math
+import pkgutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as all_modules
 from torch.utils.module_tracker import ModuleTracker
 
+from fusedformer.log import log_once
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# These take a second to import, so their names are looked for at the first call, which only the compiler makes.
+_COMPILER_MODULES = "torch._dynamo", "torch._functorch", "torch.fx.experimental"
+
+
+def mark_as_constant(function: Function) -> Function:
+    """`torch.compile` then calls it while tracing. Were the mark ignored, it would trace into it or break the graph."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def _uses(*names: str, otherwise: Callable[..., Any], costs: str) -> Callable[[Function], Function]:
+    """Declare a function's private names. If one is gone, `otherwise` runs in its place, and one log line says so.
+
+    `otherwise` gives the cautious answer, or the same one more slowly. `costs` names what the user loses by that.
+    """
+
+    def declare(function: Function) -> Function:
+        if all(not name.startswith(_COMPILER_MODULES) and _exists(name) for name in names):
+            return function
+
+        @functools.wraps(function)
+        def checked(*arguments: Any) -> Any:
+            return otherwise(*arguments) if _report_missing(names, costs) else function(*arguments)
+
+        return cast(Function, checked)
+
+    return declare
+
+
+@mark_as_constant
+def _report_missing(names: tuple[str, ...], costs: str) -> bool:
+    """Whether one of the names is gone. Logs the first."""
+    for name in names:
+        if not _exists(name):
+            log_once(f"torch {torch.__version__} has no {name}, which costs {costs}")
+            return True
+    return False
+
+
+@functools.cache
+def _exists(name: str) -> bool:
+    """An attribute of a class's instances counts if the class annotates it."""
+    owner_name, _, attribute = name.rpartition(".")
+    try:
+        owner = pkgutil.resolve_name(owner_name)
+    except (ImportError, AttributeError):
+        return False
+    bases = owner.__mro__ if isinstance(owner, type) else ()
+    return hasattr(owner, attribute) or any(attribute in getattr(base, "__annotations__", ()) for base in bases)
+
+
+def _answering(answer: object) -> Callable[..., Any]:
+    return lambda *_arguments: answer
+
+
 # The dispatcher and autograd
 
 
+@_uses(
+    "torch._C._len_torch_dispatch_stack",
+    "torch._C._are_functorch_transforms_active",
+    "torch._C._is_tracing",
+    otherwise=_answering(True),
+    costs="launch replay, and some speed on a CPU",
+)
 def dispatcher_has_listeners() -> bool:
     """Whether a dispatch mode, a functorch transform or the JIT tracer expects to see each op."""
     return bool(
@@ -20,35 +93,53 @@ def dispatcher_has_listeners() -> bool:
     )
 
 
+@_uses(
+    "torch._C._are_functorch_transforms_active",
+    otherwise=_answering(True),
+    costs="swapped layers their kernels, and the torch path some speed",
+)
 def in_functorch_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+@_uses(
+    "torch.autograd.forward_ad._current_level", otherwise=_answering(True), costs="the torch path some speed and memory"
+)
 def in_forward_mode() -> bool:
     """Whether tensors may carry tangents."""
     return torch.autograd.forward_ad._current_level >= 0
 
 
+_NODE_NUMBERS = (
+    "torch.autograd._get_sequence_nr",
+    "torch._C._current_autograd_node",
+    "torch.autograd.graph.Node._sequence_nr",
+)
+_RECOMPUTATION_CHECK = "the error for a checkpoint that is recomputed under the other backend"
+
+
+@_uses(*_NODE_NUMBERS, otherwise=_answering(0), costs=_RECOMPUTATION_CHECK)
 def next_node_number() -> int:
     """Autograd numbers each thread's nodes in the order in which it makes them."""
     return torch.autograd._get_sequence_nr()
 
 
+@_uses(*_NODE_NUMBERS, otherwise=_answering(None), costs=_RECOMPUTATION_CHECK)
 def running_node_number() -> int | None:
     """None outside a backward pass."""
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
 
 
+@_uses("torch.Tensor._use_count", otherwise=_answering(True), costs="a copy of a tied embedding's gradient")
 def autograd_keeps(gradient: Tensor) -> bool:
     """In a backward: whether the engine holds an incoming gradient for something else too, such as its result."""
     return gradient._use_count() > (2 if torch.__version__ < "2.12" else 1)  # type: ignore[attr-defined]
 
 
-def mark_as_constant(function: Callable[..., Any]) -> None:
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
+@_uses(
+    "torch._functorch.config.activation_memory_budget", otherwise=_answering(True), costs="compiled dropout some speed"
+)
 def compiler_has_memory_budget() -> bool:
     """While `torch.compile` traces: whether a budget for activations is set, for the program or for this region."""
     from torch._functorch import config
@@ -58,15 +149,22 @@ def compiler_has_memory_budget() -> bool:
     return is_annotated or config.activation_memory_budget < 1
 
 
+@_uses("torch._dynamo.maybe_mark_dynamic", otherwise=_answering(None), costs="one more compilation")
 def mark_length_as_varying(tensor: Tensor) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, 0)
 
 
+@_uses("torch.fx.experimental.sym_node.DynamicInt", otherwise=int, costs="one more compilation")
 def varying_int(value: int) -> int:
     """An int that `torch.compile` does not take for a constant."""
     return torch.fx.experimental.sym_node.DynamicInt(value)
 
 
+def _assert_by_indexing(holds: Tensor, _message: str) -> None:
+    holds.reshape(1).index_select(0, (~holds).long().reshape(1))  # out of range unless it holds
+
+
+@_uses("torch._assert_async", otherwise=_assert_by_indexing, costs="device-side assertions their messages")
 def assert_on_device(holds: Tensor, message: str) -> None:
     torch._assert_async(holds, message)
 
@@ -74,27 +172,54 @@ def assert_on_device(holds: Tensor, message: str) -> None:
 # Kernels with no public name
 
 
+@_uses("torch.ops.mkldnn._linear_pointwise", otherwise=nn.functional.linear, costs="some CPUs their faster matmuls")
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
+def _softmax_by_masking(scores: Tensor) -> Tensor:
+    is_hidden = (scores == -math.inf).all(-1, keepdim=True)
+    return scores.masked_fill(is_hidden, 0).softmax(-1).masked_fill(is_hidden, 0)
+
+
+@_uses("torch.ops.aten._safe_softmax", otherwise=_softmax_by_masking, costs="the torch path some speed")
 def softmax_or_zeros(scores: Tensor) -> Tensor:
     """Over the last axis. A row that is all -inf gives zeros, and no gradient."""
     return torch.ops.aten._safe_softmax(scores, -1)
 
 
+@_uses(
+    "torch._foreach_norm",
+    otherwise=lambda tensors, dtype: [torch.linalg.vector_norm(tensor, dtype=dtype) for tensor in tensors],
+    costs="a launch for each tensor",
+)
 def norm_of_each(tensors: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
     return torch._foreach_norm(tensors, 2, dtype=dtype)
 
 
+@_uses(
+    "torch._foreach_copy_",
+    otherwise=lambda targets, sources: list(map(Tensor.copy_, targets, sources)),
+    costs="a launch for each tensor",
+)
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 
 
+@_uses(
+    "torch._foreach_lerp_",
+    otherwise=lambda tensors, targets, weight: list(map(Tensor.lerp_, tensors, targets, itertools.repeat(weight))),
+    costs="a launch for each tensor",
+)
 def lerp_each(tensors: list[Tensor], targets: list[Tensor], weight: float) -> None:
     torch._foreach_lerp_(tensors, targets, weight)
 
 
+@_uses(
+    "torch._foreach_div_",
+    otherwise=lambda tensors, divisor: [tensor.div_(divisor) for tensor in tensors],
+    costs="a launch for each tensor",
+)
 def divide_each(tensors: list[Tensor], divisor: Tensor) -> None:
     torch._foreach_div_(tensors, divisor)
 
@@ -102,24 +227,48 @@ def divide_each(tensors: list[Tensor], divisor: Tensor) -> None:
 # CUDA, as Inductor's generated code reaches it: without the Python objects of `torch.cuda`
 
 
+@_uses("torch._C._cuda_getDevice", otherwise=torch.cuda.current_device, costs="some host time")
 def current_device() -> int:
     return torch._C._cuda_getDevice()
 
 
+@_uses(
+    "torch._C._cuda_getCurrentRawStream",
+    otherwise=lambda device: torch.cuda.current_stream(device).cuda_stream,
+    costs="some host time",
+)
 def current_stream(device: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device)
 
 
+def _empty_strided_on_gpu(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
+
+
+@_uses(
+    "torch._C._dynamo.guards._empty_strided_cuda", otherwise=_answering(_empty_strided_on_gpu), costs="some host time"
+)
 def gpu_allocator() -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
     """`empty_strided(shape, strides, dtype)` on the current device."""
     return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
+@_uses(
+    "torch._C._get_fp32_precision_getter",
+    otherwise=lambda: torch.backends.cuda.matmul.fp32_precision,
+    costs="some host time",
+)
 def fp32_matmul_precision() -> str:
     """`torch.backends.cuda.matmul.fp32_precision`, in a tenth of its time."""
     return torch._C._get_fp32_precision_getter("cuda", "matmul")
 
 
+@_uses(
+    "torch._C._cuda_endAllocateToPool",
+    "torch._C._cuda_releasePool",
+    otherwise=lambda graph, _pool: graph.capture_end(),
+    costs="the memory of a capture that fails",
+)
 def end_capture(graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> None:
     """`graph.capture_end()`. When that fails, torch 2.11 goes on allocating for it, and `empty_cache` frees nothing."""
     try:
@@ -134,11 +283,26 @@ def end_capture(graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> None:
 # Modules
 
 
+_MODULE_HOOKS = (
+    "torch.nn.Module._forward_hooks",
+    "torch.nn.Module._forward_pre_hooks",
+    "torch.nn.Module._backward_hooks",
+    "torch.nn.Module._backward_pre_hooks",
+    "torch.nn.modules.module._global_forward_hooks",
+    "torch.nn.modules.module._global_forward_pre_hooks",
+    "torch.nn.modules.module._global_backward_hooks",
+    "torch.nn.modules.module._global_backward_pre_hooks",
+)
+_HOOKS_COST = "the fusion of modules: each is called, in case it has hooks"
+
+
+@_uses(*_MODULE_HOOKS, otherwise=_answering(True), costs=_HOOKS_COST)
 def has_hooks(module: nn.Module) -> bool:
     """Its own hooks, or those registered for every module."""
     return bool(module._forward_hooks) or _has_other_hooks(module)
 
 
+@_uses(*_MODULE_HOOKS, otherwise=_answering(None), costs=_HOOKS_COST)
 def forward_hooks_alone(module: nn.Module) -> list[Any] | None:
     """The module's own forward hooks, or None if a hook of any other kind applies to it."""
     return None if _has_other_hooks(module) else list(module._forward_hooks.values())
@@ -162,11 +326,17 @@ def _has_global_forward_hooks() -> bool:
     return any(type(getattr(hook, "__self__", None)) is not ModuleTracker for hook in hooks)
 
 
+@_uses(
+    "torch.nn.Module._parameters",
+    otherwise=lambda module: dict(module.named_parameters(recurse=False)),
+    costs="some host time",
+)
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """A module's parameters by name, without `Module.__getattr__`, which costs a microsecond each time."""
     return module._parameters
 
 
+@_uses("torch.nn.Module._modules", "torch.nn.Module._parameters", otherwise=getattr, costs="some host time")
 def member(owner: Any, name: str, default: Any) -> Any:
     """`getattr`, which finds a module's children and parameters without `Module.__getattr__`."""
     if isinstance(owner, nn.Module):
@@ -177,6 +347,7 @@ def member(owner: Any, name: str, default: Any) -> Any:
     return getattr(owner, name, default)
 
 
+@_uses("torch.nn.Module._modules", otherwise=lambda module: list(module.modules())[1:], costs="some host time")
 def descendants(module: nn.Module) -> list[nn.Module]:
     """`modules()` but for the module itself, without building each one's name."""
     found = [module]
@@ -185,11 +356,22 @@ def descendants(module: nn.Module) -> list[nn.Module]:
     return found[1:]
 
 
+_edits = itertools.count()
+
+
+@_uses(
+    "torch.Tensor._version", otherwise=lambda _tensor: next(_edits), costs="a new reading of each mask in each layer"
+)
 def edit_count(tensor: Tensor) -> int | None:
     """Rises with each change in place. Tensors made in inference mode have none."""
     return None if tensor.is_inference() else tensor._version
 
 
+@_uses(
+    "torch.utils._python_dispatch.TorchDispatchMode",
+    otherwise=lambda _namespace: contextlib.nullcontext([]),
+    costs="the swap's report its list of ops",
+)
 @contextlib.contextmanager
 def ops_called(namespace: str) -> Iterator[list[str]]:
     """Yields the names of the ops of this namespace that are dispatched inside."""
@@ -207,26 +389,66 @@ def ops_called(namespace: str) -> Iterator[list[str]]:
         yield names
 
 
+@_uses(
+    "torch._C._dispatch_has_kernel_for_dispatch_key",
+    otherwise=_answering(True),
+    costs="a swapped RMSNorm its 16-bit output under autocast",
+)
 def autocast_covers(op: str) -> bool:
     """Whether CUDA's autocast has a rule for this ATen op."""
     return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{op}", "AutocastCUDA")
 
 
+@_uses(
+    "torch.nn.Module._parameters",
+    "torch.nn.Module._buffers",
+    otherwise=lambda module: [*module.parameters(recurse=False), *module.buffers(recurse=False)],
+    costs="some host time",
+)
 def own_tensors(module: nn.Module) -> list[Tensor]:
     """Its parameters and buffers, but not its children's."""
     return [tensor for tensor in (*module._parameters.values(), *module._buffers.values()) if tensor is not None]
 
 
+@_uses("torch.nn.Module._compiled_call_impl", otherwise=_answering(True), costs="generation its CUDA graphs")
 def is_compiled(module: nn.Module) -> bool:
     """In place, by `module.compile()`."""
     return module._compiled_call_impl is not None
 
 
+@contextlib.contextmanager
+def _parameters_reassigned(module: nn.Module, parameters: dict[str, Any]) -> Iterator[None]:
+    new_by_old = {module.get_parameter(name): new for name, new in parameters.items()}
+    places = [
+        (owner, name, old)
+        for owner in module.modules()
+        for name, old in owner.named_parameters(recurse=False, remove_duplicate=False)
+    ]
+    try:
+        for owner, name, old in places:
+            setattr(owner, name, new_by_old.get(old, old))
+        yield
+    finally:
+        for owner, name, old in places:
+            setattr(owner, name, old)
+
+
+@_uses("torch.nn.utils.stateless._reparametrize_module", otherwise=_parameters_reassigned, costs="some host time")
 def parameters_replaced(module: nn.Module, parameters: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
     """`functional_call` as a scope, so that it also covers what backward recomputes."""
     return torch.nn.utils.stateless._reparametrize_module(module, parameters, tie_weights=True)
 
 
+@_uses(
+    "torch.optim.Optimizer._optimizer_step_pre_hooks",
+    "torch.optim.Optimizer._optimizer_step_post_hooks",
+    "torch.optim.optimizer._global_optimizer_pre_hooks",
+    "torch.optim.optimizer._global_optimizer_post_hooks",
+    "torch.Tensor._backward_hooks",
+    "torch.Tensor._post_accumulate_grad_hooks",
+    otherwise=_answering(True),
+    costs="training steps their CUDA graphs",
+)
 def update_has_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """On its step, or on the gradient of one of its parameters."""
     everyones: Any = sys.modules[torch.optim.Optimizer.__module__]
@@ -245,9 +467,17 @@ def update_has_hooks(optimizer: torch.optim.Optimizer) -> bool:
 
 def as_float_mask(mask: Tensor | None, x: Tensor) -> Tensor | None:
     """A mask as torch's encoder passes it on: 0 or -inf in place of a boolean."""
-    return nn.functional._canonical_mask(mask, "mask", None, "", x.dtype, check_other=False)
+    if mask is None or mask.dtype != torch.bool:
+        return mask
+    return torch.zeros_like(mask, dtype=x.dtype).masked_fill_(mask, -math.inf)
 
 
+@_uses(
+    "torch.nn.modules.transformer._detect_is_causal_mask",
+    "torch.nn.modules.transformer._get_seq_len",
+    otherwise=_answering(False),
+    costs="torch's encoder the causal kernels, unless it is given is_causal",
+)
 def is_causal_mask(mask: Tensor, x: Tensor, batch_first: bool) -> bool:
     """As torch's encoder decides it, where the caller has not said."""
     transformer = nn.modules.transformer
@@ -257,7 +487,12 @@ def is_causal_mask(mask: Tensor, x: Tensor, batch_first: bool) -> bool:
 # torch.compile
 
 
+@_uses(
+    "torch._dynamo.symbolic_convert.InstructionTranslator.current_tx",
+    otherwise=_answering(False),
+    costs="compiled models their unpadding",
+)
 def allows_graph_breaks() -> bool:
     """Of the trace in progress: False under `fullgraph=True`."""
     tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
-    return not (tracer.one_graph or tracer.error_on_graph_break)
+    return not (getattr(tracer, "one_graph", True) or getattr(tracer, "error_on_graph_break", False))

@@ -9,7 +9,7 @@ import fusedformer as ff
 
 PACKAGE = Path(ff.__file__).parent
 OPS = {"ops", "kernels"}
-PLUMBING = {"files", "graphs", "log", "timing", "_torch_compat"}  # for every part; they import none
+PLUMBING = {"files", "graphs", "log", "timing", "_torch_compat"}  # for every part; they import no part
 MAY_IMPORT = {
     "files": set(),
     "graphs": set(),

@@ -208,5 +208,4 @@ def apply(function: type[torch.autograd.Function], *arguments: Any) -> Any:
 
 def run_at_trace_time(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without its second of importing the compiler."""
-    _torch_compat.mark_as_constant(function)
-    return function
+    return _torch_compat.mark_as_constant(function)
