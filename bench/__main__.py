@@ -72,8 +72,13 @@ def run(
     console.print(tables.of_ratios(comparisons).for_terminal())
     plot_ratios(record, out.with_suffix(".svg"))
     console.print(f"Saved {out} and {out.with_suffix('.svg')}.")
-    if failed := [row.name for row in comparisons if row.result["contenders"][row.ours]["unable"]]:
+    failed = [row.name for row in comparisons if row.result["contenders"][row.ours]["unable"]]
+    without_peer = [row.name for row in comparisons if row.ratio is None and row.name not in failed]
+    if failed:
         console.print(f"fusedformer failed in: {'; '.join(failed)}")
+    if without_peer:
+        console.print(f"No peer ran in: {'; '.join(without_peer)}")
+    if failed or without_peer:
         raise typer.Exit(1)
 
 

@@ -8,18 +8,21 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.cuda import CUDAGraph
 
 from bench import agreement
 from bench.case import Case, Contender, Setting, Step, Trial
 from fusedformer import graphs
 from fusedformer.timing import peak_memory
 
+_LEAST_PATIENCE_FOR_A_STEP = 10  # seconds
 _SHORT_MS = 5
 _SHORT_STEPS_PER_GRAPH = 16  # so that inputs still rotate, and one replay's launch does not count
 
@@ -34,8 +37,11 @@ class Measurement:
     first_call_s: float | None = None  # with compilation
     median_ms: float | None = None
     spread: float | None = None  # the interquartile range over the median
-    graphed_ms: float | None = None
+    graphed_ms: float | None = None  # only of a step that was captured
     peak_bytes: int | None = None
+
+
+Measurements = dict[str, Measurement]
 
 
 class Contest:
@@ -43,31 +49,40 @@ class Contest:
 
     def __init__(self, case: Case, setting: Setting, patience: float) -> None:
         self._case, self._setting, self._patience = case, setting, patience
+        self._slowest_step = max(patience / 10, _LEAST_PATIENCE_FOR_A_STEP)
         self._measurements = {name: Measurement(role) for role, name, _ in case.contenders()}
         self._trials: dict[str, Trial] = {}
         self._results: dict[str, list[Tensor]] = {}
 
     def prepare(self) -> None:
+        """Takes at most twice the patience, of which the slow contenders must leave some for each of the others."""
         torch.compiler.reset()
         gc.collect()  # the last case's models
+        contenders = list(self._case.contenders())
+        deadline = time.perf_counter() + 2 * self._patience
+        least = self._patience / len(contenders)
         with self._threads():
-            for _, name, contender in self._case.contenders():
-                self._prepare(name, contender)
+            for index, (_, name, contender) in enumerate(contenders):
+                still_waiting = len(contenders) - index - 1
+                seconds = deadline - time.perf_counter() - least * still_waiting
+                self._prepare(name, contender, min(max(seconds, least), self._patience))
 
-    def time(self) -> dict[str, Measurement]:
+    def time(self, report: Callable[[Measurements], object] = lambda so_far: None) -> Measurements:
+        """`report` gets the eager timings before the graphs are captured, in case that crashes or hangs."""
         with self._threads():
             for _, name, contender in self._case.contenders():
                 if self._measurements[name].unable == "out of memory":  # other cases may have held it
-                    self._prepare(name, contender)
+                    self._prepare(name, contender, self._patience)
             self._compare()
             self._time_eagerly()
             if self._case.graphable and self._setting.on_gpu:
+                report(self._measurements)
                 self._time_in_graphs()
         return self._measurements
 
-    def _prepare(self, name: str, contender: Contender) -> None:
+    def _prepare(self, name: str, contender: Contender, seconds: float) -> None:
         self._measurements[name].unable = None
-        with self._excusing(name), _limited_to(self._patience):
+        with self._excusing(name), _limited_to(seconds, "too slow to compile"):
             torch.manual_seed(0)
             trial, start = contender(), time.perf_counter()
             self._results[name] = [agreement.sample(result) for result in trial.results()]
@@ -94,7 +109,7 @@ class Contest:
     def _time_eagerly(self) -> None:
         steps = {}
         for name, trial in self._trials.items():
-            with self._excusing(name):
+            with self._excusing(name), _limited_to(self._slowest_step, "too slow to time"):
                 peak_bytes = peak_memory(trial.step, self._setting.device)
                 self._measurements[name].peak_bytes = peak_bytes if trial.in_torch else None
                 steps[name] = trial.step
@@ -109,12 +124,13 @@ class Contest:
         repeats, replays = _SHORT_STEPS_PER_GRAPH if is_short else 1, {}
         for name in eager:
             if self._measurements[name].role != "aside":
-                with self._excusing(name):
+                with self._excusing(name), _limited_to(3 * self._slowest_step, "too slow to time"):
                     trial = self._trials[name]
                     replay = trial.graphed() if trial.graphed else _replayed(trial.step, repeats, self._setting.device)
                     replay()  # warms up
                     replay()  # captures
-                    replays[name] = replay
+                    if _replays_a_graph(replay):
+                        replays[name] = replay
         for name, timing in self._setting.time(replays).items():
             self._measurements[name].graphed_ms = timing.median_ms / repeats
 
@@ -147,18 +163,22 @@ def _reason(error: BaseException) -> str:
         return "not installed"
     if isinstance(error, torch.OutOfMemoryError):
         return "out of memory"
-    if isinstance(error, TimeoutError):
-        return "too slow to compile"
+    if isinstance(error, _OutOfPatience):
+        return str(error)
     return _reason(error.__context__) if error.__context__ else "does not run this case"
 
 
+class _OutOfPatience(Exception):
+    pass
+
+
 @contextlib.contextmanager
-def _limited_to(seconds: float) -> Iterator[None]:
+def _limited_to(seconds: float, reason: str) -> Iterator[None]:
     def give_up(*_: Any) -> None:
-        raise TimeoutError(f"not ready after {seconds} s")
+        raise _OutOfPatience(reason)
 
     previous = signal.signal(signal.SIGALRM, give_up)
-    signal.setitimer(signal.ITIMER_REAL, seconds)
+    signal.setitimer(signal.ITIMER_REAL, seconds, 1)  # and again each second, since a compiler may swallow the error
     try:
         yield
     finally:
@@ -174,3 +194,9 @@ def _replayed(step: Step, repeats: int, device: torch.device) -> Step:
             step()
 
     return partial(graphs.Graph(device).run, steps)
+
+
+def _replays_a_graph(step: Step) -> bool:
+    with mock.patch.object(CUDAGraph, "replay", autospec=True, side_effect=CUDAGraph.replay) as replay:
+        step()
+    return replay.called

@@ -14,16 +14,16 @@ from typing import Any, NamedTuple
 from filelock import FileLock
 
 from bench.case import Case, Setting
-from bench.measure import Contest, Measurement
+from bench.measure import Contest, Measurement, Measurements
 
-Outcome = tuple[Case, dict[str, Measurement]]
+Outcome = tuple[Case, Measurements]
 _STARTUP_SECONDS = 60
 
 
 class Runner(NamedTuple):
     find_cases: Callable[[Setting], Iterator[Case]]  # cases hold closures, so a process is sent this and a name
     setting: Setting
-    patience: float  # the seconds that a contender may take to get ready
+    patience: float  # the seconds that a contender may take to get ready; a whole case may take twice that
     lock: Path | None = None  # a file that is locked while a case is timed
 
     def run_here(self, cases: Sequence[Case]) -> Iterator[Outcome]:
@@ -73,12 +73,14 @@ class _Worker:
         self.close()
         return None
 
-    def time(self, seconds: float) -> dict[str, Measurement] | None:
+    def time(self, seconds: float) -> Measurements | None:
         if self.fate:
             return None
         with contextlib.suppress(ConnectionError):  # `receive` finds that out too
             self._connection.send("your turn")
-        measurements = self.receive(seconds)
+        measurements = None
+        while (message := self.receive(seconds)) not in (None, "done"):
+            measurements = message  # each holds more than the last
         self.close()
         return measurements
 
@@ -93,4 +95,5 @@ def _work(runner: Runner, name: str, connection: Connection) -> None:
     contest.prepare()
     connection.send("ready")
     connection.recv()
-    connection.send(contest.time())
+    connection.send(contest.time(connection.send))
+    connection.send("done")

@@ -12,12 +12,26 @@ from tests.mock_gpu import plugin
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 _THREADS = torch.get_num_threads()
+_MAY_BE_ABSENT = "ctranslate2", "datasets", "expecttest", "sentencex"
 
 os.environ["FUSEDFORMER_TUNING_DIR"] = os.path.join(os.path.dirname(__file__), "no tuning")  # test the shipped tiles
 
 
 def pytest_configure(config):
     plugin.register(config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """A test that needs one of the packages that a GPU machine may lack is skipped without it."""
+    report = yield
+    error = call.excinfo and call.excinfo.value
+    while error and not (isinstance(error, ModuleNotFoundError) and error.name in _MAY_BE_ABSENT):
+        error = error.__cause__ or error.__context__
+    if error:
+        report.outcome = "skipped"
+        report.longrepr = str(item.path), item.location[1], f"needs {error.name}"
+    return report
 
 
 @pytest.fixture(autouse=True)

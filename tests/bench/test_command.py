@@ -34,7 +34,8 @@ def bench(monkeypatch, tmp_path):
             raise KeyboardInterrupt
         times = {"spread": 0.0, "peak_bytes": 0}
         ours = Measurement("ours", run.fault, median_ms=4 if "slow" in case.name else 2, **times)
-        peers = {"torch": Measurement("peer", median_ms=3, **times), "Liger": Measurement("peer", "absent")}
+        peers = {"torch": Measurement("peer", run.peer_fault, median_ms=3, **times)}
+        peers["Liger"] = Measurement("peer", "absent")
         yield case, {OURS: ours, **peers}
 
     def run(*arguments, code=0):
@@ -44,6 +45,7 @@ def bench(monkeypatch, tmp_path):
         return " ".join(result.output.replace("│", "").split()), list(measured)
 
     run.out, run.interrupt_at, run.fault = tmp_path / "cpu.json", (), None
+    run.peer_fault = None
     run.cases = [Case(name, {}, {}, bytes=10**6) for name in NAMES]
     run.saved = lambda: [result["name"] for result in json.loads(run.out.read_text())["cases"]]
     ceilings = {"bytes": 1e9, "flops": {"torch.float32": 1e12, "torch.bfloat16": 2e12}}
@@ -92,6 +94,11 @@ def test_a_fault_of_ours_fails_the_command_after_the_other_cases(bench):
     output, measured = bench(code=1)
     assert measured == NAMES
     assert "fusedformer failed in: norm/small" in output
+
+
+def test_a_case_with_no_peer_fails_the_command(bench):
+    bench.peer_fault = "not installed"
+    assert "No peer ran in: norm/small" in bench(code=1)[0]
 
 
 def test_the_page_keeps_its_prose_and_gets_new_tables(bench):
@@ -167,6 +174,7 @@ def test_the_script_for_a_gpu_runs_its_headline_and_leaves_an_archive(tmp_path):
     subprocess.run([ROOT / ".ci/gpu", "--quick", "--no-build"], env=os.environ | environment, check=True)
     with tarfile.open(tmp_path / "gpu.tar.gz") as archive:
         rows = results.comparisons(json.load(archive.extractfile("gpu/bench.json"))["cases"])
+        assert b" passed" in archive.extractfile("gpu/replays-and-graphs.log").read()
         assert b"checks passed" in archive.extractfile("gpu/check-bfloat16.log").read()
     assert {row.topic for row in rows if row.ratio} == {
         "training step",

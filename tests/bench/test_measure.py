@@ -1,5 +1,7 @@
 """The rules of fairness, on contenders whose times a fake clock dictates."""
 
+import contextlib
+import signal
 import time
 import types
 from unittest import mock
@@ -70,6 +72,23 @@ def test_the_ratio_is_to_the_fastest_peer_that_is_right(clock):
         "hangs": "too slow to compile",
     }
     assert (measurements["slow"].first_call_s, measurements["other work"].median_ms) == (8, 1000)
+
+
+def test_slow_peers_leave_time_for_the_others():
+    def quick():
+        return Trial(list, lambda: [torch.ones(1)])
+
+    def stubborn():
+        with contextlib.suppress(Exception):
+            time.sleep(60)
+        time.sleep(60)
+
+    peers = dict.fromkeys("abcdef", lambda: time.sleep(60)) | {"quick": quick, "stubborn": stubborn}
+    contest = Contest(Case("a", {OURS: quick}, peers), SETTING, patience=0.2)
+    with mock.patch.object(signal, "setitimer", wraps=signal.setitimer) as alarms:
+        contest.prepare()
+    assert sum(call.args[1] for call in alarms.call_args_list[2:-4]) <= 0.4
+    assert reasons(contest.time()) == dict.fromkeys([*"abcdef", "stubborn"], "too slow to compile")
 
 
 def test_each_variant_of_ours_is_compared_with_stock_and_with_equipped_peers(clock):
@@ -149,5 +168,6 @@ def test_peers_get_a_graph_and_one_that_cannot_be_captured_spoils_nothing():
         measured = measure(Case("a", contenders(ours=torch.sin), peers, graphable=True), setting)
     assert reasons(measured) == {}
     assert len(captures) >= 2
-    assert all(entry.graphed_ms for entry in measured.values())
+    assert {name for name, entry in measured.items() if entry.graphed_ms} == {"ours", "peer"}
+    assert measured["syncs"].median_ms
     assert torch.rand(4, device="cuda").sum() > 0
