@@ -308,6 +308,17 @@ def forward_hooks_alone(module: nn.Module) -> list[Any] | None:
     return None if _has_other_hooks(module) else list(module._forward_hooks.values())
 
 
+@_uses(*_MODULE_HOOKS, otherwise=_answering(()), costs=_HOOKS_COST)
+def global_hooks() -> Sequence[dict[int, Any]]:
+    """The dictionaries of the hooks that are registered for every module."""
+    return (
+        all_modules._global_forward_hooks,
+        all_modules._global_forward_pre_hooks,
+        all_modules._global_backward_hooks,
+        all_modules._global_backward_pre_hooks,
+    )
+
+
 def _has_other_hooks(module: nn.Module) -> bool:
     may_have_global = all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks
     return bool(

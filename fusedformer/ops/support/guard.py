@@ -1,0 +1,216 @@
+"""The guard: whether a module is still as it was when it was described.
+
+Hooks, patches, PEFT, sharding, `train()` and a changed rate can arrive at any time, and all show in one flat list:
+the values in the dictionaries of the module, its descendants and their classes. Comparing that list by identity is
+cheap enough for every call. Only when it differs are the settings compared by value.
+"""
+
+import itertools
+import operator
+import weakref
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from fusedformer import _torch_compat
+
+Description = TypeVar("Description")
+
+ATTRIBUTE = "_fusedformer_guard"
+_STATES_KEPT = 6  # training and eval, each with an adapter on, off and merged
+_FINDINGS_KEPT = 32  # the replicas on each card have their own
+_DEEPEST_SETTING = 3  # as in `module.config.rope_parameters["rope_theta"]`
+_LARGEST_SETTING = 256  # entries. A larger container is data, such as a table of labels
+_SCALARS = (type(None), bool, int, float, str, torch.dtype, torch.device)
+_tensor_facts = operator.attrgetter("dtype", "shape", "device", "requires_grad")
+
+
+def is_plain(module: nn.Module) -> bool:
+    """Whether calling `module` runs its class's `forward` and nothing else, so that nobody would miss the call."""
+    if _torch_compat.has_hooks(module) or "forward" in module.__dict__:
+        return False
+    return type(module).__call__ is nn.Module.__call__
+
+
+class Snapshot:
+    """What some containers hold now, and what some names in some namespaces mean."""
+
+    def __init__(self, containers: Iterable[Iterable[Any]], names: Iterable[tuple[dict[str, Any], str]] = ()) -> None:
+        pairs = list(names)
+        self._containers = list(containers)  # live views
+        self._namespaces = [namespace for namespace, _ in pairs]
+        self._names = [name for _, name in pairs]
+        self._values = self._read()
+
+    def _read(self) -> list[Any]:
+        return [*itertools.chain.from_iterable(self._containers), *map(dict.get, self._namespaces, self._names)]
+
+    def holds(self) -> bool:
+        return _are_same(self._read(), self._values)
+
+
+def _are_same(now: list[Any], before: list[Any]) -> bool:
+    return len(now) == len(before) and all(map(operator.is_, now, before))
+
+
+def read_setting(value: Any, containers: dict[int, Iterable[Any]], depth: int = _DEEPEST_SETTING) -> Hashable:
+    """A value that is equal for equal settings. What may change in place inside it is added to `containers`."""
+    if isinstance(value, _SCALARS):
+        return type(value), value
+    if isinstance(value, Tensor):
+        return type(value), *_facts(value)
+    if isinstance(value, nn.Module):
+        return type(value)
+    is_container = isinstance(value, dict | list | tuple | set | frozenset)
+    items = value if is_container or callable(value) else getattr(value, "__dict__", value)
+    if not depth or not isinstance(items, dict | list | tuple | set | frozenset) or len(items) > _LARGEST_SETTING:
+        return _Identity(value)
+    values = items.values() if isinstance(items, dict) else items
+    if not isinstance(items, tuple | frozenset):
+        containers[id(items)] = values
+    keys = tuple(items) if isinstance(items, dict) else ()
+    return type(value), keys, tuple([read_setting(item, containers, depth - 1) for item in values])
+
+
+class _Identity:
+    """Equal only for one object, which it keeps alive so that its id is not reused."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and self.value is other.value
+
+
+def _facts(tensor: Tensor) -> tuple[Any, ...]:
+    return () if nn.parameter.is_lazy(tensor) else _tensor_facts(tensor)
+
+
+class _Reading:
+    """A module and its descendants, read once. It does not refer to the module, which refers to it."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self._descendants = _torch_compat.descendants(root)
+        modules = [root, *self._descendants]
+        tensors = [tensor for module in modules for tensor in _torch_compat.own_tensors(module)]
+        self._classes = list(map(type, modules))
+        self._tensors = [tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)]
+        self._facts = list(map(_tensor_facts, self._tensors))
+        self._attributes = _attributes(root)
+
+        containers: dict[int, Iterable[Any]] = {id(module): vars(module).values() for module in self._descendants}
+        read: dict[int, Hashable] = {}  # by id, since many modules hold one config
+        settings: list[Hashable] = [read_setting(hooks, containers) for hooks in _torch_compat.global_hooks()]
+        for module in modules:
+            settings.append(type(module))
+            for name, value in vars(module).items():
+                if name != ATTRIBUTE and "state_dict_" not in name:
+                    if id(value) not in read:
+                        read[id(value)] = read_setting(value, containers)
+                    settings.append((name, read[id(value)]))
+        for cls in dict.fromkeys(base for cls in self._classes for base in cls.__mro__):
+            if cls not in nn.Module.__mro__:
+                containers[id(cls)] = vars(cls).values()
+                members = (value for name, value in vars(cls).items() if callable(value) or not name.startswith("__"))
+                settings += [read_setting(value, containers, depth=0) for value in members]
+        self.settings = tuple(settings)
+        self.members = [*map(id, self._descendants), *map(id, tensors)]
+        self._snapshot = Snapshot(containers.values())
+
+    def holds(self, root: nn.Module) -> bool:
+        return (
+            _are_same(_attributes(root), self._attributes)
+            and self._snapshot.holds()
+            and [type(root), *map(type, self._descendants)] == self._classes
+            and list(map(_tensor_facts, self._tensors)) == self._facts
+        )
+
+
+def _attributes(module: nn.Module) -> list[Any]:
+    attributes = vars(module).copy()
+    del attributes[ATTRIBUTE]
+    return list(attributes.values())
+
+
+class State:
+    """What has been worked out about a module in one state. The same state always gives the same object."""
+
+    def __init__(self, reading: _Reading, findings: dict[Any, Any]) -> None:
+        self.reading = reading
+        self.findings = findings  # from its settings alone: shared with replicas, and kept if parameters are replaced
+        self.descriptions: dict[Any, Any] = {}  # which may hold its very parameters and children
+
+
+class _Guard:
+    def __init__(self, module: nn.Module, findings: dict[Hashable, dict[Any, Any]]) -> None:
+        self.owner = weakref.ref(module)
+        self.states: list[State] = []  # the latest first
+        self.findings = findings  # by settings
+        self.changes_in_a_row = 0  # calls that each found settings of which nothing was known
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle of the module starts with nothing."""
+        return tuple, ()
+
+    def find(self, module: nn.Module) -> State:
+        self.changes_in_a_row += 1
+        state = next((state for state in self.states[1:] if state.reading.holds(module)), None) or self._read(module)
+        if state.findings:
+            self.changes_in_a_row = 0
+        # A state with other parameters is dropped, or it would keep their memory.
+        others = [each for each in self.states if each is not state and each.reading.members == state.reading.members]
+        self.states = [state, *others[: _STATES_KEPT - 1]]
+        return state
+
+    def _read(self, module: nn.Module) -> State:
+        reading = _Reading(module)
+        findings = self.findings.pop(reading.settings, {})
+        self.findings[reading.settings] = findings  # now the newest
+        for settings in list(self.findings)[:-_FINDINGS_KEPT]:
+            self.findings.pop(settings, None)
+        for state in self.states:
+            if state.findings is findings and state.reading.members == reading.members:
+                state.reading = reading
+                return state
+        return State(reading, findings)
+
+
+def state_of(module: nn.Module) -> State:
+    """The module's present state."""
+    guard = module.__dict__.get(ATTRIBUTE)
+    if type(guard) is not _Guard or guard.owner() is not module:  # a replica starts with its original's attributes
+        guard = module.__dict__[ATTRIBUTE] = _Guard(module, guard.findings if type(guard) is _Guard else {})
+    if guard.states and guard.states[0].reading.holds(module):
+        guard.changes_in_a_row = 0
+        return guard.states[0]
+    return guard.find(module)
+
+
+def changes_in_a_row(module: nn.Module) -> int:
+    """How many of the latest calls of `state_of` each found settings that were new."""
+    return module.__dict__[ATTRIBUTE].changes_in_a_row
+
+
+def forget(module: nn.Module) -> None:
+    """Free all that was worked out about the module."""
+    module.__dict__.pop(ATTRIBUTE, None)
+
+
+class Guarded(Generic[Description]):
+    """Keeps `describe(module)` for as long as the module is as it was."""
+
+    def __init__(self, describe: Callable[[Any], Description]) -> None:
+        self._describe = describe
+
+    def get(self, module: nn.Module) -> Description:
+        if torch.compiler.is_compiling():  # the compiler guards what `describe` reads
+            return self._describe(module)
+        descriptions = state_of(module).descriptions
+        if self not in descriptions:
+            descriptions[self] = self._describe(module)
+        return descriptions[self]
