@@ -46,16 +46,16 @@ def time_in_turns(
 ) -> dict[str, Timing]:
     """Returns each step's timing. Steps take turns, so that a drifting clock or a busy neighbour slows all alike.
 
-    Each step is first called `warm_up` times, at least once. Then come as many rounds as fit into `seconds`, within
-    the two limits. Every other round runs backwards, so that no step always follows the same one.
+    Each step is first called `warm_up` times, and the last of those calls shows how many rounds fit into `seconds`,
+    within the two limits. Every other round runs backwards, so that no step always follows the same one.
     """
-    if not steps:
-        return {}
-    for _ in range(max(warm_up, 1)):
+    calls = dict.fromkeys(steps, 1)
+    rounds = min_rounds
+    for _ in range(warm_up if steps else 0):
         estimates = {name: _seconds_per_call(step, 1, device) for name, step in steps.items()}
-    calls = {name: 1 + int(_SECONDS_PER_TURN / estimate) for name, estimate in estimates.items()}
-    seconds_per_round = sum(calls[name] * estimates[name] for name in steps)
-    rounds = min(max(int(seconds / seconds_per_round), min_rounds), max_rounds)
+        calls = {name: 1 + int(_SECONDS_PER_TURN / estimate) for name, estimate in estimates.items()}
+        seconds_per_round = sum(calls[name] * estimates[name] for name in steps)
+        rounds = min(max(int(seconds / seconds_per_round), min_rounds), max_rounds)
 
     timings = {name: Timing([]) for name in steps}
     for index in range(rounds):

@@ -13,6 +13,7 @@ from fusedformer.cli.demo import demo
 from fusedformer.cli.export import export
 from fusedformer.cli.train import train
 from fusedformer.cli.translate import translate
+from fusedformer.cli.tryout import try_swap
 from fusedformer.cli.tune import tune
 
 app = typer.Typer(
@@ -27,7 +28,7 @@ _EXTRAS = dict.fromkeys(["matplotlib", "regex", "sacrebleu", "sentencepiece", "s
 _EXTRAS |= {"transformers": "hf", "ctranslate2": "ctranslate2"}
 
 
-def _register(command: Callable[..., None]) -> None:
+def _register(command: Callable[..., None], name: str | None = None) -> None:
     """Bad input, a file that cannot be used or a missing extra ends a command with one line, not a traceback."""
 
     @functools.wraps(command)
@@ -42,15 +43,18 @@ def _register(command: Callable[..., None]) -> None:
             typer.echo(f"error: {_describe(error)}", err=True)
             raise typer.Exit(1) from None
 
-    app.command()(run)
+    app.command(name)(run)
 
 
 def _describe(error: Exception) -> str:
     if isinstance(error, ModuleNotFoundError) and (package := str(error.name).partition(".")[0]) in _EXTRAS:
         return f"this needs {package}: in fusedformer's folder, pip install '.[{_EXTRAS[package]}]'"
+    if isinstance(error, ModuleNotFoundError) and error.name == "peft":
+        return "this needs peft: pip install peft"
     return str(error) or type(error).__name__
 
 
+_register(try_swap, "try")
 _register(demo)
 _register(check)
 _register(tune)

@@ -28,7 +28,8 @@ def translate(
     device: Annotated[str | None, Option(help="cpu, cuda or cuda:N.", show_default="a GPU, if there is one")] = None,
 ) -> None:
     """Translate text as it comes, one output line for each input line."""
-    from fusedformer.training.report import Display, Scorer
+    from fusedformer.training.display import Display
+    from fusedformer.training.scores import Scorer
     from fusedformer.training.text import files
     from fusedformer.training.text.sentences import normalize
     from fusedformer.training.translator import Translator

@@ -11,7 +11,7 @@ from rich.console import Console
 
 import fusedformer as ff
 from fusedformer.training.devices import is_fast_at_bf16
-from fusedformer.training.report import Scorer, Scores
+from fusedformer.training.scores import Scorer, Scores
 from fusedformer.training.trainer.checkpoint import RunFolder
 from fusedformer.training.trainer.recipe import PRESETS
 from fusedformer.training.trainer.update import Update
@@ -125,7 +125,7 @@ def test_one_pair_is_enough(tmp_path, out, no_plot):
 
 def test_a_terminal_gets_a_bar_with_loss_and_speed(files, out, monkeypatch, no_plot):
     screen = Console(file=io.StringIO(), force_terminal=True, force_interactive=True, width=120)
-    monkeypatch.setattr("fusedformer.training.report._Console", lambda **_: screen)
+    monkeypatch.setattr("fusedformer.training.display._Console", lambda **_: screen)
     toy.train(files, out)
     bar = screen.file.getvalue().rpartition("100%")
     assert bar[1]

@@ -15,7 +15,7 @@ from rich.console import Console
 import fusedformer as ff
 from fusedformer.cli import app
 from fusedformer.training.plots import plot_alignment
-from fusedformer.training.report import Scorer
+from fusedformer.training.scores import Scorer
 from fusedformer.training.text.parallel import ParallelText
 from fusedformer.training.text.vocabulary import Vocabulary
 from fusedformer.training.translator import Alignment
@@ -169,7 +169,7 @@ def test_a_picture_finds_a_font_for_each_character_or_says_which_it_lacks(tmp_pa
 
 def test_output_comes_block_by_block_with_a_bar(trained, tmp_path, monkeypatch):
     screen = Console(file=io.StringIO(), force_terminal=True, force_interactive=True, width=120)
-    monkeypatch.setattr("fusedformer.training.report._Console", lambda **_: screen)
+    monkeypatch.setattr("fusedformer.training.display._Console", lambda **_: screen)
     monkeypatch.setattr("fusedformer.training.text.files._BYTES_AT_ONCE", 8)
     monkeypatch.setattr(sys.modules["fusedformer.cli.translate"], "_write", (written := []).append)
     toy.command("translate", trained, toy.write(tmp_path / "text", ["red", "dog", "old", "?"]))

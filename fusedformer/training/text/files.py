@@ -1,5 +1,6 @@
 """Text files, plain or gzipped, read a little at a time."""
 
+import csv
 import gzip
 import io
 import itertools
@@ -10,14 +11,24 @@ from pathlib import Path
 
 _BYTES_AT_ONCE = 2**17
 _ARCHIVE = re.compile(rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|PK\x03\x04|\x28\xb5\x2f\xfd")  # gzip, bzip2, xz, zip, zstd
+_LONGEST_CELL = 2**24  # characters
 
 
-def stream_blocks(stream: io.BufferedIOBase, name: object) -> Iterator[list[str]]:
-    """Lists of the lines that are ready: one for each line typed, many from a file. Only a line feed ends a line."""
+class BadQuoteError(ValueError):
+    """A file cannot be read as quoted cells."""
+
+
+def stream_blocks(stream: io.BufferedIOBase, name: object, allow_cr: bool = False) -> Iterator[list[str]]:
+    """Yields lists of the lines that are ready: one for each line typed, many from a file.
+
+    Only a line feed ends a line. A file that has carriage returns in their place is refused, unless `allow_cr`.
+    """
     count = 0
     while data := stream.read1(_BYTES_AT_ONCE):
         if not data.endswith(b"\n"):
             data += stream.readline()
+        if allow_cr and b"\n" not in data.rstrip():
+            data = data.replace(b"\r", b"\n")
         if not count:
             _check_is_text(data, name)
         lines = data.removesuffix(b"\n").split(b"\n")
@@ -42,20 +53,32 @@ def _decode(line: bytes, name: object, number: int) -> str:
     raise ValueError(f"{name} is not UTF-8 text: line {number} holds the byte 0x{byte:02x}; save it as UTF-8")
 
 
-def read_blocks(path: Path) -> Iterator[list[str]]:
+def read_blocks(path: Path, allow_cr: bool = False) -> Iterator[list[str]]:
     with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
         try:
-            yield from stream_blocks(file, path)
+            yield from stream_blocks(file, path, allow_cr)
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise ValueError(f"{path} is truncated or is not a gzip file ({error})") from None
 
 
-def read_lines(path: Path) -> Iterator[str]:
-    return itertools.chain.from_iterable(read_blocks(path))
+def read_lines(path: Path, allow_cr: bool = False) -> Iterator[str]:
+    return itertools.chain.from_iterable(read_blocks(path, allow_cr))
+
+
+def read_rows(path: Path, delimiter: str, allow_cr: bool = False) -> Iterator[tuple[int, list[str]]]:
+    """Yields the cells of each row of a CSV, with the number of its last line. A quoted cell may span lines."""
+    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+    lines = (line.removesuffix("\r").replace("\r", " ") + "\n" for line in read_lines(path, allow_cr))
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        for cells in reader:
+            yield reader.line_num, cells
+    except csv.Error as error:
+        raise BadQuoteError(f"{path}: a quote is out of place, at or before line {reader.line_num} ({error})") from None
 
 
 def count_lines(path: Path) -> int:
-    """Reads the whole file, and so finds what is wrong with it before any work."""
+    """Returns the count. It reads the whole file, and so finds what is wrong with it before any work."""
     return sum(map(len, read_blocks(path)))
 
 

@@ -1,6 +1,5 @@
 """A TSV of sentence pairs, as people, spreadsheets and Tatoeba write it."""
 
-import csv
 import dataclasses
 import itertools
 import re
@@ -8,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 
-from fusedformer.training.text.files import read_lines
+from fusedformer.training.text.files import BadQuoteError, read_lines, read_rows
 from fusedformer.training.text.sentences import has_letter, normalize
 
 _CELL = r'(?:"(?:[^"]|"")*+"|[^"\t]*+)'
@@ -62,7 +61,7 @@ class Tsv:
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
         """Yields each row's line number and its cells. A blank row has none."""
         if self.quoted:
-            rows = ((number, cells) for number, cells, _ in _read_quoted(self.path))
+            rows = read_rows(self.path, "\t")
         else:
             rows = ((number, line.split("\t")) for number, line in enumerate(read_lines(self.path), 1))
         for number, cells in rows:
@@ -75,24 +74,17 @@ def _is_text(cell: str) -> bool:
 
 def _is_quoted(path: Path) -> bool:
     """Whether the file has quotes, and only where a spreadsheet puts them. One `He said "no"` proves it plain."""
+    lines = read_lines(path)
+    lines_read = 0
     has_quotes = False
     try:
-        for _, _, text in _read_quoted(path):
-            if '"' in text:
-                if not _QUOTED_ROW.fullmatch(text):
+        for number, _ in read_rows(path, "\t"):
+            as_written = "\n".join(itertools.islice(lines, number - lines_read))
+            lines_read = number
+            if '"' in as_written:
+                if not _QUOTED_ROW.fullmatch(as_written):
                     return False
                 has_quotes = True
-    except csv.Error:
+    except BadQuoteError:
         return False
     return has_quotes
-
-
-def _read_quoted(path: Path) -> Iterator[tuple[int, list[str], str]]:
-    """Yields each row's last line number, its cells and its text as written. A quoted cell may span lines."""
-    lines, as_written = itertools.tee(line.removesuffix("\r").replace("\r", " ") + "\n" for line in read_lines(path))
-    csv.field_size_limit(max(csv.field_size_limit(), 2**24))  # a very long cell is skipped later, and counted
-    reader = csv.reader(lines, csv.excel_tab, strict=True)
-    lines_read = 0
-    for cells in reader:
-        yield reader.line_num, cells, "".join(itertools.islice(as_written, reader.line_num - lines_read))
-        lines_read = reader.line_num

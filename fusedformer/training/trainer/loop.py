@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 
 from fusedformer.training.devices import Ranks
+from fusedformer.training.display import Display
 from fusedformer.training.plots import SMOOTHED_STEPS, plot_metrics
-from fusedformer.training.report import Display, Scorer, Scores
+from fusedformer.training.scores import Scorer, Scores
 from fusedformer.training.text.parallel import ParallelText
 from fusedformer.training.text.profile import CorpusProfile
 from fusedformer.training.trainer.checkpoint import Record, RunFolder, State

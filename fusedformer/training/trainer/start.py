@@ -6,7 +6,6 @@ import math
 import os
 import signal
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,7 +15,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fusedformer.ops.support.checks import check_choice, check_integer
 from fusedformer.training.devices import Ranks, choose_device, is_fast_at_bf16, joined_ranks
-from fusedformer.training.report import Display
+from fusedformer.training.display import Display
+from fusedformer.training.memory import explaining_memory
 from fusedformer.training.text.files import read_lines
 from fusedformer.training.text.parallel import ParallelText
 from fusedformer.training.text.tsv import Tsv
@@ -28,6 +28,11 @@ from fusedformer.training.trainer.recipe import SETTINGS, Recipe
 from fusedformer.training.trainer.update import Update
 
 File = str | os.PathLike[str]
+
+_MEMORY_ADVICE = (
+    "Split each batch with --accumulate N, which leaves the updates as they are, "
+    "or start with a lower --batch-tokens or a smaller model"
+)
 
 
 def train_translator(
@@ -64,7 +69,11 @@ def train_translator(
         choices["validation"] = [str(path.absolute()) for path in held_out.paths]
     text, folder = _given_text("--", source, target, pairs), RunFolder(Path(out))
 
-    with joined_ranks(choose_device(device)) as ranks, _explaining_memory(), contextlib.ExitStack() as stack:
+    with (
+        joined_ranks(choose_device(device)) as ranks,
+        explaining_memory(_MEMORY_ADVICE),
+        contextlib.ExitStack() as stack,
+    ):
         display = Display(quiet=ranks.own > 0)
         if len(text.paths) == 2 and text.paths[0].samefile(text.paths[1]):
             display.say(f"Both sides are the same file, {text.paths[0]}, so the model will learn to copy")
@@ -115,20 +124,6 @@ def _given_text(prefix: str, source: File | None, target: File | None, pairs: Fi
     if os.path.samefile(source, target) and "\t" in next(read_lines(Path(source))):
         raise ValueError(f"{source} is given as both sides; give a TSV of pairs as {prefix}pairs")
     return text
-
-
-@contextlib.contextmanager
-def _explaining_memory() -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        # torch has a class for this on GPUs only.
-        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
-            raise
-        raise MemoryError(
-            "out of memory. Split each batch with --accumulate N, which leaves the updates as they are, "
-            "or start with a lower --batch-tokens or a smaller model"
-        ) from error
 
 
 def _choose_recipe(

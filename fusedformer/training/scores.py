@@ -1,51 +1,12 @@
-"""What a run or a translation reports: progress on standard error, and scores."""
+"""BLEU and chrF."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple
-
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from fusedformer.training.text.sentences import script_of
 
 # sacreBLEU's own choice for Japanese needs MeCab and a dictionary.
 _BLEU_TOKENIZERS = {"spaced": "13a", "chinese": "zh", "japanese": "char", "unspaced": "char"}
-
-
-class _Console(Console):
-    def on_broken_pipe(self) -> None:
-        self.quiet = True
-
-
-class Display(Progress):
-    """Lines that stay and, on a terminal, a bar below them. Work goes on, and is saved, if nobody is left to watch."""
-
-    def __init__(self, quiet: bool = False, bar: bool = True) -> None:
-        console = _Console(stderr=True, quiet=quiet)
-        super().__init__(
-            BarColumn(None),
-            TaskProgressColumn(),
-            TimeRemainingColumn(),
-            TextColumn("{task.description}"),
-            console=console,
-            transient=True,
-            refresh_per_second=2,
-            redirect_stdout=False,
-            disable=not (bar and console.is_terminal),
-        )
-        self._bar = self.add_task("", total=1)
-
-    def say(self, line: str) -> None:
-        with contextlib.suppress(OSError):
-            self.console.out(line, highlight=False)
-
-    def show(self, fraction_done: float, status: str) -> None:
-        self.update(self._bar, completed=fraction_done, description=status)
-
-    def stop(self) -> None:
-        with contextlib.suppress(OSError):
-            self.live.stop()
 
 
 class Scores(NamedTuple):
