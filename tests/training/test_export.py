@@ -120,8 +120,9 @@ def test_a_later_export_removes_what_a_killed_one_left(translator, tmp_path, out
 
 
 @pytest.mark.parametrize("to", ["transformers", "ctranslate2"])
-def test_a_full_disk_is_an_os_error_and_leaves_nothing(to, translator, tmp_path, out):
+def test_a_full_disk_is_an_os_error_and_leaves_nothing(to, translator, tmp_path, out, monkeypatch):
     pytest.importorskip(to)
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # or a lazy import would leave a truncated .pyc
     soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, hard))
     try:
