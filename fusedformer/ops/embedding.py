@@ -17,6 +17,7 @@ from fusedformer.ops.support.checks import (
     INDEX_DTYPES,
     check_broadcasts,
     check_choice,
+    check_constant,
     check_integer,
     check_probability,
     check_seed,
@@ -256,9 +257,9 @@ def embed(
     if seed is not None:
         check_seed(_OP, seed, weight.device)
     if padding_idx is not None:
-        check_integer(_OP, "padding_idx", padding_idx, 0, weight.shape[0] - 1)
-    if isinstance(scale, Tensor):  # it would get no gradient
-        raise TypeError(f"{_OP}: scale must be a number, not a tensor")
+        check_integer(_OP, "padding_idx", padding_idx, -weight.shape[0], weight.shape[0] - 1)
+        padding_idx %= weight.shape[0]
+    check_constant(_OP, "scale", scale)
     options = EmbedOptions(padding_idx, float(scale), float(dropout_p), out_dtype or weight.dtype)
     kernels = use_kernels(_OP, weight, None if options.out_dtype in KERNEL_DTYPES else "out_dtype is torch.float64")
     if ids.is_cpu or not kernels:

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from fusedformer.kernels.calls import FeedForwardOptions, Hidden, HiddenGradient
 from fusedformer.kernels.launching import runtime, tiles
 from fusedformer.ops.dropout import seed_for, torch_dropout
 from fusedformer.ops.projections import as_rows, column_sums, linear, matmul
-from fusedformer.ops.support.backends import use_kernels
+from fusedformer.ops.support.backends import forced_backend, use_kernels
 from fusedformer.ops.support.checks import check_choice, check_probability, check_rows, check_tensor
 from fusedformer.ops.support.library import apply, first_order_only, kernel_op, needs_gradient, run_at_trace_time
 from fusedformer.ops.support.precision import autocast_inputs, without_autocast
@@ -28,6 +28,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu2": lambda x: F.relu(x).square(),
 }
 _ABSENT = Projection()
+_ROWS_THAT_FILL_A_CARD = 4096
 
 
 @kernel_op("ffn_forward", launcher="ffn:forward")
@@ -68,7 +69,7 @@ def _keeps_hidden(options: FeedForwardOptions, gated: bool) -> bool:
     return options.activation == "relu" and not gated
 
 
-def _fuses_matmul(kernel: str, source: Tensor, gated: bool) -> bool:
+def fuses_matmul(kernel: str, source: Tensor, gated: bool) -> bool:
     """Whether our kernel does the matmul too, or follows cuBLAS."""
     device = source.device.index if source.is_cuda else -1
     return _tile_has_depth(kernel, device, source.element_size(), operator.index(source.shape[1]), gated)
@@ -79,19 +80,72 @@ def _tile_has_depth(kernel: str, device: int, element_size: int, depth: int, gat
     return tiles.for_ffn(kernel, runtime.gpu_at(device), element_size, depth, gated).depth > 0
 
 
+def prefers_cublas(x: Tensor, activation: str) -> bool:
+    """Whether cuBLAS and an elementwise kernel beat our matmul with its epilogue, because of the number of rows.
+
+    On a data-centre card a few thousand rows fill its SMs badly, and their hidden layer stays in L2 anyway. ReLU's
+    epilogue is cheap enough to win still, and with very few rows the saved launch decides.
+    """
+    if activation == "relu" or not x.is_cuda or not tiles.FEW_ROWS < x.numel() // x.shape[-1] < _ROWS_THAT_FILL_A_CARD:
+        return False
+    return forced_backend() != "kernels" and runtime.gpu_of(x).arch in ("sm_80", "sm_90", "sm_100")
+
+
+def halves(both: Tensor, axis: int, gate_first: bool) -> tuple[Tensor, Tensor]:
+    """Return up's half and the gate's."""
+    first, second = both.chunk(2, axis)
+    return (second, first) if gate_first else (first, second)
+
+
+def up_and_gate(layers: Sequence[Linear], gate_first: bool | None) -> tuple[Linear, Linear | None]:
+    """`layers` are the gate and up, or up alone, or if `gate_first` is not None one that holds both."""
+    if gate_first is None:
+        return layers[-1], layers[0] if len(layers) == 2 else None
+    weight, bias = layers[0]
+    up_weight, gate_weight = halves(weight, 0, gate_first)
+    up_bias, gate_bias = (None, None) if bias is None else halves(bias, 0, gate_first)
+    return Linear(up_weight, up_bias), Linear(gate_weight, gate_bias)
+
+
+def activation_forward(up: Tensor, gate: Tensor | None, seed: Tensor | None, options: FeedForwardOptions) -> Hidden:
+    """Return the hidden layer, with the `up` and `gate` that `activation_backward` needs."""
+    hidden = _forward_op(Projection(up), Projection(gate), seed, options, False).hidden
+    return Hidden(hidden, hidden if _keeps_hidden(options, gate is not None) else up, gate)
+
+
+def matmul_and_activation_forward(
+    x: Tensor, up: Linear, gate: Linear | None, seed: Tensor | None, options: FeedForwardOptions, keep: bool
+) -> Hidden:
+    """As `activation_forward`, in the epilogue of the first matmuls. Without `keep` it writes only the hidden layer."""
+    keeps_hidden = _keeps_hidden(options, gate is not None)
+    up_matmul = Projection(x, up.weight, up.bias)
+    gate_matmul = _ABSENT if gate is None else Projection(x, gate.weight, gate.bias)
+    hidden, ups, gates = _forward_op(up_matmul, gate_matmul, seed, options, keep and not keeps_hidden)
+    return Hidden(hidden, hidden if keeps_hidden else ups, gates)
+
+
+def activation_backward(
+    grad: Tensor,
+    down_weight: Tensor | None,
+    up: Tensor,
+    gate: Tensor | None,
+    seed: Tensor | None,
+    options: FeedForwardOptions,
+    wanted: HiddenWanted,
+) -> HiddenGradients:
+    """`grad` is that of the hidden layer or, if the kernel is to multiply it by `down_weight`, of the output."""
+    if not _keeps_hidden(options, gate is not None):
+        return _backward_op(grad, down_weight, up, gate, seed, options, wanted)
+    found = _backward_op(grad, down_weight, up, gate, seed, options, HiddenWanted(False, wanted.bias, wanted.sum_dtype))
+    return HiddenGradients(up, found.projected, found.bias)
+
+
 def hidden_forward(
     x: Tensor, up: Linear, gate: Linear | None, seed: Tensor | None, options: FeedForwardOptions, keep: bool
 ) -> Hidden:
-    """The hidden layer of the rows `x`. With `keep`, its `up` and `gate` are what `hidden_backward` needs."""
-    keeps_hidden = _keeps_hidden(options, gate is not None)
-    if _fuses_matmul("ffn_forward", x, gate is not None):
-        gate_matmul = _ABSENT if gate is None else Projection(x, gate.weight, gate.bias)
-        up_matmul = Projection(x, up.weight, up.bias)
-        hidden, ups, gates = _forward_op(up_matmul, gate_matmul, seed, options, keep and not keeps_hidden)
-    else:
-        ups, gates = linear(x, up.weight, up.bias), None if gate is None else linear(x, gate.weight, gate.bias)
-        hidden = _forward_op(Projection(ups), Projection(gates), seed, options, False).hidden
-    return Hidden(hidden, hidden if keeps_hidden else ups, gates)
+    if fuses_matmul("ffn_forward", x, gate is not None):
+        return matmul_and_activation_forward(x, up, gate, seed, options, keep)
+    return activation_forward(linear(x, *up), None if gate is None else linear(x, *gate), seed, options)
 
 
 def hidden_backward(
@@ -103,13 +157,9 @@ def hidden_backward(
     options: FeedForwardOptions,
     wanted: HiddenWanted,
 ) -> HiddenGradients:
-    """Back from the down projection's output to the outputs of the first projections."""
-    is_fused = _fuses_matmul("ffn_backward", grad_out, gate is not None)
-    grad, weight = (grad_out, down_weight) if is_fused else (matmul(grad_out, down_weight, grad_out.dtype), None)
-    if not _keeps_hidden(options, gate is not None):
-        return _backward_op(grad, weight, up, gate, seed, options, wanted)
-    found = _backward_op(grad, weight, up, gate, seed, options, HiddenWanted(False, wanted.bias, wanted.sum_dtype))
-    return HiddenGradients(up, found.projected, found.bias)
+    if fuses_matmul("ffn_backward", grad_out, gate is not None):
+        return activation_backward(grad_out, down_weight, up, gate, seed, options, wanted)
+    return activation_backward(matmul(grad_out, down_weight, grad_out.dtype), None, up, gate, seed, options, wanted)
 
 
 class FeedForward(torch.autograd.Function):

@@ -11,7 +11,7 @@ from fusedformer.kernels.launching import runtime, tiles
 from fusedformer.ops.dropout import seed_for, torch_dropout
 from fusedformer.ops.projections import common_dtype
 from fusedformer.ops.support.backends import use_kernels
-from fusedformer.ops.support.checks import check_choice, check_probability, check_rows, check_tensor
+from fusedformer.ops.support.checks import check_choice, check_constant, check_probability, check_rows, check_tensor
 from fusedformer.ops.support.library import apply, first_order_only, kernel_op, needs_gradient, recorded
 from fusedformer.ops.support.precision import at_least_fp32, cast
 
@@ -55,6 +55,13 @@ def norm_backward(
         runtime.empty(sums, like, sum_dtype) if wanted.bias else None,
         runtime.empty(sums, like, sum_dtype) if wanted.x_bias else None,
     )
+
+
+def dropout_forward(x: Tensor, residual: Tensor | None, seed: Tensor | None, dropout_p: float) -> Tensor:
+    """Return `dropout(x) + residual`, from the norm's kernel with no norm."""
+    summed = norm_forward(x, residual, NO_NORM, seed, NormOptions(dropout_p, None, True)).summed
+    assert summed is not None
+    return summed
 
 
 class _Settings(NamedTuple):
@@ -140,10 +147,10 @@ class AddNorm(torch.autograd.Function):
 
 class DropoutAdd(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, residual: Tensor, seed: Tensor, dropout_p: float) -> Tensor | None:
+    def forward(ctx: Any, x: Tensor, residual: Tensor, seed: Tensor, dropout_p: float) -> Tensor:
         ctx.save_for_backward(seed)
         ctx.dropout_p, ctx.dtype = dropout_p, x.dtype
-        return norm_forward(x, residual, NO_NORM, seed, NormOptions(dropout_p, None, True)).summed
+        return dropout_forward(x, residual, seed, dropout_p)
 
     @staticmethod
     @first_order_only
@@ -212,6 +219,8 @@ def check_norm(
         raise ValueError(f"{op}: {prefix}weight_offset was given without a weight")
     if norm.bias is not None:
         check_tensor(op, prefix + "bias", norm.bias, dtypes=dtypes, shape=(width,), device=device)
+    check_constant(op, prefix + "eps", norm.eps)
+    check_constant(op, prefix + "weight_offset", norm.weight_offset)
     if not norm.eps >= 0:
         raise ValueError(f"{op}: {prefix}eps must not be negative, but is {norm.eps}")
 
@@ -233,6 +242,7 @@ def _checked_add_norm(
     check_probability(op, "dropout_p", dropout_p)
     if out_dtype is not None:
         check_choice(op, "out_dtype", out_dtype, dtypes)
+    norm = Norm(norm.weight, norm.bias, float(norm.eps), norm.rms, float(norm.weight_offset))
     return add_norm(op, x, residual, norm, NormOptions(float(dropout_p), out_dtype or x.dtype, bool(return_sum)))
 
 
@@ -292,7 +302,7 @@ def add_layer_norm(
     has the wider of its terms' dtypes: a pre-norm block passes it on as the next residual.
     The scale is `weight_offset + weight`, summed in fp32; Gemma's offset is 1.
     """
-    norm = Norm(weight, bias, float(eps), False, float(weight_offset))
+    norm = Norm(weight, bias, eps, False, weight_offset)
     return _checked_add_norm("add_layer_norm", x, residual, norm, dropout_p, return_sum, out_dtype)
 
 
@@ -335,5 +345,5 @@ def add_rms_norm(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`rms_norm(dropout(x) + residual)` over the last axis. The arguments are `add_layer_norm`'s."""
-    norm = Norm(weight, None, float(eps), True, float(weight_offset))
+    norm = Norm(weight, None, eps, True, weight_offset)
     return _checked_add_norm("add_rms_norm", x, residual, norm, dropout_p, return_sum, out_dtype)

@@ -14,6 +14,11 @@ def as_rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.dim() == 2 else tensor.reshape(-1, tensor.shape[-1])
 
 
+def in_shape_of(tensor: Tensor, rows: Tensor) -> Tensor:
+    """Undo `as_rows`."""
+    return rows if len(tensor.shape) == 2 else rows.view(tensor.shape)
+
+
 def _is_transposed(matrix: Tensor) -> bool:
     """Whether this is the transpose of a contiguous matrix, as GPT-2's weights are."""
     return matrix.dim() == 2 and matrix.stride() == (1, matrix.shape[0])
@@ -49,6 +54,24 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return runtime.call(F.linear, x, weight, bias)
 
 
+def linear_into(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    """`out` may be some of the columns of a wider matrix."""
+    runtime.call(_linear_into, out, x, weight.T, bias)
+
+
+def _linear_into(out: Tensor, x: Tensor, transposed: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.mm(x, transposed, out=out) if bias is None else torch.addmm(bias, x, transposed, out=out)
+
+
+def scaled_matmul(left: Tensor, right: Tensor, scale: float) -> Tensor:
+    """Return `scale * left @ right`, from one launch."""
+    return runtime.call(_scaled_matmul_into, runtime.empty((left.shape[0], right.shape[1]), left), left, right, scale)
+
+
+def _scaled_matmul_into(out: Tensor, left: Tensor, right: Tensor, scale: float) -> Tensor:
+    return out.addmm_(left, right, beta=0, alpha=scale)
+
+
 def matmul(
     left: Tensor, right: Tensor, dtype: torch.dtype, add: Tensor | None = None, in_place: bool = False
 ) -> Tensor:
@@ -57,14 +80,21 @@ def matmul(
         if add is None:
             return runtime.call(torch.mm, left, right)
         return runtime.call(_addmm_in_place if in_place else torch.addmm, add, left, right)
-    if dtype == torch.float32 and left.is_cuda and not torch.version.hip:  # cuBLAS writes its accumulator as it is
+    if dtype == torch.float32 and _can_write_fp32(left):
         if add is None:
             return runtime.call(torch.mm, left, right, dtype)
         if in_place:
             return runtime.call(_wide_addmm_in_place, add, left, right)
         return runtime.call(torch.addmm, add, left, right, dtype)
-    product = left.mm(right).to(dtype)
-    return product if add is None else product.add_(add)
+    wide = runtime.call(Tensor.to, runtime.call(torch.mm, left, right), dtype)
+    return wide if add is None else runtime.call(Tensor.add_, wide, add)
+
+
+def _can_write_fp32(factor: Tensor) -> bool:
+    """Whether cuBLAS can write its accumulator as it is. With `allow_fp16_accumulation` there is no fp32 one."""
+    if not factor.is_cuda or torch.version.hip:
+        return False
+    return factor.dtype != torch.float16 or not torch.backends.cuda.matmul.allow_fp16_accumulation
 
 
 def _addmm_in_place(total: Tensor, left: Tensor, right: Tensor) -> Tensor:

@@ -148,16 +148,8 @@ def _torch_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: boo
     return (turn(q), turn(k)) if 2 * pairs == size else (turn_leading_features(q), turn_leading_features(k))
 
 
-def check_rope(
-    op: str,
-    q_shape: Sequence[int],
-    device: torch.device,
-    cos: Tensor,
-    sin: Tensor,
-    q_norm: NormLike | None,
-    k_norm: NormLike | None,
-) -> None:
-    """Check the tables and norms against queries of this shape."""
+def check_tables(op: str, q_shape: Sequence[int], device: torch.device, cos: Tensor, sin: Tensor) -> None:
+    """Check the tables against queries of this shape."""
     size, is_packed = q_shape[-1], len(q_shape) == 3
     shape: tuple[int | str, ...] = q_shape[0 if is_packed else 2], "pairs"
     if not is_packed and isinstance(cos, Tensor) and cos.dim() == 3:
@@ -169,6 +161,9 @@ def check_rope(
             f"{op}: cos has {cos.shape[-1]} columns, but takes one for each pair of features that turns, and a head "
             f"has {size // 2} pairs; of a table that repeats its first half, pass only that half"
         )
+
+
+def check_norms(op: str, size: int, device: torch.device, q_norm: NormLike | None, k_norm: NormLike | None) -> None:
     for name, norm in ("q_norm", q_norm), ("k_norm", k_norm):
         if isinstance(norm, Norm):
             check_norm(op, f"{name}.", norm, size, FLOAT_DTYPES, device)
@@ -176,7 +171,7 @@ def check_rope(
             raise TypeError(f"{op}: {name} must be an ff.Norm or a callable, not {type(norm).__name__}")
 
 
-def kernel_obstacle(head_size: int, cos: Tensor, sin: Tensor) -> str | None:
+def why_unsupported(head_size: int, cos: Tensor, sin: Tensor) -> str | None:
     """Why the kernels cannot turn such heads by these tables, if they cannot."""
     if needs_gradient(cos, sin):
         return "cos or sin needs a gradient"
@@ -213,8 +208,9 @@ def rope(
     if q.dim() not in (3, 4):
         raise ValueError(f"{op}: q has shape {list(q.shape)}, expected [B, H, L, D] or packed [T, H, D]")
     check_tensor(op, "k", k, dtypes=(q.dtype,), shape=(q.shape[0], "Hkv", *q.shape[2:]), device=q.device)
-    check_rope(op, q.shape, q.device, cos, sin, q_norm, k_norm)
-    if not use_kernels(op, q, kernel_obstacle(q.shape[-1], cos, sin)):
+    check_tables(op, q.shape, q.device, cos, sin)
+    check_norms(op, q.shape[-1], q.device, q_norm, k_norm)
+    if not use_kernels(op, q, why_unsupported(q.shape[-1], cos, sin)):
         return _torch_rope(_normed(q, q_norm), _normed(k, k_norm), cos, sin, interleaved)
     if not is_fusable(q_norm):
         q, q_norm = _normed(q, q_norm), None

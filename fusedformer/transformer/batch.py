@@ -1,24 +1,14 @@
 """A batch as the layers see it: tokens end to end, and the way back to the layout that it was given in."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
-from fusedformer.ops.support.backends import can_read_values
+from fusedformer.ops.packing import Tokens
 from fusedformer.ops.support.library import round_size
-from fusedformer.transformer.packing import Packed, longest, offsets_of, repeat_last
+from fusedformer.transformer.packing import Packed, repeat_last
 
 _ROW_MULTIPLE = 64  # matmuls work in tiles of at least this many rows anyway
 _FEWEST_ROUNDED_CPU_ROWS = 512
-
-
-class Padding(NamedTuple):
-    real: Tensor  # bool [B, L]
-    places: Tensor  # [T]: where in the flattened batch each token came from
-
-    def pack(self, padded: Tensor) -> Tensor:
-        return padded.flatten(0, 1)[self.places]
 
 
 class Batch:
@@ -31,7 +21,7 @@ class Batch:
         positions: of each token, where sequences go on from a KV cache. `max_length` then bounds those.
     """
 
-    def __init__(self, packed: Packed, padding: Padding | None = None, positions: Tensor | None = None) -> None:
+    def __init__(self, packed: Packed, padding: Tokens | None = None, positions: Tensor | None = None) -> None:
         values, self.offsets, self.max_length = packed
         self.padding, self.cached_positions, self.given_rows = padding, positions, values.shape[0]
         self.values, self.kernel_offsets = values, self.offsets
@@ -52,13 +42,8 @@ class Batch:
 
     @classmethod
     def from_padded(cls, padded: Tensor, real: Tensor) -> "Batch":
-        lengths = real.sum(1)
-        if can_read_values(real):
-            places, max_length = real.flatten().nonzero()[:, 0], longest(lengths)
-        else:  # shapes cannot follow the data, so padding becomes unused rows
-            places, max_length = real.flatten().byte().argsort(descending=True, stable=True), real.shape[1]
-        padding = Padding(real, places)
-        return cls(Packed(padding.pack(padded), offsets_of(lengths), max_length), padding)
+        padding = Tokens(real)
+        return cls(Packed(padding.pack(padded), padding.cu_seqlens, padding.max_seqlen), padding)
 
     @property
     def size(self) -> int:
@@ -93,7 +78,4 @@ class Batch:
     def as_given(self, rows: Tensor) -> Tensor:
         """Per-token results, laid out as the input was, with zeros for padding."""
         rows = self.blank_unused(rows)[: self.given_rows]
-        if self.padding is None:
-            return rows
-        real, places = self.padding
-        return rows.new_zeros(real.numel(), *rows.shape[1:]).index_copy(0, places, rows).unflatten(0, real.shape)
+        return rows if self.padding is None else self.padding.unpack(rows)

@@ -52,7 +52,7 @@ def read_labels(model: Any, labels: Input, inputs: Batch) -> Tensor:
     """One label for each row of `inputs`; `pad_id` where it is to be ignored."""
     op, pad_id, device = type(model).__name__, model.config.pad_id, inputs.values.device
     if inputs.padding is not None:
-        real = inputs.padding.real
+        real = inputs.padding.mask
         check_tensor(op, "labels", labels, dtypes=INDEX_DTYPES, shape=real.shape, device=device)
         assert isinstance(labels, Tensor)
         # Shifting a left-padded batch puts each first token under a pad. Anywhere else, the labels are misaligned.

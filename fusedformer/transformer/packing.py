@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer import _torch_compat
+from fusedformer.ops.packing import longest, offsets_of
 from fusedformer.ops.support.checks import INDEX_DTYPES, check_tensor
 
 
@@ -94,14 +95,6 @@ def _extended(rows: Tensor, count: int, mode: str) -> Tensor:
     if count == rows.shape[0]:
         return rows
     return F.pad(rows[None], (0, 0) * (rows.dim() - 1) + (0, count - rows.shape[0]), mode)[0]
-
-
-def offsets_of(lengths: Tensor) -> Tensor:
-    return F.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
-
-
-def longest(lengths: Tensor) -> int:
-    return int(lengths.max()) if len(lengths) else 0
 
 
 def _of_any_size(values: Tensor, offsets: Tensor, max_length: int) -> Packed:

@@ -26,7 +26,7 @@ SETTINGS = all_pairs(
     width=[1, 48, 300],
     positions=["none", "counted", "given", "one", "packed", "packed and given"],
     scale=[1.0, 22.6],
-    padding_idx=[None, 0, 12],
+    padding_idx=[None, 0, -1],
     index_dtype=[torch.int32, torch.int64],
     dropout_p=[0.0, 0.25],
 )
@@ -190,7 +190,7 @@ BAD_INPUT = [
     ({"position_table": torch.ones(40, 8)}, r"expected \[positions, 48\]"),
     ({"positions": IDS[:4]}, "does not broadcast"),
     ({"positions": IDS, "position_table": None}, "position_table, which was not given"),
-    ({"padding_idx": 13}, "padding_idx must be an int from 0 to 12"),
+    ({"padding_idx": 13}, "padding_idx must be an int from -13 to 12"),
     ({"scale": torch.ones(())}, "scale must be a number"),
     ({"dropout_p": 2}, "dropout_p must be between"),
     ({"out_dtype": torch.int32}, "out_dtype must be one of"),

@@ -12,6 +12,7 @@ from fusedformer.ops.support.checks import (
     INDEX_DTYPES,
     check_broadcasts,
     check_choice,
+    check_constant,
     check_offsets,
     check_probability,
     check_tensor,
@@ -89,7 +90,7 @@ def with_rank(tensor: Tensor, rank: int) -> Tensor:
 
 def with_positive_scale(q: Tensor, scale: float | None) -> tuple[Tensor, float | None]:
     """The kernels find the largest score before they scale, so a scale that is not positive moves into `q`."""
-    if scale is None or not -math.inf < scale <= 0:
+    if scale is None or isinstance(scale, Tensor) or not -math.inf < scale <= 0:
         return q, scale
     return (-q, -scale) if scale else (q * 0, 1.0)
 
@@ -100,8 +101,8 @@ def checked_options(
     *,
     query_offsets: Any = None,
     key_offsets: Any = None,
-    max_seqlen_q: int | Tensor = 0,
-    max_seqlen_k: int | Tensor = 0,
+    max_seqlen_q: int | Tensor | None = 0,
+    max_seqlen_k: int | Tensor | None = 0,
     causal: bool | str = False,
     key_mask: Tensor | None = None,
     mask: Tensor | None = None,
@@ -139,6 +140,8 @@ def checked_options(
     if not isinstance(causal, str) and (causal or window is not None):
         _check_aligned(op, "causal=True" if causal else "window", sizes, query_offsets, key_offsets)
     left, right = (None, None) if window is None else _checked_window(op, window)
+    check_constant(op, "softcap", softcap)
+    check_constant(op, "scale", scale)
     if softcap is not None and not 0 < softcap < math.inf:
         raise ValueError(f"{op}: softcap must be positive and finite, not {softcap}")
     if scale is not None and not 0 < scale < math.inf:
@@ -168,7 +171,12 @@ def checked_options(
 
 
 def _checked_lengths(
-    op: str, sizes: Sizes, query_offsets: Tensor, key_offsets: Tensor, longest_q: int | Tensor, longest_k: int | Tensor
+    op: str,
+    sizes: Sizes,
+    query_offsets: Tensor,
+    key_offsets: Tensor,
+    longest_q: int | Tensor | None,
+    longest_k: int | Tensor | None,
 ) -> tuple[int, int]:
     """Check a packed call's offsets, and return bounds on its lengths. On a GPU the kernels check the values."""
     device = sizes.device
@@ -194,7 +202,7 @@ def check_offset_values(
         check_offsets(op, ("cu_seqlens_k", "k", "max_seqlen_k"), key_offsets, row_counts[1], longest[1])
 
 
-def _known_bound(op: str, name: str, given: int | Tensor, row_count: int) -> int:
+def _known_bound(op: str, name: str, given: int | Tensor | None, row_count: int) -> int:
     """A bound on the lengths that the host knows. The number of rows is always one."""
     if isinstance(given, Tensor):
         check_tensor(op, name, given, dtypes=INDEX_DTYPES, shape=())

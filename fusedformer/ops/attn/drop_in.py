@@ -76,6 +76,8 @@ def scaled_dot_product_attention(
     if attn_mask is not None:
         merged = _merged_mask(attn_mask, query, (*(out_shape or query.shape)[:-1], key.shape[2]))
         mask, bias = (merged, None) if merged.dtype == torch.bool else (None, merged)
+    if isinstance(scale, Tensor) and not scale.requires_grad:  # as torch's own function takes it
+        scale = float(scale)
     query, scale = with_positive_scale(query, scale)
     batch_size, heads, query_count, head_size = query.shape
     sizes = Sizes(batch_size, heads, key.shape[1], query_count, key.shape[2], head_size, query.dtype, query.device)

@@ -1,10 +1,34 @@
-"""A Transformer's two sublayers, each with its norms, dropout and residual as one autograd Function.
+"""A Transformer's two sublayers, as values that are checked once and then run.
 
-`attention.py` and `feed_forward.py` hold the public functions. The rest is shared: `frame.py` checks what surrounds a
-sublayer and composes it from the single ops, `function.py` fuses it, and `stacks.py` handles its projections.
+projection.py, residual.py      the parts: weights with any LoRA, and the norms and dropout around a sublayer
+feed_forward.py, attention.py   the sublayers, which run either composed of the single ops or fused
+fused/                          each as one autograd Function, with its backward written out
+reading.py                      the parts of torch's and PEFT's modules
+public.py                       `ff.attention_block` and `ff.feed_forward_block`, which build a sublayer and run it
 """
 
-from fusedformer.ops.blocks.attention import attention_block
-from fusedformer.ops.blocks.feed_forward import feed_forward_block
+from fusedformer.ops.blocks.attention import AttentionSublayer
+from fusedformer.ops.blocks.attention_batch import AttentionBatch
+from fusedformer.ops.blocks.feed_forward import FeedForwardSublayer, Mlp
+from fusedformer.ops.blocks.projection import Lora, Projection, ProjectionLike, project
+from fusedformer.ops.blocks.public import attention_block, feed_forward_block
+from fusedformer.ops.blocks.reading import read_norm, read_projection
+from fusedformer.ops.blocks.residual import Dropout, Residual, drop
 
-__all__ = ["attention_block", "feed_forward_block"]
+__all__ = [
+    "AttentionBatch",
+    "AttentionSublayer",
+    "Dropout",
+    "FeedForwardSublayer",
+    "Lora",
+    "Mlp",
+    "Projection",
+    "ProjectionLike",
+    "Residual",
+    "attention_block",
+    "drop",
+    "feed_forward_block",
+    "project",
+    "read_norm",
+    "read_projection",
+]

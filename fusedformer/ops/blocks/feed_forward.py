@@ -1,170 +1,163 @@
-"""The feed-forward sublayer as one op."""
+"""The MLP, and the feed-forward sublayer around it."""
 
-from typing import Any, Literal, NamedTuple, TypedDict, Unpack, overload
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fusedformer.kernels.calls import FeedForwardOptions, HiddenWanted, Linear
-from fusedformer.ops.blocks.frame import Frame, LinearLike, checked_frame, checked_linear, out_features_of, project
-from fusedformer.ops.blocks.function import run_block
-from fusedformer.ops.blocks.stacks import Gradients, Stack, Tensors, add_stack
+from fusedformer.kernels.calls import FeedForwardOptions, Linear
+from fusedformer.ops import ffn
+from fusedformer.ops.blocks import projection
+from fusedformer.ops.blocks.fused import residual as fused_residual
+from fusedformer.ops.blocks.fused.feed_forward import FEED_FORWARD, FusedFeedForward
+from fusedformer.ops.blocks.fused.function import run_fused
+from fusedformer.ops.blocks.projection import Projection, ProjectionLike, check_dtype, check_projection, project
+from fusedformer.ops.blocks.residual import Dropout, Residual, Result, drop, rate_of
+from fusedformer.ops.blocks.sublayer import Checked, Sublayer
 from fusedformer.ops.dropout import seed_for
-from fusedformer.ops.ffn import ACTIVATIONS, activate, hidden_backward, hidden_forward, run_feed_forward
-from fusedformer.ops.norm import NormLike
 from fusedformer.ops.support.backends import use_kernels
 from fusedformer.ops.support.checks import check_choice, check_probability
-from fusedformer.ops.support.precision import cast
+from fusedformer.ops.support.precision import autocast_dtype, cast, matmul_dtype
+from fusedformer.ops.support.trees import flatten
 
-_OP = "feed_forward_block"
-
-
-class _Core(NamedTuple):
-    stacks: tuple[Stack]
-    options: FeedForwardOptions
-    gated: bool
-
-    def forward(
-        self, rows: Tensor, weights: dict[str, list[Linear]], tensors: Tensors, saved: Tensors | None
-    ) -> Tensor:
-        *others, up = weights[self.stacks[0].name]
-        gate = others[0] if others else None
-        if self.gated and gate is None:
-            up, gate = _halves(up, self.options.gate_first)
-        seed = tensors["seed"] if self.options.dropout_p else None
-        kept = hidden_forward(rows, up, gate, seed, self.options, saved is not None)
-        if saved is not None:
-            saved.update(ups=kept.up, gates=kept.gate)
-        return kept.hidden
-
-    def backward(self, grad_branch: Tensor, out: Stack, saved: Tensors, gradients: Gradients) -> Tensor:
-        (stack,), (down_weight,) = self.stacks, out.saved_weights(saved)
-        seed = saved["seed"] if self.options.dropout_p else None
-        wanted = HiddenWanted(hidden=gradients.wants_any(out.weights), bias=gradients.wants_any(stack.biases))
-        found = hidden_backward(grad_branch, down_weight, saved["ups"], saved["gates"], seed, self.options, wanted)
-        gradients.of_weights(out, grad_branch, found.hidden)
-        gradients.sum_biases(stack, found.bias)
-        return found.projected
+_DENSE = Tensor, nn.Parameter
 
 
-def _halves(stacked: Linear, gate_first: bool) -> tuple[Linear, Linear]:
-    """(up, gate) of one projection that holds both."""
-    biases = (None, None) if stacked.bias is None else stacked.bias.chunk(2)
-    first, second = (Linear(weight, bias) for weight, bias in zip(stacked.weight.chunk(2), biases, strict=True))
-    return (second, first) if gate_first else (first, second)
+class Mlp(NamedTuple):
+    """`down(dropout(activation(up(x))))` or, with a gate, `down(dropout(activation(gate(x)) * up(x)))`."""
+
+    up: ProjectionLike
+    down: ProjectionLike
+    activation: str | Callable[[Tensor], Tensor]  # the kernels' name for it, or a function that has to be called
+    gate: ProjectionLike | None = None
+    gate_first: bool | None = None  # if `up` yields the gate too: whether in the first half of its outputs
+    dropout: Dropout = 0.0
+
+    def run(self, x: Tensor) -> Tensor:
+        """Return the MLP of `x`, with no residual: fused where it can be."""
+        op = "feed_forward"
+        dtype = matmul_dtype(x)
+        self.check(op, x, dtype, "out")
+        if not use_kernels(op, x) or torch.compiler.is_compiling():
+            return self.compose(x, dtype)
+        checked = self.fuse(dtype, None)
+        if checked.fused is None:
+            return self.compose(x, dtype)
+        out, _ = self.run_fused(checked, x, None, seed_for(rate_of(self.dropout), x))
+        return out.view(*x.shape[:-1], out.shape[1])
+
+    def check(self, op: str, x: Tensor, dtype: torch.dtype, out_features: int | str) -> None:
+        width = x.shape[-1]
+        check_projection(op, "up", self.up, x, width, "hidden")
+        check_dtype(op, "up", self.up, dtype)
+        hidden = self.up.out_features if isinstance(self.up, Projection) else "hidden"
+        if self.gate is not None:
+            if self.gate_first is not None:
+                raise ValueError(f"{op}: gate_first says that up holds the gate, but gate was given too")
+            check_projection(op, "gate", self.gate, x, width, hidden)
+            check_dtype(op, "gate", self.gate, dtype)
+        elif self.gate_first is not None and not isinstance(hidden, str):
+            if hidden % 2:
+                raise ValueError(f"{op}: gate_first needs an even number of outputs from up, not {hidden}")
+            hidden //= 2
+        if hidden == 0:
+            raise ValueError(f"{op}: up has no outputs")
+        check_projection(op, "down", self.down, x, hidden, out_features)
+        if _wider_weight_dtype(self.down, x) is None:
+            check_dtype(op, "down", self.down, dtype)
+        if not callable(self.activation):
+            check_choice(op, "activation", self.activation, ffn.ACTIVATIONS)
+        if not callable(self.dropout):
+            check_probability(op, "activation_dropout_p", self.dropout)
+
+    def fuse(self, dtype: torch.dtype, residual: fused_residual.FusedResidual | None) -> Checked:
+        """Work out how the checked weights run."""
+        fused = projection.as_fused(self._layers(), dtype)
+        if fused is None or not self._has_kernel():
+            return Checked(dtype)
+        is_gated = self.gate is not None or self.gate_first is not None
+        options = self._options()._replace(gate_first=self.gate_first is not False)
+        block = FusedFeedForward(fused[:-1], fused[-1], is_gated, options, residual)
+        return Checked(dtype, flatten(block), projection.count_lora_dropouts(fused))
+
+    def run_fused(
+        self, checked: Checked, x: Tensor, residual: Tensor | None, seed: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        assert checked.fused is not None
+        structure = checked.fused.structure, ffn.prefers_cublas(x, str(self.activation))
+        call = checked.call(x, residual, None, seed)
+        return run_fused(FEED_FORWARD, checked.dtype, call, structure, checked.fused.tensors)
+
+    def compose(self, x: Tensor, dtype: torch.dtype, seed: Tensor | None = None) -> Tensor:
+        """Return the checked MLP of `x`, from the single ops."""
+        layers = projection.as_fused(self._layers(), dtype)
+        if layers and all(each.lora is None for each in layers) and self._has_kernel():
+            return self._run_as_one_op(layers, cast(x, dtype), seed)
+        gates = None if self.gate is None else project(self.gate, x)
+        ups = project(self.up, x)
+        if self.gate_first is not None:
+            ups, gates = ffn.halves(ups, -1, self.gate_first)
+        if gates is not None:
+            if gates.shape != ups.shape:
+                raise ValueError(f"feed_forward_block: gate gave shape {list(gates.shape)}, but up {list(ups.shape)}")
+            wider = torch.promote_types(ups.dtype, gates.dtype)
+            ups = cast(ups, wider)
+            gates = cast(gates, wider)
+
+        if self._has_kernel() and type(ups) in _DENSE:
+            hidden = ffn.activate(ups, gates, self._options(), seed)
+        else:
+            function = ffn.ACTIVATIONS[self.activation] if isinstance(self.activation, str) else self.activation
+            hidden = drop(self.dropout, function(ups) if gates is None else function(gates) * ups)
+        return project(self.down, cast(hidden, _wider_weight_dtype(self.down, x) or hidden.dtype))
+
+    def _run_as_one_op(self, layers: Sequence[Projection], x: Tensor, seed: Tensor | None) -> Tensor:
+        *first, down = [Linear(cast(each.matrix, x.dtype), cast(each.bias, x.dtype)) for each in layers]
+        up, gate = ffn.up_and_gate(first, self.gate_first)
+        return ffn.run_feed_forward(x, up, down, gate, self._options(), seed)
+
+    def _layers(self) -> tuple[ProjectionLike, ...]:
+        return (self.up, self.down) if self.gate is None else (self.gate, self.up, self.down)
+
+    def _has_kernel(self) -> bool:
+        """Whether one kernel does the activation and its dropout."""
+        return not (callable(self.activation) or callable(self.dropout))
+
+    def _options(self) -> FeedForwardOptions:
+        return FeedForwardOptions(str(self.activation), rate_of(self.dropout))
 
 
-def _compose(
-    frame: Frame, up: Any, down: Any, gate: Any, gate_first: bool | None, options: FeedForwardOptions, seed: Any
-) -> Tensor:
-    """The sublayer's output, from the single ops."""
-    x = frame.sublayer_input()
-    if not (callable(up) or callable(down) or callable(gate)):
-        x, up, down, gate = cast(x, frame.dtype), *[_cast(layer, frame.dtype) for layer in (up, down, gate)]
-        if gate_first is not None:
-            up, gate = _halves(up, gate_first)
-        return run_feed_forward(x, up, down, gate, options, seed)
-    gates = None if gate is None else project(gate, x)
-    ups = project(up, x)
-    if gate_first is not None:
-        gates, ups = ups.chunk(2, -1)[:: 1 if gate_first else -1]
-    if gates is not None:
-        if gates.shape != ups.shape:
-            raise ValueError(f"{_OP}: gate gave shape {list(gates.shape)}, but up gave {list(ups.shape)}")
-        dtype = torch.promote_types(ups.dtype, gates.dtype)
-        ups, gates = cast(ups, dtype), cast(gates, dtype)
-    return project(down, activate(ups, gates, options, seed))
+def _wider_weight_dtype(down: ProjectionLike, x: Tensor) -> torch.dtype | None:
+    """Return fp32 where the down projection stays in that beside 16-bit activations, as T5's does."""
+    weight = getattr(down, "weight", None)
+    if weight is None or type(weight) not in _DENSE or weight.dtype != torch.float32:
+        return None
+    return torch.float32 if x.element_size() == 2 and autocast_dtype(x) is None else None
 
 
-def _cast(layer: Linear | None, dtype: torch.dtype) -> Any:
-    if layer is None or layer.weight.dtype == dtype:
-        return layer
-    return Linear(cast(layer.weight, dtype), cast(layer.bias, dtype))
+class FeedForwardSublayer(Sublayer):
+    """`post_norm(dropout(mlp(pre_norm(x))) + residual)`"""
 
+    op = "feed_forward_block"
 
-class _Keywords(TypedDict, total=False):
-    gate: LinearLike | None
-    gate_first: bool | None
-    activation: str
-    activation_dropout_p: float
-    pre_norm: NormLike | None
-    post_norm: NormLike | None
-    residual: Tensor | None
-    dropout_p: float
-    seed: Tensor | None
+    def __init__(self, mlp: Mlp, residual: Residual) -> None:
+        super().__init__(residual)
+        self.mlp = mlp
 
+    def run(self, x: Tensor, residual: Tensor | None = None, seed: Tensor | None = None) -> Result:
+        """`residual` is by default `x`. Without a `seed` for the kernels' dropout masks, one is drawn."""
+        checked = self._checked_for(x, residual)
+        if use_kernels(self.op, x):
+            seed = seed_for(rate_of(self.residual.dropout) or rate_of(self.mlp.dropout), x, seed)
+            if checked.fused is not None:
+                return self._fused_result(*self.mlp.run_fused(checked, x, residual, seed))
+        branch = self.mlp.compose(self.residual.branch_input(x, checked.dtype), checked.dtype, seed)
+        return self._composed_result(branch, x, residual, seed)
 
-@overload
-def feed_forward_block(
-    x: Tensor, up: LinearLike, down: LinearLike, *, return_sum: Literal[False] = False, **options: Unpack[_Keywords]
-) -> Tensor: ...
-@overload
-def feed_forward_block(
-    x: Tensor, up: LinearLike, down: LinearLike, *, return_sum: Literal[True], **options: Unpack[_Keywords]
-) -> tuple[Tensor, Tensor]: ...
-@overload
-def feed_forward_block(
-    x: Tensor, up: LinearLike, down: LinearLike, *, return_sum: bool, **options: Unpack[_Keywords]
-) -> Tensor | tuple[Tensor, Tensor]: ...
-def feed_forward_block(
-    x: Tensor,
-    up: LinearLike,
-    down: LinearLike,
-    *,
-    gate: LinearLike | None = None,
-    gate_first: bool | None = None,
-    activation: str = "relu",
-    activation_dropout_p: float = 0.0,
-    pre_norm: NormLike | None = None,
-    post_norm: NormLike | None = None,
-    residual: Tensor | None = None,
-    dropout_p: float = 0.0,
-    return_sum: bool = False,
-    seed: Tensor | None = None,
-) -> Tensor | tuple[Tensor, Tensor]:
-    """`post_norm(dropout(feed_forward(pre_norm(x))) + residual)`, as one autograd Function.
+    def _check(self, x: Tensor, dtype: torch.dtype, memory_width: int | None) -> None:
+        self.mlp.check(self.op, x, dtype, x.shape[-1])
 
-    Args:
-        x: [..., width].
-        up, down, gate: each an `ff.Linear` or a module. A plain `nn.Linear` is read; one with hooks, LoRA, a
-            parametrisation or sharding is called, as is any other module.
-        gate_first: if not None, `up` holds the gate too, in the first half of its outputs (True) or the second.
-        activation: as in `feed_forward`.
-        activation_dropout_p: dropout on the hidden layer.
-        pre_norm, post_norm: each None, an `ff.Norm` or a callable. A plain `nn.LayerNorm` or `nn.RMSNorm` is read.
-        residual: by default `x`. It may be fp32 beside a 16-bit `x`.
-        dropout_p: dropout on the sublayer's output.
-        return_sum: give `(result, the sum that entered post_norm)`.
-        seed: an int64 tensor on the device, whose first element fixes the kernels' dropout masks. By default one is
-            drawn. The torch path draws from torch's generator.
-
-    A fused `post_norm` gives the dtype of `x`, and the sum has the wider of its terms' dtypes.
-    """
-    frame = checked_frame(_OP, x, residual, pre_norm, post_norm, dropout_p, return_sum, seed)
-    up = checked_linear(frame, "up", up, x.shape[-1], "hidden")
-    hidden = out_features_of(up)
-    if gate is not None:
-        if gate_first is not None:
-            raise ValueError(f"{_OP}: gate_first says that up holds the gate, but gate was given too")
-        gate = checked_linear(frame, "gate", gate, x.shape[-1], hidden)
-    elif gate_first is not None and not isinstance(hidden, str):
-        if hidden % 2:
-            raise ValueError(f"{_OP}: gate_first needs an even number of outputs from up, not {hidden}")
-        hidden //= 2
-    if hidden == 0:
-        raise ValueError(f"{_OP}: up has no outputs")
-    down = checked_linear(frame, "down", down, hidden, x.shape[-1])
-    check_choice(_OP, "activation", activation, ACTIVATIONS)
-    check_probability(_OP, "activation_dropout_p", activation_dropout_p)
-
-    options = FeedForwardOptions(activation, float(activation_dropout_p))
-    if use_kernels(_OP, x):
-        seed = seed_for(dropout_p or activation_dropout_p, x, seed)
-        if frame.can_fuse() and isinstance(up, Linear) and isinstance(down, Linear) and not callable(gate):
-            tensors: Tensors = {}
-            stack = add_stack(tensors, {"up": up} if gate is None else {"gate": gate, "up": up})
-            if gate_first is False:
-                options = options._replace(gate_first=False)
-            core = _Core((stack,), options, gated=gate is not None or gate_first is not None)
-            return run_block(frame, core, tensors, down, seed)
-    return frame.result(_compose(frame, up, down, gate, gate_first, options, seed), seed)
+    def _fuse(self, x: Tensor, dtype: torch.dtype, is_cross: bool) -> Checked:
+        residual = fused_residual.as_fused(self.residual)
+        return Checked(dtype) if residual is None else self.mlp.fuse(dtype, residual)

@@ -15,6 +15,7 @@ from fusedformer.ops.support.checks import (
     FLOAT_DTYPES,
     INDEX_DTYPES,
     check_choice,
+    check_constant,
     check_probability,
     check_rows,
     check_tensor,
@@ -148,8 +149,7 @@ def _read_options(
         raise TypeError(f"{op}: ignore_index must be an int, not {type(ignore_index).__name__}")
     check_probability(op, "label_smoothing", smoothing)
     for name, value in ("logit_scale", logit_scale), ("softcap", softcap), ("z_loss", z_loss):
-        if isinstance(value, Tensor):  # it would get no gradient
-            raise TypeError(f"{op}: {name} must be a number, not a tensor")
+        check_constant(op, name, value)
     if not 0 < logit_scale < math.inf:
         raise ValueError(f"{op}: logit_scale must be positive and finite, not {logit_scale}")
     if softcap is not None and not 0 < softcap < math.inf:

@@ -62,7 +62,14 @@ def check_seed(op: str, seed: Tensor, device: torch.device) -> None:
         raise ValueError(f"{op}: seed is empty")
 
 
+def check_constant(op: str, name: str, value: object) -> None:
+    """Refuse a tensor in the place of a number: it would get no gradient, and a later change would be missed."""
+    if value is not None and type(value) is not float and isinstance(value, Tensor):
+        raise TypeError(f"{op}: {name} must be a number, not a tensor, which would get no gradient")
+
+
 def check_probability(op: str, name: str, value: float) -> None:
+    check_constant(op, name, value)
     if not 0 <= value <= 1:
         raise ValueError(f"{op}: {name} must be between 0 and 1, not {value}")
 

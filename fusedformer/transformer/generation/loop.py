@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fusedformer.graphs import Graph
+from fusedformer.ops.packing import longest, offsets_of
 from fusedformer.ops.search import beam_search_step, greedy_step, sampling_step
 from fusedformer.ops.torch_path.decoding import DecodingStep
 from fusedformer.transformer.batch import Batch
@@ -18,7 +19,7 @@ from fusedformer.transformer.generation.state import DRAWS_AT_ONCE, State
 from fusedformer.transformer.generation.workspace import Workspace, round_up, workspace_for
 from fusedformer.transformer.head import logits_of
 from fusedformer.transformer.inputs import check_packed
-from fusedformer.transformer.packing import Packed, longest, offsets_of
+from fusedformer.transformer.packing import Packed
 from fusedformer.transformer.positions import rope_for
 from fusedformer.transformer.sharding import Ranks
 

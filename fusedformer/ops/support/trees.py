@@ -1,0 +1,43 @@
+"""Nested tuples of tensors and settings, taken apart for an autograd Function, which sees only flat arguments."""
+
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+_TENSOR = ...  # marks a tensor's place in a structure
+
+
+class Flat(NamedTuple):
+    structure: Hashable  # the tuples and settings, without the tensors
+    tensors: list[Tensor]
+
+
+def flatten(tree: tuple[Any, ...]) -> Flat:
+    tensors: list[Tensor] = []
+    return Flat(_without_tensors(tree, tensors), tensors)
+
+
+def _without_tensors(tree: tuple[Any, ...], tensors: list[Tensor]) -> tuple[Any, ...]:
+    items = list(tree)
+    for index, item in enumerate(tree):
+        if isinstance(item, tuple):
+            items[index] = _without_tensors(item, tensors)
+        elif item is not None and isinstance(item, Tensor):
+            tensors.append(item)
+            items[index] = _TENSOR
+    return _like(tree, items)
+
+
+def unflatten(structure: Any, tensors: Iterator[Any]) -> Any:
+    """Return the tree that `flatten` took apart, with the next of `tensors` in each tensor's place."""
+    if structure is _TENSOR:
+        return next(tensors)
+    if isinstance(structure, tuple):
+        return _like(structure, [unflatten(item, tensors) for item in structure])
+    return structure
+
+
+def _like(original: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
+    kind = type(original)
+    return tuple(items) if kind is tuple else kind(*items)
