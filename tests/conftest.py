@@ -78,6 +78,6 @@ def idle_backend(request):
 
 
 @pytest.fixture
-def two_tiers(monkeypatch):
-    """Sends a small packed batch the way of a large one, through both tiers of the short attention kernels."""
-    monkeypatch.setattr("fusedformer.kernels.attn.tiling._ROWS_PER_SM_FOR_TWO_TIERS", 0)
+def two_buckets(monkeypatch):
+    """Sends a small packed batch the way of a large one, through both length buckets of the short attention kernels."""
+    monkeypatch.setattr("fusedformer.kernels.attn.tiling._ROWS_PER_SM_FOR_TWO_BUCKETS", 0)

@@ -8,7 +8,7 @@ from rich.console import Console
 
 from fusedformer.kernels.launching import runtime, tiles, tuned
 from fusedformer.kernels.launching.runtime import Tile
-from fusedformer.ops.tuning import search
+from fusedformer.ops.tuning import tuner
 from fusedformer.ops.tuning.workloads import all_workloads
 
 
@@ -27,7 +27,7 @@ def tune(
         raise typer.Exit(1)
 
     with console.status("Compiling and timing candidates"):
-        for finding in search.tune(workloads, device, _time_on_gpu):
+        for finding in tuner.tune(workloads, device, _time_on_gpu):
             console.print(f"{finding.slot}: {_describe(finding.choice)} ({finding.gain:.2f}x)")
             for candidate, reason in finding.rejected.items():
                 console.print(f"  rejected {_describe(candidate)}: {reason}", style="yellow")
@@ -38,7 +38,7 @@ def _gpu() -> torch.device | None:
     return torch.device("cuda") if torch.cuda.is_available() else None
 
 
-def _time_on_gpu(step: search.Step) -> float:
+def _time_on_gpu(step: tuner.Step) -> float:
     from triton.testing import do_bench
 
     return do_bench(step, return_mode="median")
@@ -47,6 +47,6 @@ def _time_on_gpu(step: search.Step) -> float:
 def _describe(choice: Tile) -> str:
     if choice == tiles.ELEMENTWISE:
         return "cuBLAS, then an elementwise kernel"
-    sizes = " x ".join(str(size) for size in (choice.rows, choice.cols, choice.depth) if size)
+    sizes = " x ".join(str(size) for size in (choice.rows, choice.cols, choice.block_k) if size)
     cap = f", at most {choice.registers} registers" if choice.registers else ""
     return f"{sizes}, {choice.warps} warps, {choice.stages} stages{cap}"

@@ -52,7 +52,7 @@ def _project(
     cols: tl.tensor,
     row_count: tl.tensor,
     WIDTH: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     PRECISION: tl.constexpr,
     BOTH: tl.constexpr,
 ) -> tuple:
@@ -65,12 +65,12 @@ def _project(
         if BOTH:
             other = load_tile(second.source, rows, cols, inside).to(tl.float32)
     else:
-        INNER: tl.constexpr = first.source.width
-        for start in range(0, INNER, DEPTH):
-            inner = start + tl.arange(0, DEPTH)
-            present = tl.full((DEPTH,), True, tl.int1)
-            if INNER % DEPTH != 0:
-                present = inner < INNER
+        K: tl.constexpr = first.source.width
+        for start in range(0, K, BLOCK_K):
+            inner = start + tl.arange(0, BLOCK_K)
+            present = tl.full((BLOCK_K,), True, tl.int1)
+            if K % BLOCK_K != 0:
+                present = inner < K
             source = load_tile(first.source, rows, inner[None, :], (rows < row_count) & present[None, :])
             inside = present[:, None] & (cols < WIDTH)
             tile = tl.dot(source, _load_weight(first, inner, cols, inside), tile, input_precision=PRECISION)
@@ -118,7 +118,7 @@ def ffn_forward(
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
     """One program writes a tile of hidden = dropout(act(up)), or of dropout(act(gate) * up)."""
     WIDTH: tl.constexpr = hidden.width
@@ -127,8 +127,8 @@ def ffn_forward(
     rows, cols = row_ids[:, None], first_col + tl.arange(0, COLS)[None, :]
 
     GATED: tl.constexpr = gate.source is not None
-    up_tile, gate_tile = _project(up, gate, rows, cols, row_count, WIDTH, DEPTH, PRECISION, GATED)
-    PARTS: tl.constexpr = 2 if DEPTH > 0 and COLS > 64 else 1
+    up_tile, gate_tile = _project(up, gate, rows, cols, row_count, WIDTH, BLOCK_K, PRECISION, GATED)
+    PARTS: tl.constexpr = 2 if BLOCK_K > 0 and COLS > 64 else 1
     up_parts, gate_parts = _side_by_side(up_tile, PARTS), _side_by_side(gate_tile, PARTS)
     for part in tl.static_range(PARTS):
         start = first_col + part * (COLS // PARTS)
@@ -178,7 +178,7 @@ def ffn_backward(
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
     """One program writes a tile of `grad_up`, `grad_gate` and `hidden`, and their share of the `partials`."""
     WIDTH: tl.constexpr = kept_up.width
@@ -186,9 +186,9 @@ def ffn_backward(
     first_row = row_tile.to(tl.int64) * ROWS
     row_ids = first_row + tl.arange(0, ROWS)
     rows, cols = row_ids[:, None], first_col + tl.arange(0, COLS)[None, :]
-    product = _project(grad_hidden, grad_hidden, rows, cols, row_count, WIDTH, DEPTH, PRECISION, False)[0]
+    product = _project(grad_hidden, grad_hidden, rows, cols, row_count, WIDTH, BLOCK_K, PRECISION, False)[0]
 
-    PARTS: tl.constexpr = 1 if DEPTH == 0 else 2
+    PARTS: tl.constexpr = 1 if BLOCK_K == 0 else 2
     PART: tl.constexpr = COLS // PARTS
     parts = _side_by_side(product, PARTS)
     for part in tl.static_range(PARTS):
@@ -225,11 +225,11 @@ def _matmul(projection: Projection) -> Matmul:
 def _tile(kernel: str, source: Tensor, weight: Tensor | None, gated: bool) -> tiles.Tile:
     if weight is None:
         return tiles.ELEMENTWISE
-    rows, depth = source.shape
+    rows, in_features = source.shape
     if rows <= tiles.FEW_ROWS:
         return tiles.FFN_WITH_FEW_ROWS
-    tile = tiles.for_ffn(kernel, runtime.gpu_of(source), source.element_size(), depth, gated)
-    return tile if tile.depth else tiles.FFN_WITH_FEW_ROWS  # `tune` chose cuBLAS after this call was compiled
+    tile = tiles.for_ffn(kernel, runtime.gpu_of(source), source.element_size(), in_features, gated)
+    return tile if tile.block_k else tiles.FFN_WITH_FEW_ROWS  # `tune` chose cuBLAS after this call was compiled
 
 
 def _programs(hidden: Tensor, tile: tiles.Tile) -> int:
@@ -258,7 +258,7 @@ def forward(
         dot_precision(hidden.dtype),
         tile.rows,
         tile.cols,
-        tile.depth,
+        tile.block_k,
     )
 
 
@@ -283,7 +283,7 @@ def backward(
     gated = kept_gate is not None
     tile = _tile("ffn_backward", grad, down_weight, gated)
     draws_mask = seed is not None and (gated or options.activation != "relu")
-    if draws_mask or (tile.depth and grad.shape[1] % tile.depth):
+    if draws_mask or (tile.block_k and grad.shape[1] % tile.block_k):
         tile = tile._replace(rows=tiles.FFN_ROWS_PER_PARTIAL)  # either kind of mask takes the other rows' registers
     with partial_sums([outputs.bias], runtime.ceil_div(len(grad), tiles.FFN_ROWS_PER_PARTIAL)) as (partials,):
         launch(
@@ -303,5 +303,5 @@ def backward(
             dot_precision(grad.dtype),
             tile.rows,
             tile.cols,
-            tile.depth,
+            tile.block_k,
         )

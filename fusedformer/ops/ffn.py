@@ -77,7 +77,7 @@ def fuses_matmul(kernel: str, source: Tensor, gated: bool) -> bool:
 
 @run_at_trace_time
 def _tile_has_depth(kernel: str, device: int, element_size: int, depth: int, gated: bool) -> bool:
-    return tiles.for_ffn(kernel, runtime.gpu_at(device), element_size, depth, gated).depth > 0
+    return tiles.for_ffn(kernel, runtime.gpu_at(device), element_size, depth, gated).block_k > 0
 
 
 def prefers_cublas(x: Tensor, activation: str) -> bool:

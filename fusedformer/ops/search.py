@@ -20,11 +20,11 @@ _SEARCH = [f"search_{field}" for field in Search._fields if field != "limits"]
 _BEAMS = [f"beams_{field}" for field in Beams._fields]
 
 
-@kernel_op("greedy_step", launcher="search:greedy", mutates=_SEARCH)
+@kernel_op("greedy_step", launcher="next_token:greedy", mutates=_SEARCH)
 def _greedy_op(logits: Tensor, banned: Tensor, search: Search, eos_id: int) -> None: ...
 
 
-@kernel_op("beam_search_step", launcher="search:beam_search", mutates=_SEARCH + _BEAMS)
+@kernel_op("beam_search_step", launcher="next_token:beam_search", mutates=_SEARCH + _BEAMS)
 def _beam_search_op(
     candidates: Candidates, search: Search, beams: Beams, eos_id: int, length_penalty: float
 ) -> None: ...

@@ -284,7 +284,7 @@ def test_dropout_costs_the_forward_loop_at_most_two_and_a_half_times_the_instruc
 
 def test_a_pipeline_too_deep_for_the_card_steps_down():
     inputs = ffn_inputs(1024, 1024, 128, BF16, device="cpu")
-    with tiles.override(ffn_forward=tiles.Tile(64, 64, 4, stages=5, depth=128)):
+    with tiles.override(ffn_forward=tiles.Tile(64, 64, 4, stages=5, block_k=128)):
         with ff.testing.compile_for("sm_86") as launches:
             ff.feed_forward(**inputs)
         assert [(launch.kernel.metadata.num_stages, launch.stages_dropped) for launch in launches] == [(4, 1)]

@@ -109,7 +109,7 @@ def log_normal_lengths(mean, sigma, count):
     [(log_normal_lengths(16, 0.33, 50), 1.05), (log_normal_lengths(28, 0.6, 200), 1.2)],
     ids=["captions", "mean 28"],
 )
-@pytest.mark.usefixtures("two_tiers")
+@pytest.mark.usefixtures("two_buckets")
 def test_ragged_attention_wastes_few_bytes_and_flops(lengths, most_bytes, causal, monkeypatch):
     """Each head has programs of its own, so one gives the ratios of eight. Each helper also reads all the offsets."""
     monkeypatch.setattr("fusedformer.kernels.attn.tiling.helper_count", lambda *sizes: 8)
@@ -121,7 +121,7 @@ def test_ragged_attention_wastes_few_bytes_and_flops(lengths, most_bytes, causal
     assert total(launches, "flops") <= 5 * 14 * 64 * sum(length**2 for length in lengths)
 
 
-@pytest.mark.usefixtures("two_tiers")
+@pytest.mark.usefixtures("two_buckets")
 def test_many_short_sequences_and_a_long_one_cost_the_sum_of_the_two():
     short, long = [20] * 30, [640]
     apart = counted(ff.varlen_attention, packed(short)) + counted(ff.varlen_attention, packed(long))

@@ -138,8 +138,8 @@ def test_a_gpu_without_the_extension_steps_down_and_says_why_once(load, reason, 
     backends.log_once.cache_clear()
     with (
         mock.patch.object(extension, "_load", **load),
-        mock.patch.object(extension, "obstacle", extension.obstacle.__wrapped__),
-        mock.patch.object(backends, "_gpu_obstacle", return_value=None),
+        mock.patch.object(extension, "why_unusable", extension.why_unusable.__wrapped__),
+        mock.patch.object(backends, "_why_gpu_is_unusable", return_value=None),
         mock.patch.multiple(torch.cuda, is_available=lambda: True, current_device=lambda: 0, device=mock.MagicMock()),
         caplog.at_level(logging.WARNING, "fusedformer"),
     ):

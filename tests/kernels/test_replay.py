@@ -245,7 +245,7 @@ def test_a_replay_goes_to_the_current_stream_and_each_thread_records_its_own():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(bool(mock_gpu.obstacle()), reason="needs the mock GPU")
+@pytest.mark.skipif(bool(mock_gpu.why_unavailable()), reason="needs the mock GPU")
 def test_a_gpu_that_is_not_the_current_one_replays_too():
     script = """
 import torch, fusedformer as ff

@@ -33,7 +33,7 @@ def _headers():
     return _site_packages("torch") / "nvidia/cu13/include", _site_packages("triton") / "triton/backends/nvidia/include"
 
 
-def obstacle():
+def why_unavailable():
     """Why the mock cannot run here, if it cannot."""
     if platform.system() != "Linux" or not shutil.which("g++"):
         return "the mock GPU needs Linux and g++"

@@ -11,6 +11,6 @@ parser.add_argument("--no-arithmetic", action="store_true", help="compile and la
 parser.add_argument("command")
 parser.add_argument("arguments", nargs=argparse.REMAINDER)
 options = parser.parse_args()
-if reason := mock_gpu.obstacle():
+if reason := mock_gpu.why_unavailable():
     sys.exit(reason)
 os.execvpe(options.command, [options.command, *options.arguments], mock_gpu.environment(not options.no_arithmetic))

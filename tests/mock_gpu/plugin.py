@@ -42,12 +42,12 @@ class SendToTheMock:
         self.child = None
 
     def pytest_collection_modifyitems(self, items):
-        if reason := mock_gpu.obstacle():
+        if reason := mock_gpu.why_unavailable():
             for item in filter(_needs_the_mock, items):
                 item.add_marker(pytest.mark.skip(reason=reason))
 
     def pytest_runtest_protocol(self, item, nextitem):
-        if not _needs_the_mock(item) or mock_gpu.obstacle():
+        if not _needs_the_mock(item) or mock_gpu.why_unavailable():
             return None
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         for report in self._run(item):

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedformer as ff
 from fusedformer.ops.support import backends
+from tests import mock_gpu
 from tests.helpers import names
 
 
@@ -142,3 +143,17 @@ ff.add_layer_norm(hidden, x, None, None, dropout_p=0.1).sum().backward()
 assert x.grad is not None and not torch.cuda.is_initialized()
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(bool(mock_gpu.why_unavailable()), reason="needs the mock GPU")
+@pytest.mark.parametrize("compiler", [None, "/bin/false"], ids=["no compiler", "one that fails"])
+def test_a_gpu_machine_that_cannot_compile_c_takes_the_torch_path(compiler, tmp_path):
+    script = "import torch, fusedformer as ff; ff.add_rms_norm(torch.empty(8, 64, device='cuda'), None, None)"
+    environment = mock_gpu.environment(arithmetic=False) | {"PATH": str(tmp_path), "TRITON_CACHE_DIR": str(tmp_path)}
+    environment.pop("CC", None)
+    if compiler:
+        environment["CC"] = compiler
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "add_rms_norm: using the torch path, because Triton cannot build its launcher" in done.stderr

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fusedformer as ff
-from fusedformer.kernels import search as kernels
+from fusedformer.kernels import next_token as kernels
 from fusedformer.ops.search import beam_search_step, greedy_step
 from fusedformer.transformer.generation.cache import Sizes
 from fusedformer.transformer.generation.state import State

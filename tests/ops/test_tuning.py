@@ -13,7 +13,7 @@ import fusedformer as ff
 from fusedformer.cli import app
 from fusedformer.kernels.launching import tiles, tuned
 from fusedformer.kernels.launching.runtime import Tile
-from fusedformer.ops.tuning import search
+from fusedformer.ops.tuning import tuner
 from fusedformer.ops.tuning.workloads import Workload, all_workloads
 from tests.ops.inputs import attention_inputs, decode_inputs, ffn_inputs, norm_inputs, varlen_inputs
 
@@ -51,7 +51,7 @@ def counting(cost, launched):
 
 
 def tune(workload, timer):
-    return list(search.tune([workload], CPU, timer))
+    return list(tuner.tune([workload], CPU, timer))
 
 
 def test_the_fastest_tile_is_stored_and_later_calls_use_it(launched):
@@ -82,7 +82,7 @@ def test_fast_candidates_that_are_wrong_or_do_not_compile_are_rejected(monkeypat
         in_use = tiles.for_norm("norm_forward", GPU, 2, 256)
         return ff.add_layer_norm(**inputs) * (1.1 if in_use == wrong else 1)
 
-    monkeypatch.setattr(search, "candidates", lambda kernel, current: [wrong, broken])
+    monkeypatch.setattr(tuner, "candidates", lambda kernel, current: [wrong, broken])
     forward, _ = tune(NORM._replace(function=faulty), mock.Mock(side_effect=[100, 1, 1, 1]))
     assert forward.rejected == {wrong: "wrong result", broken: "ValueError"}
     assert forward.choice not in forward.rejected

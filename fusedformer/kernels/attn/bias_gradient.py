@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedformer.kernels.attn.call import Gradients
 from fusedformer.kernels.attn.gradients import load_queries, score_gradients
+from fusedformer.kernels.attn.interface import Gradients
 from fusedformer.kernels.attn.schedule import SIZES, find_tile, tile_slots
 from fusedformer.kernels.attn.scores import Scoring, diagonal, in_window, visible_keys
 from fusedformer.kernels.attn.sequences import Head, Tensors, load_per_query, span_of

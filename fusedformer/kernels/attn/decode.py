@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fusedformer.kernels.activations import LOG2_E
 from fusedformer.kernels.addressing import Strided, col_offset, offset, strided
-from fusedformer.kernels.attn.call import Options
+from fusedformer.kernels.attn.interface import Options
 from fusedformer.kernels.attn.launchers import scoring_for
 from fusedformer.kernels.attn.scores import Keys, Scoring, diagonal, product, score, score_tile
 from fusedformer.kernels.attn.sequences import Head, span_of

@@ -8,8 +8,8 @@ from fusedformer.kernels.addressing import Strided, constant, strided
 from fusedformer.kernels.attn import tiling
 from fusedformer.kernels.attn.backward import attention_backward_keys, attention_backward_queries
 from fusedformer.kernels.attn.bias_gradient import bias_gradient, per_head_gradients
-from fusedformer.kernels.attn.call import Gradients, Inputs, Options, Outputs, Wanted, features, unstack
 from fusedformer.kernels.attn.forward import attention_forward
+from fusedformer.kernels.attn.interface import Gradients, Inputs, Options, Outputs, Wanted, features, unstack
 from fusedformer.kernels.attn.schedule import tile_slots
 from fusedformer.kernels.attn.scores import Scoring
 from fusedformer.kernels.attn.sequences import Tensors

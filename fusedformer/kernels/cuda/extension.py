@@ -23,10 +23,10 @@ def _load() -> Any:
 
 def is_built() -> bool:
     """Whether the extension was built and loads. That takes no GPU and no driver."""
-    return _import_obstacle() is None
+    return _why_not_loaded() is None
 
 
-def _import_obstacle() -> str | None:
+def _why_not_loaded() -> str | None:
     try:
         _load()
     except ModuleNotFoundError:
@@ -37,11 +37,11 @@ def _import_obstacle() -> str | None:
 
 
 @functools.cache
-def obstacle(index: int) -> str | None:
+def why_unusable(index: int) -> str | None:
     """Why the extension cannot run on that GPU, if it cannot."""
     if torch.version.hip:
         return "the CUDA extension does not run on AMD GPUs"
-    if reason := _import_obstacle():
+    if reason := _why_not_loaded():
         return reason
     with torch.cuda.device(index):
         problem = _load().device_problem()
@@ -51,8 +51,8 @@ def obstacle(index: int) -> str | None:
 def status() -> str:
     """One line: that the extension is built and usable, or why not."""
     if not torch.cuda.is_available():
-        return _import_obstacle() or f"built {_load().build}; unused, because there is no GPU"
-    return obstacle(torch.cuda.current_device()) or f"built {_load().build}; usable"
+        return _why_not_loaded() or f"built {_load().build}; unused, because there is no GPU"
+    return why_unusable(torch.cuda.current_device()) or f"built {_load().build}; usable"
 
 
 def module() -> Any:

@@ -24,8 +24,8 @@ class Tile(NamedTuple):
     cols: int
     warps: int
     stages: int = 1
-    depth: int = 0  # a matrix product's step along its inner axis; 0 leaves the product to cuBLAS
-    registers: int | None = None  # a cap per thread, so that more programs share a processor
+    block_k: int = 0  # a matmul's step along its inner axis; 0 leaves the matmul to cuBLAS
+    registers: int | None = None  # a cap per thread, so that more programs share an SM
 
 
 # Set by `fusedformer.testing` while CPU tensors stand in for a GPU's.

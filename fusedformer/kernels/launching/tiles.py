@@ -49,10 +49,6 @@ def choose(kernel: str, gpu: Gpu, shape_class: str, shipped: Tile) -> Tile:
     return tile
 
 
-def _has_large_tiles(gpu: Gpu) -> bool:
-    return gpu.arch in ("sm_90", "sm_100")
-
-
 # Norms
 
 _WIDEST_RESIDENT_ROW = 8192
@@ -94,7 +90,9 @@ def for_column_sums(rows: int) -> Tile:
 def for_rope(kernel: str, gpu: Gpu, element_size: int, head_size: int, is_normed: bool) -> Tile:
     """Rows are heads, and columns are pairs of features."""
     pairs = next_power_of_2(head_size // 2)
-    shape_class = f"{8 * element_size}-bit, head {2 * pairs}" + ", normed" * is_normed
+    shape_class = f"{8 * element_size}-bit, head {2 * pairs}"
+    if is_normed:
+        shape_class += ", normed"
     return choose(kernel, gpu, shape_class, Tile(max(1024 // pairs, 1), pairs, warps=4))
 
 
@@ -112,29 +110,31 @@ def for_embedding(kernel: str, gpu: Gpu) -> Tile:
 # Feed-forward
 
 FEW_ROWS = 512
-FFN_WITH_FEW_ROWS = Tile(64, 64, warps=4, stages=3, depth=64)
+FFN_WITH_FEW_ROWS = Tile(64, 64, warps=4, stages=3, block_k=64)
 FFN_ROWS_PER_PARTIAL = 64  # divides the rows of every tile
 ELEMENTWISE = Tile(64, 64, warps=8)
 
 
-def for_ffn(kernel: str, gpu: Gpu, element_size: int, depth: int, gated: bool) -> Tile:
-    """Our matmul with its epilogue or, if the tile has no depth, cuBLAS and then an elementwise kernel."""
-    return choose(kernel, gpu, *_ffn_class(kernel, gpu, element_size, next_power_of_2(depth), gated))
+def for_ffn(kernel: str, gpu: Gpu, element_size: int, in_features: int, gated: bool) -> Tile:
+    """The tile of our matmul with its epilogue. A `block_k` of 0 means cuBLAS, and then an elementwise kernel."""
+    return choose(kernel, gpu, *_ffn_class(gpu, element_size, next_power_of_2(in_features), gated))
 
 
 @functools.cache
-def _ffn_class(kernel: str, gpu: Gpu, element_size: int, depth: int, gated: bool) -> tuple[str, Tile]:
-    shape_class = f"{8 * element_size}-bit, width {depth}" + ", gated" * gated
+def _ffn_class(gpu: Gpu, element_size: int, in_features: int, gated: bool) -> tuple[str, Tile]:
+    shape_class = f"{8 * element_size}-bit, width {in_features}"
+    if gated:
+        shape_class += ", gated"
     # Without tensor cores, Triton's fp32 matmul is far behind cuBLAS.
-    if element_size == 4 or depth > _deepest_fused_matmul(gpu, gated):
+    if element_size == 4 or in_features > _most_fused_in_features(gpu, gated):
         return shape_class, ELEMENTWISE
     # Each of these lets two programs share an SM, so that one's epilogue overlaps the other's matmul.
-    step = 64 if _has_large_tiles(gpu) else 32
-    return shape_class, Tile(128, 64 if gated else 128, warps=8, stages=3, depth=step, registers=128)
+    block_k = 64 if gpu.arch in ("sm_90", "sm_100") else 32
+    return shape_class, Tile(128, 64 if gated else 128, warps=8, stages=3, block_k=block_k, registers=128)
 
 
-def _deepest_fused_matmul(gpu: Gpu, gated: bool) -> int:
-    """Fusing saves one round trip of the hidden layer whatever the depth, while cuBLAS's lead grows with it."""
+def _most_fused_in_features(gpu: Gpu, gated: bool) -> int:
+    """Fusing saves one round trip of the hidden layer whatever the inner size, while cuBLAS's lead grows with it."""
     if gpu.arch in ("sm_80", "sm_90", "sm_100"):
         return 512 if gated else 1024
     return 2048  # a consumer card's memory is slow beside its tensor cores

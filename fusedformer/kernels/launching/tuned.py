@@ -51,7 +51,7 @@ def _parse(text: str) -> dict[str, Tile]:
         raise ValueError("it was measured on another version of the kernels")
     tiles = {slot: Tile(**fields) for slot, fields in stored["tiles"].items()}
     for slot, tile in tiles.items():
-        sizes = tile.rows, tile.cols, tile.warps, tile.depth or 1
+        sizes = tile.rows, tile.cols, tile.warps, tile.block_k or 1
         if any(size < 1 or size.bit_count() != 1 for size in sizes) or tile.stages not in range(1, 9):
             raise ValueError(f"{slot} has an impossible tile")
     return tiles

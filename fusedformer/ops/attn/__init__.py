@@ -1,6 +1,6 @@
 """Attention, and what the blocks, the model and the adapters use of it on input that they have checked."""
 
-from fusedformer.kernels.attn.call import Gradients, Inputs, Options, Wanted, unstack
+from fusedformer.kernels.attn.interface import Gradients, Inputs, Options, Wanted, unstack
 from fusedformer.ops.attn.arguments import Sizes, Window, checked_options
 from fusedformer.ops.attn.drop_in import torch_is_faster
 from fusedformer.ops.attn.function import (

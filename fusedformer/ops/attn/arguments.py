@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypedDict
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.attn.call import Inputs, Options
+from fusedformer.kernels.attn.interface import Inputs, Options
 from fusedformer.ops.support.backends import KERNEL_DTYPES
 from fusedformer.ops.support.checks import (
     INDEX_DTYPES,

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fusedformer.kernels.attn.call import Options
+from fusedformer.kernels.attn.interface import Options
 from fusedformer.ops.attn.arguments import Window, checked_options, checked_sizes, with_positive_scale
 from fusedformer.ops.attn.function import empty_like_heads, runs_kernels
 from fusedformer.ops.support.checks import INDEX_DTYPES, check_tensor

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.attn.call import Options
+from fusedformer.kernels.attn.interface import Options
 from fusedformer.ops.attn.arguments import (
     Sizes,
     checked_options,

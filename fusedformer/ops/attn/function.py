@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedformer.kernels.attn.call import Gradients, Inputs, Options, Outputs, Wanted
+from fusedformer.kernels.attn.interface import Gradients, Inputs, Options, Outputs, Wanted
 from fusedformer.kernels.launching import runtime
 from fusedformer.kernels.launching.runtime import contiguous
 from fusedformer.ops.attn.arguments import check_offset_values

@@ -6,8 +6,6 @@ thread-local would miss autograd's thread.
 
 import contextlib
 import dataclasses
-import functools
-import importlib.util
 import threading
 from collections.abc import Iterator
 from typing import Literal
@@ -17,7 +15,7 @@ from torch import Tensor
 
 from fusedformer import _torch_compat
 from fusedformer.kernels.cuda import extension
-from fusedformer.kernels.launching import runtime
+from fusedformer.kernels.launching import requirements, runtime
 from fusedformer.log import log_once
 from fusedformer.ops.support import recomputation
 from fusedformer.ops.support.library import run_at_trace_time
@@ -67,7 +65,10 @@ def _open_or_close(block: _Block) -> None:
     with _lock:
         if not block.opened_in_backward:
             recomputation.note_change((_forced, runtime.simulated_gpu))
-        (_open_blocks.remove if block in _open_blocks else _open_blocks.append)(block)
+        if block in _open_blocks:
+            _open_blocks.remove(block)
+        else:
+            _open_blocks.append(block)
         _forced = next((each.forced for each in reversed(_open_blocks) if each.forced), None)
         runtime.simulated_gpu = next((each.gpu for each in reversed(_open_blocks) if each.gpu), None)
 
@@ -76,36 +77,37 @@ def forced_backend() -> Backend | None:
     return _forced
 
 
-def use_kernels(op: str, tensor: Tensor, obstacle: str | None = None) -> bool:
-    """Whether `op` runs its kernels on `tensor`. `obstacle` says why this call is beyond them, if it is."""
+def use_kernels(op: str, tensor: Tensor, why_unsupported: str | None = None) -> bool:
+    """Whether `op` runs its kernels on `tensor`. `why_unsupported` is why this call is beyond them, if it is."""
     wanted = _wants_kernels(tensor, _forced, runtime.simulated_gpu)
     if not torch.compiler.is_compiling():
         original = recomputation.original_settings(tensor)
         if original is not None and _wants_kernels(tensor, *original) != wanted:
             _refuse_recomputation(op)
+    reason = why_unsupported
     if not wanted:
         if _forced != "kernels":
             return False
-        obstacle = f"the tensors are on {tensor.device}, and ff.testing.interpret() is not active"
+        reason = f"the tensors are on {tensor.device}, and ff.testing.interpret() is not active"
     elif tensor.dtype not in KERNEL_DTYPES:
-        obstacle = f"there is no kernel for {tensor.dtype}"
-    elif obstacle is None and tensor.is_cuda:
-        obstacle = _gpu_obstacle(tensor.device.index)
-    if obstacle is None:
+        reason = f"there is no kernel for {tensor.dtype}"
+    elif reason is None and tensor.is_cuda:
+        reason = _why_gpu_is_unusable(tensor.device.index)
+    if reason is None:
         return True
     if _forced == "kernels":
-        raise RuntimeError(f"{op}: the kernels backend is forced, but {obstacle}")
-    log_fallback(op, obstacle)
+        raise RuntimeError(f"{op}: the kernels backend is forced, but {reason}")
+    log_fallback(op, reason)
     return False
 
 
-def use_extension(op: str, tensor: Tensor, obstacle: str | None = None) -> bool:
+def use_extension(op: str, tensor: Tensor, why_unsupported: str | None = None) -> bool:
     """As `use_kernels`. Triton's interpreter cannot run CUDA C++, so inside it these ops take the torch path."""
     if tensor.is_cpu and runtime.simulated_gpu is not None and extension.emulator is None:
         return False
-    if obstacle is None and tensor.is_cuda and _forced != "torch":
-        obstacle = _extension_obstacle(tensor.device.index)
-    return use_kernels(op, tensor, obstacle)
+    if why_unsupported is None and tensor.is_cuda and _forced != "torch":
+        why_unsupported = _why_extension_is_unusable(tensor.device.index)
+    return use_kernels(op, tensor, why_unsupported)
 
 
 def can_read_values(tensor: Tensor) -> bool:
@@ -114,8 +116,8 @@ def can_read_values(tensor: Tensor) -> bool:
 
 
 @run_at_trace_time
-def _extension_obstacle(index: int) -> str | None:
-    return extension.obstacle(index)
+def _why_extension_is_unusable(index: int) -> str | None:
+    return extension.why_unusable(index)
 
 
 def _wants_kernels(tensor: Tensor, forced: Backend | None, simulated_gpu: runtime.Gpu | None) -> bool:
@@ -131,17 +133,8 @@ def _refuse_recomputation(op: str) -> None:
 
 
 @run_at_trace_time
-def _gpu_obstacle(index: int) -> str | None:
-    return _find_gpu_obstacle(index)
-
-
-@functools.cache
-def _find_gpu_obstacle(index: int) -> str | None:
-    if importlib.util.find_spec("triton") is None:
-        return "Triton is not installed"
-    if not torch.version.hip and torch.cuda.get_device_capability(index) < (8, 0):
-        return "the kernels need compute capability 8.0 or later"
-    return None
+def _why_gpu_is_unusable(index: int) -> str | None:
+    return requirements.why_unmet(index)
 
 
 @run_at_trace_time

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from fusedformer.kernels.attn.call import Options
+from fusedformer.kernels.attn.interface import Options
 from fusedformer.kernels.calls import Linear, Norm, NormOptions
 from fusedformer.ops.ffn import FeedForwardOptions, run_feed_forward
 from fusedformer.ops.norm import torch_add_norm

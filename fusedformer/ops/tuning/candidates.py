@@ -34,5 +34,5 @@ def _for_embedding(current: Tile) -> list[Tile]:
 
 def _for_ffn(_current: Tile) -> list[Tile]:
     shapes = (64, 64, 4), (64, 128, 4), (128, 64, 4), (128, 64, 8), (128, 128, 4), (128, 128, 8), (128, 256, 8)
-    fused = [Tile(*shape, stages, depth) for shape in shapes for stages, depth in ((3, 64), (4, 32))]
+    fused = [Tile(*shape, stages, block_k) for shape in shapes for stages, block_k in ((3, 64), (4, 32))]
     return [ELEMENTWISE, *fused, Tile(128, 128, 8, 3, 64, registers=128)]

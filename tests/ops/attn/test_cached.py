@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fusedformer as ff
-from fusedformer.kernels.attn.call import Options
+from fusedformer.kernels.attn.interface import Options
 from fusedformer.ops.attn.cached import decode_op
 from tests.helpers import DEVICE, all_pairs, describe, names
 from tests.ops.inputs import decode_inputs

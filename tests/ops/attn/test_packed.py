@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fusedformer as ff
-from fusedformer.kernels.attn.call import Inputs, Options
+from fusedformer.kernels.attn.interface import Inputs, Options
 from fusedformer.ops.attn.function import attend
 from fusedformer.testing.memory_checks import KernelFault
 from tests.helpers import OpCalls, all_pairs, assert_matches_reference, describe, names, randn, subsets, train_only
@@ -68,7 +68,7 @@ def test_lengths_around_a_tile(backend, queries, keys):
 
 
 @pytest.mark.parametrize("longest", [64, 130, 520], ids=["alone", "with helpers", "with the long kernels"])
-@pytest.mark.usefixtures("two_tiers")
+@pytest.mark.usefixtures("two_buckets")
 def test_each_tier_does_its_own_sequences(launches, longest):
     queries, keys = [0, 32, 33, 1, 64, longest, *[2] * 6], [5, 32, 1, 33, 9, 40, *[3] * 6]
     inputs = varlen_inputs(queries, keys, torch.float16, heads=(2, 1), unused=20)

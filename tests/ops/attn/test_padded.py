@@ -5,7 +5,7 @@ import torch
 from torch.nn.attention.bias import causal_lower_right
 
 import fusedformer as ff
-from fusedformer.kernels.attn.call import Inputs, Options
+from fusedformer.kernels.attn.interface import Inputs, Options
 from fusedformer.ops.attn.function import attend
 from tests.helpers import (
     DEVICE,

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from fusedformer.kernels.attn.call import Inputs, Options
+from fusedformer.kernels.attn.interface import Inputs, Options
 from fusedformer.ops.support.backends import can_read_values
 from fusedformer.ops.support.library import needs_gradient
 from fusedformer.ops.torch_path.attention.direct import attend_directly, is_transformed, recomputed_gradients

@@ -12,7 +12,7 @@ import warnings
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.attn.call import Inputs, Options
+from fusedformer.kernels.attn.interface import Inputs, Options
 from fusedformer.ops.support.backends import can_read_values
 from fusedformer.ops.support.checks import check_values
 from fusedformer.ops.support.precision import without_autocast

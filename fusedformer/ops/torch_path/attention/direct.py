@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as torch_sdpa  # bound now: ours may take its place in F
 
 from fusedformer import _torch_compat
-from fusedformer.kernels.attn.call import Inputs, Options, features
+from fusedformer.kernels.attn.interface import Inputs, Options, features
 from fusedformer.ops.dropout import torch_dropout
 from fusedformer.ops.support.backends import can_read_values
 from fusedformer.ops.support.library import needs_gradient

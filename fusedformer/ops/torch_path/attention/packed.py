@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fusedformer import _torch_compat
-from fusedformer.kernels.attn.call import Options
+from fusedformer.kernels.attn.interface import Options
 from fusedformer.kernels.launching.runtime import ceil_div
 from fusedformer.ops.support.backends import can_read_values
 from fusedformer.ops.torch_path.attention.direct import VECTOR_WIDTH, is_transformed

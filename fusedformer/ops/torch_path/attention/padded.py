@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.attn.call import Inputs, Options, features
+from fusedformer.kernels.attn.interface import Inputs, Options, features
 from fusedformer.ops.support.precision import without_autocast
 from fusedformer.ops.torch_path.attention.blockwise import attend_blockwise
 from fusedformer.ops.torch_path.attention.direct import (
