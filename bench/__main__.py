@@ -24,7 +24,7 @@ console = Console(markup=False, highlight=False)
 @app.command()
 def run(
     names: Annotated[list[str] | None, typer.Argument(help="Run the cases whose names hold any of these.")] = None,
-    quick: Annotated[bool, typer.Option("--quick", help="Small sizes, and no compiled peers.")] = False,
+    quick: Annotated[bool, typer.Option("--quick", help="A smoke test: toy sizes, and no ratios.")] = False,
     list_only: Annotated[bool, typer.Option("--list", help="Name the cases and stop.")] = False,
     minutes: Annotated[float | None, typer.Option(min=0, help="Start no case that may end after this long.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Skip the cases that the JSON file has.")] = False,
@@ -51,27 +51,39 @@ def run(
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint="--out") from None
     record["ceilings"] = record["ceilings"] or measure_ceilings(setting)
-    console.print(tables.describe_run(record))
+    if not quick:
+        console.print(tables.describe_run(record))
     finished = {result["name"] for result in record["cases"]} if resume else set()
-    waiting, longest = [case for case in cases if case.name not in finished], 0.0
+    waiting = [case for case in cases if case.name not in finished]
+    longest = 0.0
     runner = Runner(all_cases, setting, patience, lock)
     while waiting:
-        group, waiting, group_started = waiting[:jobs], waiting[jobs:], time.monotonic()
+        group = waiting[:jobs]
+        waiting = waiting[jobs:]
+        group_started = time.monotonic()
         for case, measurements in runner.run_apart(group) if jobs > 1 else runner.run_here(group):
             result = results.summarise(case, measurements, setting, record["ceilings"])
             results.add(record, result, [known.name for known in every_case])
             results.save(out, record)
-            console.print(tables.of_contenders(result).for_terminal(), f"At {time.monotonic() - started:.0f} s.\n")
+            shown = case.name if quick else tables.of_contenders(result).for_terminal()
+            console.print(shown, f"At {time.monotonic() - started:.0f} s.")
         longest = max(longest, time.monotonic() - group_started)
         if waiting and minutes is not None and time.monotonic() - started + longest > 60 * minutes:
             console.print(f"Out of time, with {len(waiting)} cases left: run this again with --resume.")
             break
 
     chosen = {case.name for case in cases}
-    comparisons = results.comparisons(result for result in record["cases"] if result["name"] in chosen)
-    console.print(tables.of_ratios(comparisons).for_terminal())
-    plot_ratios(record, out.with_suffix(".svg"))
-    console.print(f"Saved {out} and {out.with_suffix('.svg')}.")
+    of_chosen = [result for result in record["cases"] if result["name"] in chosen]
+    comparisons = results.comparisons(of_chosen)
+    if quick:
+        console.print(tables.of_smoke_test(of_chosen).for_terminal(), f"Saved {out}.")
+    else:
+        plot_ratios(record, out.with_suffix(".svg"))
+        console.print(tables.of_ratios(comparisons).for_terminal(), f"Saved {out} and {out.with_suffix('.svg')}.")
+    _exit_if_any_failed(comparisons)
+
+
+def _exit_if_any_failed(comparisons: list[results.Comparison]) -> None:
     failed = [row.name for row in comparisons if row.result["contenders"][row.ours]["unable"]]
     without_peer = [row.name for row in comparisons if row.ratio is None and row.name not in failed]
     if failed:

@@ -5,18 +5,15 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
+from fusedformer.cli.tryout.workload import sample as sample
+
 Error = Callable[[Sequence[Tensor], Sequence[Tensor]], float]
 
 _FEWEST_TO_AVERAGE = 1000
 
 
-def sample(tensor: Tensor, size: int = 2**16) -> Tensor:
-    """About `size` evenly spaced elements, on the CPU. The odd step keeps them from falling in one column."""
-    return tensor.detach().flatten()[:: tensor.numel() // size | 1].to("cpu", torch.float64, copy=True)
-
-
 def gradients_of(parameters: Iterable[Tensor]) -> Tensor:
-    """A sample of all of a model's gradients, as one vector."""
+    """Returns a sample of all of a model's gradients, as one vector."""
     return torch.cat([sample(parameter.grad, 1024) for parameter in parameters if parameter.grad is not None])
 
 

@@ -53,7 +53,7 @@ class Trial(NamedTuple):
     step: Step  # what is timed
     results: Callable[[], Sequence[Tensor]]  # outputs and gradients, which must agree with the first peer's
     graphed: Callable[[], Step] | None = None  # its own way to make `step` a CUDA graph, if it has one
-    in_torch: bool = True  # or its memory is not torch's, and cannot be measured
+    memory_is_visible: bool = True  # not if it is another library's, or lies in a CUDA graph's pool
 
 
 Contender = Callable[[], Trial]

@@ -1,17 +1,14 @@
 """Hugging Face models with random weights, at the sizes of well-known checkpoints."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, NamedTuple
 from unittest import mock
 
 from bench.case import Setting
 
-
-class Family(NamedTuple):
-    model: str
-    config: dict[str, int]
-    tiny: dict[str, int]  # what a quick run changes
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 def _sizes(width: int, heads: int, layers: int, hidden: int, **others: int) -> dict[str, int]:
@@ -24,33 +21,62 @@ def _sizes(width: int, heads: int, layers: int, hidden: int, **others: int) -> d
     }
 
 
-_TINY = _sizes(32, 2, 1, 64)
+_TOY = _sizes(32, 2, 1, 64)
+
+
+class Family(NamedTuple):
+    model: str  # the class
+    config: Mapping[str, object] = {}  # where the checkpoint differs from the class's defaults
+    toy: Mapping[str, object] = _TOY  # what a quick run changes
+    has_flash_attention: bool = True
+
+
+_DEBERTA_V3 = _sizes(768, 12, 12, 3072, vocab_size=128_100, pooler_hidden_size=768, position_buckets=256) | {
+    "relative_attention": True,
+    "pos_att_type": ["p2c", "c2p"],
+    "norm_rel_ebd": "layer_norm",
+    "share_att_key": True,
+    "position_biased_input": False,
+}
 FAMILIES = {
-    "MiniLM": Family("BertForSequenceClassification", _sizes(384, 12, 6, 1536), _TINY),
-    "BERT-base": Family("BertForSequenceClassification", {}, _TINY),
-    "BERT-base, masked LM": Family("BertForMaskedLM", {}, _TINY),
-    "ViT-base": Family("ViTForImageClassification", {}, _TINY),
-    "GPT-2": Family("GPT2LMHeadModel", {}, {"n_embd": 32, "n_head": 2, "n_layer": 1}),
-    "t5-small": Family("T5ForConditionalGeneration", {}, {"d_model": 32, "num_heads": 1, "num_layers": 1, "d_ff": 64}),
+    "MiniLM": Family("BertForSequenceClassification", _sizes(384, 12, 6, 1536)),
+    "BERT-base": Family("BertForSequenceClassification"),
+    "BERT-base, masked LM": Family("BertForMaskedLM"),
+    "ModernBERT-base": Family("ModernBertForSequenceClassification", toy=_TOY | {"num_hidden_layers": 2}),
+    "MPNet-base": Family("MPNetForSequenceClassification", has_flash_attention=False),
+    "DeBERTa-v3-base": Family(
+        "DebertaV2ForSequenceClassification", _DEBERTA_V3, _TOY | {"pooler_hidden_size": 32}, has_flash_attention=False
+    ),
+    "ViT-base": Family("ViTForImageClassification"),
+    "GPT-2": Family("GPT2LMHeadModel", toy={"n_embd": 32, "n_head": 2, "n_layer": 1}),
+    "t5-small": Family(
+        "T5ForConditionalGeneration",
+        toy={"d_model": 32, "num_heads": 1, "num_layers": 1, "d_ff": 64},
+        has_flash_attention=False,
+    ),
     # Llama 3.2 1B's layers, half as many, with a smaller vocabulary.
     "Llama, width 2048": Family(
-        "LlamaForCausalLM", _sizes(2048, 32, 8, 8192, num_key_value_heads=8), _TINY | {"num_key_value_heads": 1}
+        "LlamaForCausalLM", _sizes(2048, 32, 8, 8192, num_key_value_heads=8), _TOY | {"num_key_value_heads": 1}
     ),
-    "Llama, width 256": Family(
-        "LlamaForCausalLM", _sizes(256, 4, 4, 768, num_key_value_heads=2, vocab_size=8000), _TINY
-    ),
+    "Llama, width 256": Family("LlamaForCausalLM", _sizes(256, 4, 4, 768, num_key_value_heads=2, vocab_size=8000)),
 }
 
 
-def build(name: str, setting: Setting) -> Any:
+def title(name: str, setting: Setting) -> str:
+    """Returns what a table calls the model. A quick run's has nothing of the checkpoint's size, so not its name."""
+    return f"toy {name.partition(',')[0].partition('-')[0]}" if setting.quick else name
+
+
+def build(name: str, setting: Setting) -> "PreTrainedModel":
     import transformers
 
     family = FAMILIES[name]
-    tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
-    sizes = family.config | (family.tiny | {"vocab_size": 500} if setting.quick else {})
-    cls = getattr(transformers, family.model)
+    config = {**family.config, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
+    if setting.quick:
+        config |= {**family.toy, "vocab_size": 500}
+    model_class = getattr(transformers, family.model)
     with setting.device:
-        return cls(cls.config_class(**sizes, **tokens))
+        return model_class(model_class.config_class(**config))
 
 
 @contextlib.contextmanager
@@ -63,11 +89,10 @@ def ligers_rope() -> Iterator[None]:
         yield
 
 
-def apply_liger(model: Any, fuse_loss: bool = True) -> Any:
-    """Its whole-model patch, on this one Llama. Call it inside `ligers_rope()`."""
+def apply_liger(model: "PreTrainedModel", fuse_loss: bool = True) -> None:
+    """Applies its whole-model patch to this one Llama. Call it inside `ligers_rope()`."""
     from liger_kernel.transformers import apply_liger_kernel_to_llama
     from transformers.models.llama import modeling_llama
 
     with mock.patch.dict(vars(modeling_llama)):
         apply_liger_kernel_to_llama(model=model, fused_linear_cross_entropy=fuse_loss)
-    return model

@@ -10,7 +10,6 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 from unittest import mock
 
 import torch
@@ -20,7 +19,7 @@ from torch.cuda import CUDAGraph
 from bench import agreement
 from bench.case import Case, Contender, Setting, Step, Trial
 from fusedformer import graphs
-from fusedformer.timing import peak_memory
+from fusedformer.timing import gpu_busy_ms, peak_memory
 
 _LEAST_PATIENCE_FOR_A_STEP = 10  # seconds
 _SHORT_MS = 5
@@ -38,6 +37,7 @@ class Measurement:
     median_ms: float | None = None
     spread: float | None = None  # the interquartile range over the median
     graphed_ms: float | None = None  # only of a step that was captured
+    gpu_busy_ms: float | None = None
     peak_bytes: int | None = None
 
 
@@ -48,7 +48,9 @@ class Contest:
     """One case. `prepare` compiles, and may run beside other work; `time` needs the machine to itself."""
 
     def __init__(self, case: Case, setting: Setting, patience: float) -> None:
-        self._case, self._setting, self._patience = case, setting, patience
+        self._case = case
+        self._setting = setting
+        self._patience = patience
         self._slowest_step = max(patience / 10, _LEAST_PATIENCE_FOR_A_STEP)
         self._measurements = {name: Measurement(role) for role, name, _ in case.contenders()}
         self._trials: dict[str, Trial] = {}
@@ -84,7 +86,8 @@ class Contest:
         self._measurements[name].unable = None
         with self._excusing(name), _limited_to(seconds, "too slow to compile"):
             torch.manual_seed(0)
-            trial, start = contender(), time.perf_counter()
+            trial = contender()
+            start = time.perf_counter()
             self._results[name] = [agreement.sample(result) for result in trial.results()]
             self._measurements[name].first_call_s = time.perf_counter() - start
             self._trials[name] = trial
@@ -111,17 +114,20 @@ class Contest:
         for name, trial in self._trials.items():
             with self._excusing(name), _limited_to(self._slowest_step, "too slow to time"):
                 peak_bytes = peak_memory(trial.step, self._setting.device)
-                self._measurements[name].peak_bytes = peak_bytes if trial.in_torch else None
+                self._measurements[name].peak_bytes = peak_bytes if trial.memory_is_visible else None
                 steps[name] = trial.step
         for name, timing in self._setting.time(steps).items():
             self._measurements[name].median_ms = timing.median_ms
             self._measurements[name].spread = timing.spread
+        for name, step in steps.items():  # last, since a profiler that has run can slow later launches
+            self._measurements[name].gpu_busy_ms = gpu_busy_ms(step, self._setting.device)
 
     def _time_in_graphs(self) -> None:
         eager = {name: entry.median_ms for name, entry in self._measurements.items() if entry.median_ms}
         has_own_graph = any(trial.graphed for trial in self._trials.values())
         is_short = min(eager.values(), default=0) < _SHORT_MS and not (has_own_graph or self._setting.quick)
-        repeats, replays = _SHORT_STEPS_PER_GRAPH if is_short else 1, {}
+        repeats = _SHORT_STEPS_PER_GRAPH if is_short else 1
+        replays = {}
         for name in eager:
             if self._measurements[name].role != "aside":
                 with self._excusing(name), _limited_to(3 * self._slowest_step, "too slow to time"):
@@ -158,7 +164,7 @@ class Contest:
 
 
 def _reason(error: BaseException) -> str:
-    """A few words for the tables. The error itself goes to the log."""
+    """Returns a few words for the tables. The error itself goes to the log."""
     if isinstance(error, ModuleNotFoundError):
         return "not installed"
     if isinstance(error, torch.OutOfMemoryError):
@@ -174,7 +180,7 @@ class _OutOfPatience(Exception):
 
 @contextlib.contextmanager
 def _limited_to(seconds: float, reason: str) -> Iterator[None]:
-    def give_up(*_: Any) -> None:
+    def give_up(*_: object) -> None:
         raise _OutOfPatience(reason)
 
     previous = signal.signal(signal.SIGALRM, give_up)

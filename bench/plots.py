@@ -10,7 +10,8 @@ def plot_ratios(record: Record, path: Path) -> None:
     from matplotlib.figure import Figure
 
     results = [row for row in comparisons(record["cases"]) if row.ratio and row.topic != "overhead"]
-    names, ratios = [row.name for row in results], [row.graphed_ratio or row.ratio or 0 for row in results]
+    names = [row.name for row in results]
+    ratios = [row.graphed_ratio or row.ratio or 0 for row in results]
     machine = record["machine"]
     figure = Figure(figsize=(11, 1.2 + 0.22 * len(results)), layout="constrained")
     speed, share = figure.subplots(1, 2, sharey=True, width_ratios=(3, 1))
@@ -22,7 +23,8 @@ def plot_ratios(record: Record, path: Path) -> None:
     speed.set_xlim(min([1, *ratios]) / 1.5, max([2, *ratios]) * 1.5)
     speed.set_ylim(len(results), -1)
     speed.xaxis.set_major_formatter("{x:g}x")
-    speed.set_xlabel("the fastest peer's time over ours" + ", graphed where both were" * (machine["GPU"] != "none"))
+    graphed = ", graphed where both were" if any(row.graphed_ratio for row in results) else ""
+    speed.set_xlabel(f"the fastest peer's time over ours{graphed}")
     speed.tick_params(axis="y", labelsize=8)
 
     share.barh(names, [100 * (row.share_of_ceiling or 0) for row in results], color="tab:gray")

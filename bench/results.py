@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bench.case import OURS, Case, Setting
-from bench.ceilings import least_milliseconds
+from bench.ceilings import Ceilings, least_milliseconds
 from bench.measure import Measurement
 from fusedformer.files import replacing
 
@@ -17,16 +17,17 @@ Result = dict[str, Any]
 
 
 def load_or_start(path: Path, machine: Mapping[str, str], quick: bool) -> Record:
-    """The record to add to. Figures from different machines, versions or sizes never share a file."""
+    """Returns the record to add to. Figures from different machines, versions or sizes never share a file."""
     empty = {"kind": "timings", "machine": machine, "quick": quick, "ceilings": None, "cases": []}
     if not path.exists():
         return empty
     try:
         saved = json.loads(path.read_text())
-        kind, saved_machine, was_quick = saved["kind"], saved["machine"], saved["quick"]
+        is_same_run = all(saved[key] == empty[key] for key in ("kind", "machine", "quick"))
+        was_quick = saved["quick"]
     except (ValueError, KeyError, TypeError):
         raise ValueError(f"{path} exists, and holds no timings") from None
-    if (kind, saved_machine, was_quick) == ("timings", machine, quick):
+    if is_same_run:
         return saved
     if was_quick:
         return empty
@@ -46,9 +47,7 @@ def add(record: Record, result: Result, case_names: Sequence[str]) -> None:
     record["cases"] = [by_name[name] for name in dict.fromkeys([*case_names, *by_name]) if name in by_name]
 
 
-def summarise(
-    case: Case, measurements: Mapping[str, Measurement], setting: Setting, ceilings: Mapping[str, Any]
-) -> Result:
+def summarise(case: Case, measurements: Mapping[str, Measurement], setting: Setting, ceilings: Ceilings) -> Result:
     return {
         "name": case.name,
         "overhead": list(case.overhead),
@@ -66,7 +65,7 @@ class Comparison(NamedTuple):
     ratio: float | None = None
     stock_ratio: float | None = None  # leaves out the peers that were given an advantage of ours, if there are any
     graphed_ratio: float | None = None
-    share_of_ceiling: float | None = None
+    share_of_ceiling: float | None = None  # None also where the roofline is no bound, as for work within the cache
 
     @property
     def topic(self) -> str:
@@ -78,7 +77,7 @@ class Comparison(NamedTuple):
 
     @property
     def name(self) -> str:
-        return self.result["name"] + f" ({self.variant})" * bool(self.variant)
+        return f"{self.result['name']} ({self.variant})" if self.variant else self.result["name"]
 
 
 def comparisons(results: Iterable[Result]) -> list[Comparison]:
@@ -98,6 +97,7 @@ def _compare(result: Result, name: str) -> Comparison:
     if ours["unable"] or not stock:
         return Comparison(result, name)
     fastest = min(peers, key=lambda peer: peers[peer]["median_ms"])
+    share_of_ceiling = result["least_ms"] / _best_ms(ours)
     return Comparison(
         result,
         name,
@@ -105,7 +105,7 @@ def _compare(result: Result, name: str) -> Comparison:
         ratio=peers[fastest]["median_ms"] / ours["median_ms"],
         stock_ratio=min(stock) / ours["median_ms"] if len(stock) < len(peers) else None,
         graphed_ratio=min(map(_best_ms, peers.values())) / ours["graphed_ms"] if ours["graphed_ms"] else None,
-        share_of_ceiling=result["least_ms"] / _best_ms(ours) or None,
+        share_of_ceiling=share_of_ceiling if 0 < share_of_ceiling <= 1 else None,
     )
 
 

@@ -46,7 +46,7 @@ def _text(value: float | None, form: str) -> str:
 
 
 def _figure(value: float | None) -> str:
-    """Three significant digits, and no exponent."""
+    """Returns three significant digits, and no exponent."""
     return _text(value, "{:,.0f}" if value and value >= 99.95 else "{:#.3g}")
 
 
@@ -61,11 +61,13 @@ def _machine(record: Record) -> str:
 def describe_run(record: Record) -> str:
     ceilings = record["ceilings"]
     matmuls = [f"{_figure(rate / 1e12)} in {dtype.removeprefix('torch.')}" for dtype, rate in ceilings["flops"].items()]
-    no_gpu = " No GPU: these are times of the torch path on the CPU, and say nothing of the kernels."
-    return (
+    description = (
         f"{_machine(record)}. Ceilings: {_figure(ceilings['bytes'] / 1e9)} GB/s copying; TFLOP/s of "
-        f"{' and '.join(matmuls)}.{no_gpu * (record['machine']['GPU'] == 'none')}"
+        f"{' and '.join(matmuls)}."
     )
+    if record["machine"]["GPU"] == "none":
+        description += " No GPU: these are times of the torch path on the CPU, and say nothing of the kernels."
+    return description
 
 
 def _unable(results: Sequence[Result]) -> list[str]:
@@ -80,6 +82,7 @@ def of_contenders(result: Result) -> Table:
             name,
             _figure(entry["median_ms"]),
             _text(entry["spread"], "{:.0%}"),
+            _figure(entry.get("gpu_busy_ms")),
             _figure(entry["graphed_ms"]),
             _mebibytes(entry),
             _text(entry["error"], "{:.1%}"),
@@ -88,8 +91,20 @@ def of_contenders(result: Result) -> Table:
         for name, entry in result["contenders"].items()
         if entry["median_ms"]
     ]
-    headings = "Contender", "ms", "Spread", "Graphed ms", "Peak MiB", "Off by", "First call s"
+    headings = "Contender", "ms", "Spread", "GPU busy ms", "Graphed ms", "Peak MiB", "Off by", "First call s"
     return Table(result["name"], headings, rows, _unable([result]))
+
+
+def of_smoke_test(results: Sequence[Result]) -> Table:
+    """Returns who ran and agreed. A quick run's sizes are too small for its times to mean anything."""
+    rows = [
+        [
+            result["name"],
+            "; ".join(name for name, entry in result["contenders"].items() if not entry["unable"]),
+        ]
+        for result in results
+    ]
+    return Table("A smoke test at toy sizes, which says nothing of speed", ("Case", "Ran"), rows, _unable(results))
 
 
 def of_ratios(comparisons: Sequence[Comparison]) -> Table:
@@ -103,32 +118,41 @@ def of_ratios(comparisons: Sequence[Comparison]) -> Table:
         ]
         for row in comparisons
     ]
-    return Table("The fastest peer's time over ours", ("Case", "Ratio", "To stock", "Graphed", "Of ceiling"), rows)
+    headings = "Case", "Against the best peer", "Against stock peers", "Both graphed", "Of ceiling"
+    return Table("Our speed: a peer's time over ours", headings, rows)
+
+
+def _times(entry: Result) -> str:
+    times = _figure(entry["median_ms"])
+    if entry["graphed_ms"]:
+        times += f" [{_figure(entry['graphed_ms'])}]"
+    return f"{times} ±{entry['spread'] / 2:.0%}"
 
 
 def in_full(comparisons: Sequence[Comparison]) -> Table:
-    """`of_ratios`, with the times and memory behind each ratio."""
-
-    def times(entry: Result) -> str:
-        return _figure(entry["median_ms"]) + _text(entry["graphed_ms"], f" [{_figure(entry['graphed_ms'])}]")
+    """Returns `of_ratios`, with the two times behind each ratio."""
 
     def details(row: Comparison) -> list[str]:
         if row.peer is None:
-            return [""] * 4
+            return [""] * 3
         entries = row.result["contenders"]
-        ours, peer = entries[row.ours], entries[row.peer]
-        others = {name: x for name, x in entries.items() if x["role"] != "ours" and x is not peer and not x["unable"]}
-        return [
-            f"{times(ours)} ±{ours['spread'] / 2:.0%}",
-            f"{times(peer)} ±{peer['spread'] / 2:.0%} {row.peer}",
-            " / ".join(filter(None, map(_mebibytes, (ours, peer)))),
-            "; ".join(f"{times(entry)} {name}" for name, entry in others.items()),
-        ]
+        return [_times(entries[row.ours]), _times(entries[row.peer]), row.peer]
 
     ratios = of_ratios(comparisons)
-    headings = *ratios.headings, "Ours, ms", "Fastest peer, ms", "Peak MiB, ours / peer", "Others, ms"
+    headings = *ratios.headings, "Ours, ms", "Best peer, ms", "Best peer"
     rows = [[*cells, *details(row)] for cells, row in zip(ratios.rows, comparisons, strict=True)]
     return Table(ratios.title, headings, rows, _unable([row.result for row in comparisons]))
+
+
+def of_every_contender(results: Sequence[Result]) -> Table:
+    rows = []
+    for result in results:
+        case = result["name"].partition("/")[2]
+        for name, entry in result["contenders"].items():
+            if not entry["unable"]:
+                rows.append([case, name, _times(entry), _figure(entry.get("gpu_busy_ms")), _mebibytes(entry)])
+                case = ""
+    return Table("Every contender", ("Case", "Contender", "ms", "GPU busy ms", "Peak MiB"), rows)
 
 
 def describe_counts(record: Record) -> str:

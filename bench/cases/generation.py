@@ -59,7 +59,7 @@ def _trial(work: Work, make: Callable[[Work, ff.Transformer, torch.dtype], Gener
         step()
         return [tokens, torch.tensor(step().shape)]  # transformers compiles in the first call, and captures in the next
 
-    return Trial(step, results, in_torch=getattr(make, "func", make) is not _ctranslate2)
+    return Trial(step, results, memory_is_visible=getattr(make, "func", make) is not _ctranslate2)
 
 
 def _ours(work: Work, model: ff.Transformer, dtype: torch.dtype) -> Generate:

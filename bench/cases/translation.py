@@ -59,7 +59,7 @@ def _trial(setting: Setting, make: partial[Translate], count: int, at_once: int)
     def results() -> list[Tensor]:
         return [torch.tensor([zlib.crc32(line.encode()) for line in step()])]
 
-    return Trial(step, results, in_torch=make.func is _ours)
+    return Trial(step, results, memory_is_visible=make.func is _ours)
 
 
 def _case(setting: Setting, beam: int, count: int, at_once: int) -> Case:

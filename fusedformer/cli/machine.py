@@ -27,6 +27,9 @@ def describe_machine() -> dict[str, str]:
 
 
 def _processor() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    found = cpuinfo.exists() and re.search(r"model name\s*: (.*)", cpuinfo.read_text())
-    return found[1] if found else platform.machine()
+    """Returns its name with its family and model, since a virtual machine may give only the brand."""
+    path = Path("/proc/cpuinfo")
+    fields = dict(re.findall(r"^(.+?)\s*: (.*)", path.read_text(), re.MULTILINE)) if path.exists() else {}
+    if not {"model name", "cpu family", "model"} <= fields.keys():
+        return platform.machine()
+    return f"{fields['model name']}, family {fields['cpu family']} model {fields['model']}"

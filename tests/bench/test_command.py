@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 import tarfile
@@ -10,7 +11,7 @@ import torch
 from typer.testing import CliRunner
 
 from bench import __main__ as command
-from bench import page, results
+from bench import page, plots, results
 from bench.case import OURS, Case, Setting, Trial
 from bench.cases import all_cases
 from bench.measure import Measurement
@@ -89,6 +90,19 @@ def test_a_full_run_is_never_mixed_or_overwritten(bench):
     assert "holds no timings" in bench(code=2)[0]
 
 
+def test_a_quick_run_shows_no_ratio_and_no_time(bench):
+    output, _ = bench("--quick")
+    assert "smoke test" in output
+    assert "norm/large fusedformer; torch" in output
+    assert not re.search(r"\d\.\d", output.partition("Saved")[0])
+
+
+def test_the_plot_names_each_case(bench, monkeypatch):
+    monkeypatch.setattr(command, "plot_ratios", plots.plot_ratios)
+    bench("loss")
+    assert "loss/small" in bench.out.with_suffix(".svg").read_text()
+
+
 def test_a_fault_of_ours_fails_the_command_after_the_other_cases(bench):
     bench.fault = "wrong result"
     output, measured = bench(code=1)
@@ -106,7 +120,7 @@ def test_the_page_keeps_its_prose_and_gets_new_tables(bench):
     text = "Before\n<!-- bench: timings -->\ntyped\n<!-- end -->\nBetween\n<!-- bench: host -->\n<!-- end -->\n"
     filled = page.filled(text, bench.out.parent)
     assert "typed" not in filled
-    assert "| loss/small | 1.50x | 50% | 2.00 ±0% | 3.00 ±0% torch |" in filled
+    assert "| loss/small | 1.50x | 50% | 2.00 ±0% | 3.00 ±0% | torch |" in filled
     assert "Left out of at least one case: Liger (absent)." in filled
     assert filled.startswith("Before\n")
     assert filled.endswith("Between\n<!-- bench: host -->\n\nNot measured yet.\n\n<!-- end -->\n")
@@ -163,7 +177,7 @@ def test_a_quick_run_of_every_case(tmp_path):
     subprocess.run([sys.executable, "-m", "bench", "--quick", *translator, "--out", out], cwd=ROOT, check=True)
     rows = results.comparisons(json.loads(out.read_text())["cases"])
     assert [row.name for row in rows if not row.ratio] == []
-    assert rows[0].name in out.with_suffix(".svg").read_text()
+    assert not any("base" in row.name for row in rows)
 
 
 @pytest.mark.slow

@@ -134,6 +134,7 @@ def test_a_peer_on_onednn_gets_our_matmul_inside_torchs_own_modules():
         ({"bytes": 10**9, "flops": 2 * 10**9}, 0.5),
         ({"flops": 2 * 10**9, "dtype": torch.bfloat16}, 0.125),
         ({}, None),
+        ({"bytes": 5 * 10**9}, None),
     ],
 )
 def test_the_share_is_of_the_ceiling_that_binds(clock, work, share):

@@ -166,7 +166,7 @@ def load_workload(
             trust_remote_code=trust_remote_code,
         )
     if lora:
-        model = _with_lora(model, task)
+        model = with_lora(model, task)
 
     batches = _shuffled_batches(texts, tokenizer, task, batch_size, max_length)
     tokens = sum(int(batch["attention_mask"].sum()) for batch in batches)
@@ -237,7 +237,8 @@ def _checked_max_length(asked: int | None, config: "PreTrainedConfig", tokenizer
     return asked or min(limit, _DEFAULT_MAX_LENGTH)
 
 
-def _with_lora(model: "PreTrainedModel", task: Task) -> nn.Module:
+def with_lora(model: "PreTrainedModel", task: Task) -> nn.Module:
+    """Adds adapters in place, with the settings that most recipes have, and returns PEFT's wrapper."""
     import peft
 
     task_type = {"classification": "SEQ_CLS", "causal-lm": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM"}.get(task)
