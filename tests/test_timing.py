@@ -1,3 +1,4 @@
+import time
 import types
 
 import pytest
@@ -38,6 +39,21 @@ def test_the_warm_up_is_not_timed_and_the_budget_sets_the_rounds(clock):
     timings = timing.time_in_turns({"a": clock.taking(60, 2, 1, 2, 2, 3, 9)}, CPU, seconds=10, progress=done.append)
     assert (timings["a"].median_ms, timings["a"].spread) == (2000, 0.5)
     assert done == [0.2, 0.4, 0.6, 0.8, 1]
+
+
+@pytest.mark.gpu
+def test_a_gpu_is_busy_for_less_than_the_wall_time():
+    x = torch.ones(8, device="cuda")
+
+    def step():
+        x.sin()
+        time.sleep(0.1)
+
+    busy_ms = timing.gpu_busy_ms(step, x.device)
+    if torch.profiler.ProfilerActivity.CUDA in torch.profiler.supported_activities():
+        assert 0 < busy_ms < 50
+    else:
+        assert busy_ms is None
 
 
 def test_peak_memory_is_the_most_alive_at_once():

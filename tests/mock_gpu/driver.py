@@ -127,9 +127,10 @@ def binding(name):
 
 
 def install():
-    """Stand in for the two libraries that carry a CUDA runtime of their own, which no preload can reach."""
+    """Stand in for the libraries that no preload can reach: cuDNN, the profiler's CUPTI and our extension."""
     torch.backends.cuda.enable_cudnn_sdp(False)
     torch.backends.cudnn.enabled = False
+    torch.profiler.supported_activities = lambda: {torch.profiler.ProfilerActivity.CPU}
 
     def attribute(name):
         if name.startswith("__"):

@@ -123,7 +123,7 @@ class _Contest:
         for side in self._running():
             with self._excusing(side):
                 if self._on_gpu:
-                    self._warm_up_on_gpu(side, steps[side.name], len(batches))
+                    self._warm_up_on_gpu(side, steps[side.name])
                 elif side.name == COMPILED:
                     steps[side.name]()
 
@@ -140,8 +140,11 @@ class _Contest:
             measured = timings[side.name]
             side.median_ms = measured.median_ms / len(batches)
             side.spread = measured.spread if len(measured.samples_ms) > 1 else None
+            # This comes last, since a profiler that has run can slow later launches.
+            busy_ms = timing.gpu_busy_ms(steps[side.name], self._workload.device)
+            side.gpu_busy_ms = busy_ms and busy_ms / len(batches)
 
-    def _warm_up_on_gpu(self, side: Side, run: timing.Step, steps: int) -> None:
+    def _warm_up_on_gpu(self, side: Side, run: timing.Step) -> None:
         """Also measures memory: what all sides share, what this one keeps (its graphs), and what a step adds."""
         device = self._workload.device
         reserved_before = _reserved_bytes(device)
@@ -151,8 +154,6 @@ class _Contest:
         kept = 0 if side.name == STOCK else max(_reserved_bytes(device) - reserved_before, 0)
         shared = _training_state_bytes(self._workload.model, self._workload.summary.inference)
         side.peak_bytes = shared + kept + timing.peak_memory(run, device)
-        busy_ms = timing.gpu_busy_ms(run, device)
-        side.gpu_busy_ms = busy_ms and busy_ms / steps
 
     def _running(self) -> list[Side]:
         return [side for side in self.sides if side.failure is None]
