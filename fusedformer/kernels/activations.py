@@ -51,7 +51,8 @@ def activate(x: tl.tensor, NAME: tl.constexpr) -> tuple:
         derivative = tl.where(x <= 0, 0.0, 1.0)
     elif NAME == "relu2":
         positive = tl.where(x < 0, 0.0, x)
-        value, derivative = positive * positive, 2 * positive
+        value = positive * positive
+        derivative = 2 * positive
     else:
         if NAME == "gelu":
             step, step_slope = _normal_distribution(x)

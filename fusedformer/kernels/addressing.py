@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple, overload
 
 import triton
 import triton.language as tl
@@ -13,6 +13,8 @@ from fusedformer.kernels.launching.runtime import next_power_of_2
 # Triton compares constants at each launch, in Python unless they are the same object.
 constant = functools.lru_cache(maxsize=None, typed=True)(tl.constexpr)
 
+_Layout = tuple[tuple[int, ...], int, tl.constexpr, tl.constexpr, tl.constexpr]
+
 
 class Strided(NamedTuple):
     """A tensor with its strides, as a kernel argument.
@@ -22,14 +24,18 @@ class Strided(NamedTuple):
     `unit` in the kernel proves the alignment of a width such as 1000.
     """
 
-    pointer: Any
-    outer_strides: Any
-    col_stride: Any
+    pointer: tl.tensor
+    outer_strides: tuple[tl.tensor, ...]
+    col_stride: tl.tensor
     unit: tl.constexpr
     width: tl.constexpr  # of the last axis
     block: tl.constexpr  # the tile width that covers it
 
 
+@overload
+def strided(tensor: Tensor, *, fixed_width: bool = True, vectorise: bool = True) -> Strided: ...
+@overload
+def strided(tensor: Tensor | None, *, fixed_width: bool = True, vectorise: bool = True) -> Strided | None: ...
 def strided(tensor: Tensor | None, *, fixed_width: bool = True, vectorise: bool = True) -> Strided | None:
     """Describe `tensor` to a kernel. Where its last axis is a length, `fixed_width` must be False."""
     if tensor is None:
@@ -38,7 +44,8 @@ def strided(tensor: Tensor | None, *, fixed_width: bool = True, vectorise: bool 
 
 
 @functools.lru_cache(maxsize=4096)
-def _layout(strides: tuple[int, ...], width: int, vectorise: bool) -> tuple[Any, ...]:
+def _layout(strides: tuple[int, ...], width: int, vectorise: bool) -> _Layout:
+    """Returns the fields of `Strided` that follow its pointer."""
     *outer, col_stride = strides
     unit = 8 if vectorise and math.gcd(*outer) % 8 == 0 else 1
     outer_strides = tuple(stride // unit * 16 for stride in outer)

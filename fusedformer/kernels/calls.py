@@ -1,4 +1,4 @@
-"""What the ops, other than attention, hand to their Triton launchers and get back. Imports no Triton."""
+"""What the ops, other than attention, hand to their launchers, and get back. Imports no Triton."""
 
 from typing import NamedTuple
 

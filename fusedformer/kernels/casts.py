@@ -25,7 +25,9 @@ def cast_together(sources: tl.tuple, targets: tl.tuple, sizes: tl.tuple, BLOCK: 
 
 def cast_and_stack(stacks: Sequence[Tensor], tensors: Sequence[Tensor], counts: Sequence[int], _dtype: object) -> None:
     """Fill each of `stacks` with the next `counts[i]` of `tensors`, one below the other."""
-    sources, targets, remaining = [], [], iter(tensors)
+    sources = []
+    targets = []
+    remaining = iter(tensors)
     for stack, count in zip(stacks, counts, strict=True):
         start = 0
         for _ in range(count):

@@ -46,7 +46,8 @@ def column_sums(
     COLS: tl.constexpr,
 ) -> None:
     """One program sums COLS columns of one matrix, over every `splits`-th block of rows, into a row of its total."""
-    split, tile = tl.program_id(0) % splits, tl.program_id(0) // splits
+    split = tl.program_id(0) % splits
+    tile = tl.program_id(0) // splits
     for index in tl.static_range(len(matrices)):
         tile_count = (matrices[index].width + COLS - 1) // COLS
         if (tile >= 0) & (tile < tile_count):
@@ -72,10 +73,12 @@ def partial_sums(gradients: Sequence[Tensor | None], count: int) -> Iterator[lis
     A gradient that is a matrix is that buffer already: its owner will sum it, together with others.
     """
     buffers = list(gradients)
-    totals, partials = [], []
+    totals = []
+    partials = []
     for place, gradient in enumerate(gradients):
         if gradient is not None and gradient.dim() == 1:
-            buffers[place] = buffer = runtime.empty((count, len(gradient)), gradient, torch.float32)
+            buffer = runtime.empty((count, len(gradient)), gradient, torch.float32)
+            buffers[place] = buffer
             totals.append(gradient)
             partials.append(buffer)
     yield buffers

@@ -1,6 +1,6 @@
 """Dropout masks, drawn in registers from a seed and an element's coordinates, and never stored."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -8,9 +8,9 @@ from torch import Tensor
 
 
 class Dropout(NamedTuple):
-    seed: Any  # one int64 on the device, so that each replay of a CUDA graph can bring a new one
-    threshold: Any  # a 16-bit draw below this is dropped
-    scale: Any
+    seed: tl.tensor  # one int64 on the device, so that each replay of a CUDA graph can bring a new one
+    threshold: tl.tensor  # a 16-bit draw below this is dropped
+    scale: tl.tensor
 
 
 def dropout_for(rate: float, seed: Tensor | None) -> Dropout | None:
@@ -32,7 +32,7 @@ def keep_mask(
 
     One 7-round Philox call on (column group, row, plane) gives eight 16-bit draws. They go to the eight
     columns that one thread holds, so that no draw changes threads: neighbours in a tile loaded from memory,
-    and four pairs, 8 columns apart, in a matrix product's accumulator.
+    and four pairs, 8 columns apart, in a matmul's accumulator.
     """
     ROWS: tl.constexpr = rows.shape[0]
     zeros = tl.zeros((ROWS, COLS // 8), tl.uint32)

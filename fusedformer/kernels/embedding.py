@@ -200,7 +200,8 @@ def forward(
     *_allocation_options: object,
 ) -> None:
     out, words_read, places_read = outputs
-    count, width = ids.numel(), weight.shape[1]
+    count = ids.numel()
+    width = weight.shape[1]
     if count == 0:
         return
     tile = tiles.for_embedding("embed_forward", runtime.gpu_of(out))
@@ -234,7 +235,8 @@ def forward(
 
 
 def sort(outputs: tuple[Tensor, Tensor], rows_read: Tensor) -> None:
-    count, tile = len(rows_read), tiles.for_embedding("embed_sort", runtime.gpu_of(rows_read))
+    count = len(rows_read)
+    tile = tiles.for_embedding("embed_sort", runtime.gpu_of(rows_read))
     programs = runtime.ceil_div(count, tile.rows)
     launch(embed_sort, programs, tile, rows_read, rows_read, *outputs, count, tile.rows, tile.cols)
 
@@ -249,7 +251,8 @@ def backward(
     scale: float,
     dropout_p: float,
 ) -> None:
-    (count, width), tile = grad_out.shape, tiles.for_embedding("embed_backward", runtime.gpu_of(grad_out))
+    count, width = grad_out.shape
+    tile = tiles.for_embedding("embed_backward", runtime.gpu_of(grad_out))
     launch(
         embed_backward,
         runtime.ceil_div(count, tile.rows) * runtime.ceil_div(width, tile.cols),

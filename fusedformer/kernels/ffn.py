@@ -6,7 +6,7 @@ Forward keeps the values that enter the activation, and backward recomputes the 
 ReLU keeps just the hidden layer: where that is positive, the unit was both active and not dropped.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -28,9 +28,9 @@ _ROWS_PER_PARTIAL = tl.constexpr(tiles.FFN_ROWS_PER_PARTIAL)
 class Matmul(NamedTuple):
     """A `Projection` as a kernel argument."""
 
-    source: Any = None
-    weight: Any = None
-    bias: Any = None
+    source: Strided | None = None
+    weight: Strided | None = None
+    bias: tl.tensor | None = None
     transposed: tl.constexpr = None  # `weight` is [in, out]: the contiguous axis goes last, to be vectorised
 
 
@@ -124,18 +124,21 @@ def ffn_forward(
     WIDTH: tl.constexpr = hidden.width
     row_tile, first_col = _find_tile(row_count, WIDTH, ROWS, COLS)
     row_ids = row_tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    rows, cols = row_ids[:, None], first_col + tl.arange(0, COLS)[None, :]
+    rows = row_ids[:, None]
+    cols = first_col + tl.arange(0, COLS)[None, :]
 
     GATED: tl.constexpr = gate.source is not None
     up_tile, gate_tile = _project(up, gate, rows, cols, row_count, WIDTH, BLOCK_K, PRECISION, GATED)
     PARTS: tl.constexpr = 2 if BLOCK_K > 0 and COLS > 64 else 1
-    up_parts, gate_parts = _side_by_side(up_tile, PARTS), _side_by_side(gate_tile, PARTS)
+    up_parts = _side_by_side(up_tile, PARTS)
+    gate_parts = _side_by_side(gate_tile, PARTS)
     for part in tl.static_range(PARTS):
         start = first_col + part * (COLS // PARTS)
         cols = start + tl.arange(0, COLS // PARTS)[None, :]
         inside = (rows < row_count) & (cols < WIDTH)
         # Rounded first, so that backward recomputes the very same hidden layer.
-        values, gates = rounded_to(hidden, up_parts[part]), rounded_to(hidden, gate_parts[part])
+        values = rounded_to(hidden, up_parts[part])
+        gates = rounded_to(hidden, gate_parts[part])
         store_tile(kept_up, rows, cols, inside, values)
         store_tile(kept_gate, rows, cols, inside, gates)
         if GATED:
@@ -185,14 +188,16 @@ def ffn_backward(
     row_tile, first_col = _find_tile(row_count, WIDTH, ROWS, COLS)
     first_row = row_tile.to(tl.int64) * ROWS
     row_ids = first_row + tl.arange(0, ROWS)
-    rows, cols = row_ids[:, None], first_col + tl.arange(0, COLS)[None, :]
-    product = _project(grad_hidden, grad_hidden, rows, cols, row_count, WIDTH, BLOCK_K, PRECISION, False)[0]
+    rows = row_ids[:, None]
+    cols = first_col + tl.arange(0, COLS)[None, :]
+    grad_tile = _project(grad_hidden, grad_hidden, rows, cols, row_count, WIDTH, BLOCK_K, PRECISION, False)[0]
 
     PARTS: tl.constexpr = 1 if BLOCK_K == 0 else 2
     PART: tl.constexpr = COLS // PARTS
-    parts = _side_by_side(product, PARTS)
+    parts = _side_by_side(grad_tile, PARTS)
     for part in tl.static_range(PARTS):
-        grad, start = parts[part], first_col + part * PART
+        grad = parts[part]
+        start = first_col + part * PART
         cols = start + tl.arange(0, PART)[None, :]
         inside = (rows < row_count) & (cols < WIDTH)
         values = load_tile(kept_up, rows, cols, inside).to(tl.float32)
@@ -207,7 +212,8 @@ def ffn_backward(
                 grad *= dropout.scale  # `values` is the hidden layer, whose zeros are the mask
             else:
                 keep = keep_mask(dropout, 0, row_ids, start, PART, False)
-                result, grad = drop(result, keep, dropout), drop(grad, keep, dropout)
+                result = drop(result, keep, dropout)
+                grad = drop(grad, keep, dropout)
         store_tile(hidden, rows, cols, inside, result)
         _write_gradient(grad_up, up_partials, first_row, row_count, cols, grad * derivative)
         if kept_gate is not None:

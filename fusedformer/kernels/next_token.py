@@ -33,17 +33,21 @@ def greedy_step(
 ) -> None:
     """Append the first of the highest logits that is not banned. NaN counts as the highest."""
     sentence = tl.program_id(0).to(tl.int64)
-    active, position = tl.load(search.lengths + sentence) > 0, tl.load(search.positions + sentence)
-    step, checksum = tl.load(search.steps + sentence), tl.load(search.checksum + sentence)
+    active = tl.load(search.lengths + sentence) > 0
+    position = tl.load(search.positions + sentence)
+    step = tl.load(search.steps + sentence)
+    checksum = tl.load(search.checksum + sentence)
 
-    highest, tokens = tl.full([COLS], -_INFINITY, tl.float32), tl.zeros([COLS], tl.int32)
+    highest = tl.full([COLS], -_INFINITY, tl.float32)
+    tokens = tl.zeros([COLS], tl.int32)
     for first in range(0, logits.width, COLS):
         cols = first + tl.arange(0, COLS)
         inside = cols < logits.width
         values = tl.load(logits.pointer + offset(logits, 0, sentence) + col_offset(logits, cols), inside).to(tl.float32)
         values = tl.where(values != values, _INFINITY, values)
         is_higher = inside & (tl.load(banned + cols, inside) == 0) & (values > highest)
-        highest, tokens = tl.where(is_higher, values, highest), tl.where(is_higher, cols, tokens)
+        highest = tl.where(is_higher, values, highest)
+        tokens = tl.where(is_higher, cols, tokens)
     score = tl.max(highest)
     token = tl.min(tl.where(highest == score, tokens, logits.width))
     goes_on = active & (token != eos_id) & (step + 1 < tl.load(search.limits + sentence))
@@ -100,9 +104,12 @@ def beam_search_step(
     """Keep the best of the first K candidates that end, if it leads, and make beams of the first K that do not."""
     sentence = tl.program_id(0).to(tl.int64)
     first_row = sentence * BEAMS
-    active, position = tl.load(search.lengths + first_row) > 0, tl.load(search.positions + first_row)
-    step, limit = tl.load(search.steps + sentence), tl.load(search.limits + sentence)
-    checksum, best = tl.load(search.checksum + sentence), tl.load(beams.best + sentence)
+    active = tl.load(search.lengths + first_row) > 0
+    position = tl.load(search.positions + first_row)
+    step = tl.load(search.steps + sentence)
+    limit = tl.load(search.limits + sentence)
+    checksum = tl.load(search.checksum + sentence)
+    best = tl.load(beams.best + sentence)
     finished = tl.load(beams.finished + sentence)
 
     rank = tl.arange(0, 2 * ROWS)
@@ -136,8 +143,10 @@ def beam_search_step(
         )
 
     tl.debug_barrier()
-    rows, inside = first_row + beam, active & (beam < BEAMS)
-    new_parents, new_tokens = _pick(parents[None, :], chosen), _pick(tokens[None, :], chosen)
+    rows = first_row + beam
+    inside = active & (beam < BEAMS)
+    new_parents = _pick(parents[None, :], chosen)
+    new_tokens = _pick(tokens[None, :], chosen)
     _reorder(beams.prefixes, rows, new_parents, inside, capacity, step, COLS)
     _reorder(beams.ancestors, rows, new_parents, inside, capacity, position + 1, COLS)
     tl.store(beams.prefixes + rows * capacity + step, new_tokens, inside)

@@ -3,7 +3,7 @@
 A row that fits in registers is read once; a wider one is looped over.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -24,19 +24,19 @@ _DROPOUT_PLANE = tl.constexpr(2**31 - 1)
 class Vectors(NamedTuple):
     """A norm's contiguous vectors: two along the width, two along the rows. RMSNorm is the case with no `mean`."""
 
-    weight: Any
-    weight_offset: Any
-    bias: Any
-    mean: Any
-    rstd: Any
+    weight: tl.tensor | None
+    weight_offset: tl.tensor | None
+    bias: tl.tensor | None
+    mean: tl.tensor | None
+    rstd: tl.tensor
 
 
 class Partials(NamedTuple):
     """[programs, width] sums over each program's rows, for whichever gradients are wanted."""
 
-    weight: Any
-    bias: Any
-    x: Any  # of `grad_x`: the gradient of a bias that `x` includes
+    weight: tl.tensor | None
+    bias: tl.tensor | None
+    x: tl.tensor | None  # of `grad_x`: the gradient of a bias that `x` includes
 
 
 @triton.jit
@@ -224,15 +224,20 @@ def norm_backward(
     """
     start = tl.program_id(0).to(tl.int64) * ROWS
     zeros = tl.zeros((ROWS, COLS), tl.float32)
-    weight_share, bias_share, x_share = _fold(zeros), _fold(zeros), _fold(zeros)
+    weight_share = _fold(zeros)
+    bias_share = _fold(zeros)
+    x_share = _fold(zeros)
 
     for first_row in range(start, row_count, tl.num_programs(0) * ROWS):
         rows = first_row + tl.arange(0, ROWS)
 
         # The gradient loses its components along the standardised row and, for LayerNorm, along all ones.
         along_row = tl.zeros((ROWS, 1), tl.float32)
-        along_ones, rstd = along_row, along_row
-        standard, grad, weighted = zeros, zeros, zeros
+        along_ones = along_row
+        rstd = along_row
+        standard = zeros
+        grad = zeros
+        weighted = zeros
         if grad_out is not None:
             for first_col in range(0, WIDTH, COLS):
                 cols, inside = _columns(rows, row_count, first_col, WIDTH, COLS)

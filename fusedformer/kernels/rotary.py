@@ -21,32 +21,32 @@ _PROGRAMS_PER_SM = 6  # of a backward pass that keeps partial sums: as many as i
 
 
 class Angles(NamedTuple):
-    """`cos` and `sin` are [B, L, pairs that turn]."""
+    """`cos` and `sin` are [B, L, pairs that rotate]."""
 
-    cos: Any
-    sin: Any
+    cos: Strided
+    sin: Strided
     interleaved: tl.constexpr
 
 
 class Heads(NamedTuple):
     """The queries or the keys. The tensors are [B, L, count, D], and `target` may be `source`."""
 
-    source: Any  # forward: the input; backward: the incoming gradient
-    target: Any
-    unnormed: Any  # for the norm's backward pass: forward's input
-    weight: Any
-    weight_offset: Any
-    eps: Any  # None without a norm
+    source: Strided  # forward: the input; backward: the incoming gradient
+    target: Strided
+    unnormed: Strided | None  # for the norm's backward pass: forward's input
+    weight: tl.tensor | None
+    weight_offset: tl.tensor
+    eps: tl.tensor | None  # None without a norm
     count: tl.constexpr  # Triton 3.6 loses the type of a nested tuple unless a constant comes last
 
 
 class Rows(NamedTuple):
     """Where a tile's rows lie. Each is a column vector."""
 
-    batch: Any
-    position: Any
-    head: Any
-    exists: Any
+    batch: tl.tensor
+    position: tl.tensor
+    head: tl.tensor
+    exists: tl.tensor
 
 
 @triton.jit
@@ -65,11 +65,11 @@ def _row_starts(tensor: Strided, rows: Rows) -> tl.tensor:
 
 @triton.jit
 def _half_split_columns(angles: Angles, WIDTH: tl.constexpr, PAIRS: tl.constexpr) -> tuple:
-    """The columns of each pair's features. The part of a head that turns is cut in halves, and so is the rest."""
+    """The columns of each pair's features. The part of a head that rotates is cut in halves, and so is the rest."""
     pairs = tl.arange(0, PAIRS)[None, :]
-    TURNING: tl.constexpr = angles.cos.width
-    turns = pairs < TURNING
-    return tl.where(turns, pairs, pairs + TURNING), tl.where(turns, pairs + TURNING, pairs + WIDTH // 2)
+    ROTATING: tl.constexpr = angles.cos.width
+    rotates = pairs < ROTATING
+    return tl.where(rotates, pairs, pairs + ROTATING), tl.where(rotates, pairs + ROTATING, pairs + WIDTH // 2)
 
 
 @triton.jit
@@ -124,14 +124,15 @@ def _store_heads(tensor: Strided, rows: Rows, angles: Angles, first: tl.tensor, 
 
 
 @triton.jit
-def _turn(first: tl.tensor, second: tl.tensor, rows: Rows, angles: Angles, DIRECTION: tl.constexpr) -> tuple:
-    """Turn each pair by its angle, or with a DIRECTION of -1 back again."""
+def _rotate(first: tl.tensor, second: tl.tensor, rows: Rows, angles: Angles, DIRECTION: tl.constexpr) -> tuple:
+    """Rotate each pair by its angle, or with a DIRECTION of -1 back again."""
     pairs = tl.arange(0, first.shape[1])[None, :]
-    turns = pairs < angles.cos.width
-    cos = tl.load(_row_starts(angles.cos, rows) + col_offset(angles.cos, pairs), rows.exists & turns, other=0.0)
-    sin = tl.load(_row_starts(angles.sin, rows) + col_offset(angles.sin, pairs), rows.exists & turns, other=0.0)
-    cos, sin = cos.to(tl.float32), sin.to(tl.float32) * DIRECTION
-    return tl.where(turns, first * cos - second * sin, first), tl.where(turns, second * cos + first * sin, second)
+    rotates = pairs < angles.cos.width
+    cos = tl.load(_row_starts(angles.cos, rows) + col_offset(angles.cos, pairs), rows.exists & rotates, other=0.0)
+    sin = tl.load(_row_starts(angles.sin, rows) + col_offset(angles.sin, pairs), rows.exists & rotates, other=0.0)
+    cos = cos.to(tl.float32)
+    sin = sin.to(tl.float32) * DIRECTION
+    return tl.where(rotates, first * cos - second * sin, first), tl.where(rotates, second * cos + first * sin, second)
 
 
 @triton.jit
@@ -159,7 +160,7 @@ def _forward(heads: Heads, rows: Rows, angles: Angles, PAIRS: tl.constexpr) -> N
     if heads.eps is not None:
         first, second, _ = _standardise(first, second, rows, heads)
         first, second = _times_weight(first, second, rows, heads, angles)
-    first, second = _turn(first, second, rows, angles, 1)
+    first, second = _rotate(first, second, rows, angles, 1)
     _store_heads(heads.target, rows, angles, first, second)
 
 
@@ -175,7 +176,7 @@ def rope_forward(
     ROWS: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> None:
-    """One program normalises and turns ROWS heads of `q` and ROWS of `k`, and copies ROWS of `v` if it is given."""
+    """One program normalises and rotates ROWS heads of `q` and ROWS of `k`, and copies ROWS of `v` if it is given."""
     first_row = tl.program_id(0).to(tl.int64) * ROWS
     _forward(q, _locate(first_row, tokens, length, q.count, ROWS), angles, PAIRS)
     if first_row < tl.cast(tokens, tl.int64) * k.count:  # with GQA, most programs have no keys
@@ -204,7 +205,7 @@ def _backward(
     for first_row in range(program * ROWS, tl.cast(tokens, tl.int64) * heads.count, tl.num_programs(0) * ROWS):
         rows = _locate(first_row, tokens, length, heads.count, ROWS)
         grad_first, grad_second = _load_heads(heads.source, rows, angles, PAIRS)
-        grad_first, grad_second = _turn(grad_first, grad_second, rows, angles, -1)
+        grad_first, grad_second = _rotate(grad_first, grad_second, rows, angles, -1)
         if heads.eps is not None:
             first, second = _load_heads(heads.unnormed, rows, angles, PAIRS)
             first, second, rstd = _standardise(first, second, rows, heads)
@@ -213,11 +214,13 @@ def _backward(
             # The gradient loses its component along the standardised head.
             grad_first, grad_second = _times_weight(grad_first, grad_second, rows, heads, angles)
             along = tl.sum(grad_first * first + grad_second * second, 1, keep_dims=True) / WIDTH
-            grad_first, grad_second = (grad_first - first * along) * rstd, (grad_second - second * along) * rstd
+            grad_first = (grad_first - first * along) * rstd
+            grad_second = (grad_second - second * along) * rstd
         _store_heads(heads.target, rows, angles, grad_first, grad_second)
 
     if partials is not None:
-        first_sum, second_sum = tl.sum(first_total, 0, keep_dims=True), tl.sum(second_total, 0, keep_dims=True)
+        first_sum = tl.sum(first_total, 0, keep_dims=True)
+        second_sum = tl.sum(second_total, 0, keep_dims=True)
         _store_pairs(partials + program * WIDTH, 1, tl.full((1, 1), 1, tl.int1), angles, WIDTH, first_sum, second_sum)
 
 
@@ -233,7 +236,7 @@ def rope_backward(
     ROWS: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> None:
-    """One program strides over tiles of ROWS heads, turning their gradients back and taking them through the norm.
+    """One program strides over tiles of ROWS heads. It rotates their gradients back, and takes them through the norm.
 
     It sums its heads' shares of each norm weight's gradient, and writes one row of each `partials`.
     """
@@ -241,26 +244,34 @@ def rope_backward(
     _backward(k, k_partials, angles, tokens, length, ROWS, PAIRS)
 
 
-def _by_token(heads: Tensor | None) -> Strided | None:
+def _by_token(heads: Tensor) -> Strided:
     """Padded [B, H, L, D] or packed [T, H, D] heads as [B, L, H, D]."""
-    return None if heads is None else strided(heads.transpose(1, 2) if heads.dim() == 4 else heads[None])
+    return strided(heads.transpose(1, 2) if heads.dim() == 4 else heads[None])
 
 
 def _heads(
     source: Tensor, target: Tensor, unnormed: Tensor | None, weight: Tensor | None, offset: float, eps: float | None
 ) -> Heads:
-    tensors = _by_token(source), _by_token(target), _by_token(unnormed)
-    return Heads(*tensors, contiguous(weight), offset, eps, constant(source.shape[1]))
+    return Heads(
+        _by_token(source),
+        _by_token(target),
+        None if unnormed is None else _by_token(unnormed),
+        contiguous(weight),
+        offset,
+        eps,
+        constant(source.shape[1]),
+    )
 
 
-def _plan(
+def _common_arguments(
     kernel: str, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, options: RopeOptions
 ) -> tuple[runtime.Tile, int, tuple]:
-    """The tile, how many of them cover q and k, and the arguments that both kernels end with."""
+    """Returns the tile, how many of them cover q and k, and the arguments that both kernels end with."""
     batch, length = (q.shape[0], q.shape[2]) if q.dim() == 4 else (1, q.shape[0])
     is_normed = options.q_eps is not None or options.k_eps is not None
     tile = tiles.for_rope(kernel, runtime.gpu_of(q), q.element_size(), q.shape[-1], is_normed)
-    cos, sin = cos.expand(batch, -1, -1), sin.expand(batch, -1, -1)
+    cos = cos.expand(batch, -1, -1)
+    sin = sin.expand(batch, -1, -1)
     angles = Angles(strided(cos), strided(sin), constant(options.interleaved))
     tile_count = runtime.ceil_div(batch * length * max(q.shape[1], k.shape[1]), tile.rows)
     return tile, tile_count, (angles, batch * length, length, tile.rows, tile.cols)
@@ -279,10 +290,11 @@ def forward(
     v_out: Tensor | None = None,
 ) -> None:
     q_out, k_out = outputs
-    tile, programs, shared = _plan("rope_forward", q, k, cos, sin, options)
+    tile, programs, last_arguments = _common_arguments("rope_forward", q, k, cos, sin, options)
     queries = _heads(q, q_out, None, q_weight, options.q_weight_offset, options.q_eps)
     keys = _heads(k, k_out, None, k_weight, options.k_weight_offset, options.k_eps)
-    launch(rope_forward, programs, tile, q, queries, keys, _by_token(v), _by_token(v_out), *shared)
+    values = (None, None) if v is None or v_out is None else (_by_token(v), _by_token(v_out))
+    launch(rope_forward, programs, tile, q, queries, keys, *values, *last_arguments)
 
 
 def forward_stacked(
@@ -296,7 +308,8 @@ def forward_stacked(
     options: RopeOptions,
 ) -> None:
     counts = stacked.shape[1] - 2 * kv_heads, kv_heads, kv_heads
-    (q, k, v), (q_out, k_out, v_out) = stacked.split(counts, 1), out.split(counts, 1)
+    q, k, v = stacked.split(counts, 1)
+    q_out, k_out, v_out = out.split(counts, 1)
     forward((q_out, k_out), q, k, cos, sin, q_weight, k_weight, options, v, v_out)
 
 
@@ -314,13 +327,13 @@ def backward(
     *_allocation_options: object,
 ) -> None:
     grad_q, grad_k, grad_q_weight, grad_k_weight = outputs
-    tile, programs, shared = _plan("rope_backward", grad_q, grad_k, cos, sin, options)
+    tile, programs, last_arguments = _common_arguments("rope_backward", grad_q, grad_k, cos, sin, options)
     if grad_q_weight is not None or grad_k_weight is not None:
         programs = min(programs, _PROGRAMS_PER_SM * runtime.gpu_of(grad_q).sm_count)
     queries = _heads(grad_q_out, grad_q, q, q_weight, options.q_weight_offset, options.q_eps)
     keys = _heads(grad_k_out, grad_k, k, k_weight, options.k_weight_offset, options.k_eps)
     with partial_sums([grad_q_weight, grad_k_weight], programs) as partials:
-        launch(rope_backward, programs, tile, grad_q, queries, keys, *partials, *shared)
+        launch(rope_backward, programs, tile, grad_q, queries, keys, *partials, *last_arguments)
 
 
 def backward_in_place(outputs: tuple[Tensor | None, Tensor | None], grad_q: Tensor, grad_k: Tensor, *rest: Any) -> None:

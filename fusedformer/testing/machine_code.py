@@ -6,9 +6,12 @@ import re
 import subprocess
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from fusedformer.testing import sass, wgmma_faults
+
+if TYPE_CHECKING:
+    from triton.compiler import CompiledKernel
 
 
 @dataclasses.dataclass
@@ -17,7 +20,7 @@ class CompiledLaunch:
 
     name: str
     programs: int
-    kernel: Any  # Triton's CompiledKernel
+    kernel: "CompiledKernel"
     stages_dropped: int = 0  # from the tile's pipeline, to fit the shared memory
 
     @property

@@ -27,7 +27,8 @@ class _View:
 
     def __init__(self, tensor: Tensor, history: _History) -> None:
         self.history = history
-        self.address, self.element_size = tensor.data_ptr(), tensor.element_size()
+        self.address = tensor.data_ptr()
+        self.element_size = tensor.element_size()
         axes = [(size, stride) for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride]
         self.owned = np.zeros(1 + sum((size - 1) * stride for size, stride in axes), bool)
         np.lib.stride_tricks.as_strided(self.owned, [a[0] for a in axes], [a[1] for a in axes])[...] = True
@@ -87,7 +88,8 @@ class CheckedMemory:
     def _locate(self, access: str, addresses: np.ndarray) -> tuple[_View, np.ndarray]:
         """The one tensor that holds all these addresses, and their indices in its storage."""
         addresses = addresses.view(np.int64)
-        lowest, highest = addresses.min(), addresses.max()
+        lowest = addresses.min()
+        highest = addresses.max()
         for view in self._views:
             if view.address <= lowest and highest < view.end:
                 indices = (addresses - view.address) // view.element_size

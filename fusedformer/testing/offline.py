@@ -5,6 +5,7 @@ from unittest import mock
 
 from triton import JITFunction
 from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
 from triton.runtime import driver
 from triton.runtime.errors import OutOfResources
 
@@ -31,7 +32,7 @@ class _AbsentDriver:
         return 0
 
 
-def compile_kernel(kernel: JITFunction, gpu: Gpu, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def compile_kernel(kernel: JITFunction, gpu: Gpu, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CompiledKernel:
     """Compile one launch, and refuse it as a real GPU would if it needs too much shared or tensor memory."""
     with mock.patch.object(driver, "_active", _AbsentDriver(gpu.arch)):
         compiled = kernel.run(*args, grid=None, warmup=True, **kwargs)

@@ -30,7 +30,11 @@ class Instruction(NamedTuple):
         if _WRITES_NO_REGISTER.match(self.name):
             return []
         writes_a_predicate_too = _PREDICATE.match(self.operands[0]) and re.match("SHFL|U?LOP3|R2UR", self.name)
-        count = 4 if _WRITES_FOUR.search(self.name) else 2 if _WRITES_TWO.search(self.name) else 1
+        count = 1
+        if _WRITES_FOUR.search(self.name):
+            count = 4
+        elif _WRITES_TWO.search(self.name):
+            count = 2
         return registers_from(self.operands[1 if writes_a_predicate_too else 0], count)
 
     @property
@@ -77,8 +81,9 @@ def registers_in(operands: Sequence[str]) -> set[str]:
 
 def successors(code: Sequence[Instruction], index: int) -> list[int]:
     """The indices of the instructions that may run next."""
-    instruction, following = code[index], [index + 1] if index + 1 < len(code) else []
+    instruction = code[index]
+    following = [index + 1] if index + 1 < len(code) else []
     if (target := instruction.branch_target) is not None:
         is_conditional = instruction.predicated or len(instruction.operands) > 1 or "DIV" in instruction.name
-        return [target // INSTRUCTION_BYTES, *following * is_conditional]
+        return [target // INSTRUCTION_BYTES, *(following if is_conditional else [])]
     return [] if re.match("EXIT|RET", instruction.name) and not instruction.predicated else following

@@ -5,7 +5,9 @@ from typing import Any
 import triton.language as tl
 from triton.runtime import interpreter as stock
 
-_stock_numpy_dtype, _stock_block_type, _stock_tensor = stock._get_np_dtype, tl.block_type.__init__, tl.tensor.__init__
+_stock_numpy_dtype = stock._get_np_dtype
+_stock_block_type = tl.block_type.__init__
+_stock_tensor = tl.tensor.__init__
 
 # By Triton's name for a type, such as "pointer<fp16>", which is quicker to compare than the type.
 _numpy_dtypes: dict[str, Any] = {}

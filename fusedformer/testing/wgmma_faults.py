@@ -46,14 +46,16 @@ def _races(code: Code) -> Iterator[str]:
     waiting: list[State] = [(0, (frozenset(),))]
     seen: set[State] = set()
     while waiting:
-        index, groups = state = waiting.pop()
+        state = waiting.pop()
+        index, groups = state
         if state in seen:
             continue
         seen.add(state)
         instruction = code[index]
         if instruction.name.startswith("HGMMA"):
             groups = (*groups[:-1], groups[-1] | {index} if _is_matmul(instruction) else groups[-1])
-            groups += (frozenset(),) * _commits_a_group(instruction)
+            if _commits_a_group(instruction):
+                groups += (frozenset(),)
             if len(groups) > _MOST_OPEN_GROUPS:  # or a loop that never waits would have endless states
                 groups = (groups[0] | groups[1], *groups[2:])
         elif instruction.name.startswith("WARPGROUP.DEPBAR"):  # waits for all but the latest few groups
@@ -119,7 +121,8 @@ class _Registers:
 
     def execute(self, instruction: Instruction) -> None:
         if instruction.name.startswith("STL"):
-            words = 4 if ".128" in instruction.name else 2 if ".64" in instruction.name else 1
+            bits = re.search(r"\.(64|128)", instruction.name)
+            words = int(bits[1]) // 32 if bits else 1
             for word, slot in enumerate(_stack_slots(instruction.operands[0])[:words]):
                 self._values[slot] = self.read(instruction.operands[1], word)
         elif written := instruction.written:
@@ -174,7 +177,8 @@ def _exclusive_or(left: _Value, right: _Value) -> _Value:
 def _bad_descriptors(code: Code) -> Iterator[str]:
     """One matmul is a chain of HGMMAs that step through a tile. Its descriptors must differ in the low word, which is
     the address, and share a constant high word, which names the swizzle in its top two bits."""
-    registers, chains = _Registers(), dict[tuple[str, str], list[list[_Value]]]()
+    registers = _Registers()
+    chains: dict[tuple[str, str], list[list[_Value]]] = {}
     for instruction in _twice_round_each_loop(code):
         if not _is_matmul(instruction):
             registers.execute(instruction)
@@ -192,9 +196,11 @@ def _bad_descriptors(code: Code) -> Iterator[str]:
 
 
 def _twice_round_each_loop(code: Code) -> Iterator[Instruction]:
-    index, repeated = 0, set()
+    index = 0
+    repeated = set()
     while index < len(code):
-        yield (instruction := code[index])
+        instruction = code[index]
+        yield instruction
         target = instruction.branch_target
         if target is not None and target < instruction.address and instruction.predicated and index not in repeated:
             repeated.add(index)

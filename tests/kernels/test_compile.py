@@ -55,7 +55,8 @@ def attention(size=64, dtype=BF16, length=256, **options):
 
 
 def biased_attention(size=64, dtype=BF16, length=256, **options):
-    bias, key_mask = randn(2, length, length, dtype=dtype, device="cpu"), random_mask(2, length, device="cpu")
+    bias = randn(2, length, length, dtype=dtype, device="cpu")
+    key_mask = random_mask(2, length, device="cpu")
     attention(size, dtype, length, bias=bias, key_mask=key_mask, dropout_p=0.1, **options)
 
 
@@ -77,7 +78,8 @@ def rope(size=128, pairs=64, dtype=BF16, length=64, norms="qk", **options):
 
 
 def stacked_rope(normed):
-    inputs, norm = rope_inputs(9, BF16, 64, 32, "packed", heads=(8, 1), device="cpu"), None
+    inputs = rope_inputs(9, BF16, 64, 32, "packed", heads=(8, 1), device="cpu")
+    norm = None
     if normed:
         norm = ff.Norm(torch.ones(64), rms=True)
     arguments = rotary.kernel_arguments(norm, norm, interleaved=False)
@@ -90,12 +92,14 @@ def embed(width=512, tokens=40):
 
 
 def attention_with_learned_terms():
-    bias, sinks = randn(256, dtype=BF16, device="cpu"), randn(2, dtype=BF16, device="cpu")
+    bias = randn(256, dtype=BF16, device="cpu")
+    sinks = randn(2, dtype=BF16, device="cpu")
     attention(bias=bias, sinks=sinks, key_mask=random_mask(2, 256, device="cpu"), dropout_p=0.1)
 
 
 def search():
-    config, logits = ff.TransformerConfig(1000), torch.zeros(2, 4, 1000, dtype=BF16)
+    config = ff.TransformerConfig(1000)
+    logits = torch.zeros(2, 4, 1000, dtype=BF16)
     greedy, beams = (State.empty(Sizes(2, width, 32, 8), config, 1, logits, False) for width in (1, 4))
     banned = torch.zeros(1000, dtype=torch.bool)
     greedy_step(logits[:, 0], banned, greedy.search, 2)
@@ -179,7 +183,7 @@ def case(call, *args, slow=True, **options):
         case(embed),
     ],
 )
-def test_16_bit_defaults_on_sm_90_are_vectorised_unspilled_and_overlap_their_products(call):
+def test_16_bit_defaults_on_sm_90_are_vectorised_unspilled_and_overlap_their_matmuls(call):
     for launch in compiled("sm_90", call):
         assert launch.spilled_bytes == 0, launch.name
         assert launch.count(r"LDG(STS)?\.E\S*\.128") or launch.name == "embed_sort", launch.name
@@ -236,6 +240,14 @@ def test_the_widest_head_fits_the_smallest_shared_memory(arch, dtype):
 
 
 @pytest.mark.slow
+def test_fp32_heads_of_256_fit_a_consumer_card_on_every_route():
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    with_one_long = functools.partial(varlen, 256, torch.float32, (*[20] * 20, 200))
+    short_with_dropout = functools.partial(attention, 256, torch.float32, 32, dropout_p=0.1)
+    compiled("sm_89", with_one_long, short_with_dropout)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_100", "gfx942"])
 def test_the_largest_tiles_fit(arch):
     compiled(arch, functools.partial(attention, 128))
@@ -264,7 +276,7 @@ def test_arguments_equal_to_one_which_triton_makes_constants(call):
 
 
 @pytest.mark.parametrize(("precision", "on_tensor_cores"), [("ieee", False), ("tf32", True)])
-def test_fp32_products_follow_the_tf32_setting(precision, on_tensor_cores):
+def test_fp32_matmuls_follow_the_tf32_setting(precision, on_tensor_cores):
     torch.backends.cuda.matmul.fp32_precision = precision
     inputs = attention_inputs(8, 8, device="cpu")
     (launch,) = compiled("sm_80", lambda: ff.attention(**inputs))
@@ -300,14 +312,17 @@ def random_batches():
         return [generator.randint(0, longest) for _ in range(count)]
 
     def padded(biased):
-        batch, queries, keys = generator.randint(1, 4), length(), length()
+        batch = generator.randint(1, 4)
+        queries = length()
+        keys = length()
         inputs = attention_inputs(queries, keys, BF16, batch, (2, 2), (64, 64), "cpu")
         inputs["key_mask"] = random_mask(batch, keys, device="cpu")
         inputs["bias"] = randn(2, queries, keys, dtype=BF16, device="cpu") if biased else None
         train(ff.attention, inputs, causal="bottom_right", dropout_p=0.1)
 
     def packed():
-        count, longest = generator.randint(1, 20), length()
+        count = generator.randint(1, 20)
+        longest = length()
         inputs = varlen_inputs(lengths(count, longest), lengths(count, longest), BF16, (2, 2), (64, 64), device="cpu")
         train(ff.varlen_attention, inputs, dropout_p=0.1)
 
@@ -332,7 +347,8 @@ def random_batches():
 @pytest.mark.parametrize("op", random_batches())
 def test_200_random_batches_cause_at_most_12_compilations(op):
     """Triton's own cache key decides what counts as new; only the compiler behind it is left out."""
-    keys, call = set(), random_batches()[op]
+    keys = set()
+    call = random_batches()[op]
 
     def note(kernel, key, *rest):
         keys.add((kernel.__name__, key))

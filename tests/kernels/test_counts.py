@@ -51,18 +51,18 @@ def test_a_norm_is_one_launch_forward_and_two_backward():
     assert launches[0].bytes_moved - parameters <= 1.01 * 4 * inputs["x"].nbytes
 
 
-def test_the_feed_forward_kernels_hold_two_of_the_six_products():
+def test_the_feed_forward_kernels_hold_two_of_the_six_matmuls():
     launches = counted(ff.feed_forward, ffn_inputs(128, 64, 256, BF16, device="cpu"), activation="gelu", dropout_p=0.1)
     assert names(launches) == ["ffn_forward", "ffn_backward", "column_sums", "column_sums"]
     assert total(launches, "flops") == 2 * (2 * 128 * 64 * 256)
 
 
 def dense_flops(length):
-    """Two products forward, and seven backward, of which two are recomputed for `grad_q`."""
+    """Two matmuls forward, and seven backward, of which two are recomputed for `grad_q`."""
     return 9 * 2 * length * length * 64
 
 
-def test_dense_attention_issues_nine_products():
+def test_dense_attention_issues_nine_matmuls():
     assert total(counted(ff.attention, padded(256)), "flops") == dense_flops(256)
 
 
@@ -111,8 +111,8 @@ def log_normal_lengths(mean, sigma, count):
 )
 @pytest.mark.usefixtures("two_buckets")
 def test_ragged_attention_wastes_few_bytes_and_flops(lengths, most_bytes, causal, monkeypatch):
-    """Each head has programs of its own, so one gives the ratios of eight. Each helper also reads all the offsets."""
-    monkeypatch.setattr("fusedformer.kernels.attn.tiling.helper_count", lambda *sizes: 8)
+    """Each head has programs of its own, so one gives the ratios of eight. A long program reads all offsets."""
+    monkeypatch.setattr("fusedformer.kernels.attn.tiling.long_program_count", lambda *sizes: 8)
     inputs = packed(lengths)
     launches = counted(ff.varlen_attention, inputs, causal=causal)
     assert names(launches) == ["attention_short_forward"] * 2 + ["attention_short_backward"] * 2
@@ -123,7 +123,8 @@ def test_ragged_attention_wastes_few_bytes_and_flops(lengths, most_bytes, causal
 
 @pytest.mark.usefixtures("two_buckets")
 def test_many_short_sequences_and_a_long_one_cost_the_sum_of_the_two():
-    short, long = [20] * 30, [640]
+    short = [20] * 30
+    long = [640]
     apart = counted(ff.varlen_attention, packed(short)) + counted(ff.varlen_attention, packed(long))
     together = counted(ff.varlen_attention, packed(short[:9] + long + short[9:]))
     assert total(together, "flops") == total(apart, "flops")

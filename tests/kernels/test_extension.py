@@ -61,7 +61,8 @@ def test_the_optimiser_refuses_a_misaligned_tensor():
 @pytest.mark.usefixtures("extension_calls")
 def test_a_label_out_of_range_gives_nan_in_the_kernel():
     target = torch.tensor([-1, 50, 2**32, -(2**62), 49], device=DEVICE)
-    logits, losses = randn(5, 50, trainable=False), torch.zeros(5, device=DEVICE)
+    logits = randn(5, 50, trainable=False)
+    losses = torch.zeros(5, device=DEVICE)
     cross_entropy_rows(losses, logits, logits, target, torch.ones_like(logits[0]), None, LossOptions(-100, 0.1))
     assert losses.isnan().tolist() == logits.isnan().all(1).tolist() == [True] * 4 + [False]
 
@@ -78,7 +79,8 @@ def test_a_failed_launch_raises_and_the_next_works():
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
 @pytest.mark.usefixtures("extension_calls")
 def test_the_current_stream_is_used():
-    logits, target = randn(2, 9, trainable=False), torch.zeros(2, dtype=torch.int64, device=DEVICE)
+    logits = randn(2, 9, trainable=False)
+    target = torch.zeros(2, dtype=torch.int64, device=DEVICE)
     ff.cross_entropy(logits, target).item()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(100_000_000)
@@ -110,7 +112,8 @@ def test_a_launch_enters_the_tensors_device_and_takes_its_stream():
 @pytest.mark.usefixtures("extension_calls")
 def test_rows_beyond_32_bit_offsets():
     """The gaps are never touched, so on a CPU they take no memory."""
-    near, target = randn(3, 40, dtype=torch.bfloat16, trainable=False), torch.arange(3, device=DEVICE)
+    near = randn(3, 40, dtype=torch.bfloat16, trainable=False)
+    target = torch.arange(3, device=DEVICE)
     far = torch.empty_strided(near.shape, (2**30 + 8, 1), dtype=near.dtype, device=DEVICE).copy_(near)
     for run in (
         lambda logits: ff.cross_entropy(logits, target, reduction="none"),

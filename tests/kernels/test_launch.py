@@ -29,7 +29,8 @@ def current_device(monkeypatch):
     current = [0]
 
     def exchange(index):
-        previous, current[0] = current[0], index
+        previous = current[0]
+        current[0] = index
         return previous
 
     monkeypatch.setattr(runtime, "_query_gpu", lambda index: ff.testing.GPUS["sm_86"])

@@ -67,9 +67,12 @@ def as_the_driver_sees(function):
 @contextlib.contextmanager
 def keeping_memory():
     """Yields torch's calls with their arguments, and all buffers: while those live, no address serves two."""
-    matmuls, kept = [], []
-    allocate, run = replay._torch_compat.gpu_allocator(), replay._TorchCall.run
-    fresh, call = replay.runtime.fresh, replay.runtime.call
+    matmuls = []
+    kept = []
+    allocate = replay._torch_compat.gpu_allocator()
+    run = replay._TorchCall.run
+    fresh = replay.runtime.fresh
+    call = replay.runtime.call
 
     def keep(tensor):
         kept.append(tensor)
@@ -146,13 +149,15 @@ def test_a_replay_finds_the_views_of_inputs_that_lie_inside_one_buffer(kind):
 
 @on_the_mock
 def test_a_recording_of_one_tensor_in_two_places_does_not_serve_two_tensors():
-    op, inputs = EXAMPLES["layer norm"], norm_inputs(dtype=torch.float16)
+    op = EXAMPLES["layer norm"]
+    inputs = norm_inputs(dtype=torch.float16)
     assert_replays_as_launched(op, inputs | {"residual": inputs["x"]}, inputs)
 
 
 @on_the_mock
 def test_an_operand_that_the_launcher_copies_is_copied_each_time():
-    op, inputs = EXAMPLES["layer norm"], norm_inputs(dtype=torch.float16)
+    op = EXAMPLES["layer norm"]
+    inputs = norm_inputs(dtype=torch.float16)
     inputs["weight"] = randn(96, dtype=torch.float16)[::2]
     with torch.no_grad(), counting_replays() as replays:
         op(**inputs), op(**inputs)
@@ -161,7 +166,8 @@ def test_an_operand_that_the_launcher_copies_is_copied_each_time():
 
 @on_the_mock
 def test_tensors_that_only_the_dispatcher_can_resolve_go_through_it():
-    x, escaped = randn(5, 48, dtype=torch.float16, trainable=False), []
+    x = randn(5, 48, dtype=torch.float16, trainable=False)
+    escaped = []
     torch.func.grad(lambda x: escaped.append(x.detach()) or x.sum())(x)
     ff.add_layer_norm(x, None, None, None)
     with driver.recording() as launches:
@@ -232,7 +238,8 @@ def test_a_dispatch_mode_sees_a_recorded_block_s_ops():
 
 @on_the_mock
 def test_a_replay_goes_to_the_current_stream_and_each_thread_records_its_own():
-    inputs, stream = norm_inputs(dtype=torch.float16), torch.cuda.Stream()
+    inputs = norm_inputs(dtype=torch.float16)
+    stream = torch.cuda.Stream()
     ff.add_layer_norm(**inputs)
     with counting_replays() as replays, driver.recording() as launches:
         with torch.cuda.stream(stream):
@@ -269,7 +276,8 @@ def test_batches_of_like_sizes_share_the_blocks_recordings():
         with torch.autocast("cuda", torch.bfloat16), mock.patch.object(launch, "run_kernel", spy):
             model(source, target, target).backward()
 
-    stock, launched = launch.run_kernel, []
+    stock = launch.run_kernel
+    launched = []
 
     def spy(kernel, *arguments):
         launched.append(kernel.__name__)
@@ -298,7 +306,9 @@ def test_recordings_are_bounded_and_hold_no_gpu_memory(monkeypatch):
 
 def draw_matrix(generator, rows, width):
     dtype = generator.choice([torch.float16, torch.float16, torch.float32])
-    start, step, gap = generator.choice([0, 0, 1, 8]), generator.choice([1, 1, 2]), generator.choice([0, 0, 1, 16])
+    start = generator.choice([0, 0, 1, 8])
+    step = generator.choice([1, 1, 2])
+    gap = generator.choice([0, 0, 1, 16])
     return torch.empty(4096, dtype=dtype).as_strided((rows, width), (width * step + gap, step), start)
 
 
@@ -308,7 +318,10 @@ def test_calls_with_one_key_are_one_kernel_to_triton_s_own_binder():
     from triton.compiler import make_backend
     from triton.runtime.jit import create_function_from_signature
 
-    generator, backend, kernels_by_key, keys = random.Random(0), make_backend(GPUTarget("cuda", 90, 32)), {}, []
+    generator = random.Random(0)
+    backend = make_backend(GPUTarget("cuda", 90, 32))
+    kernels_by_key = {}
+    keys = []
 
     def specialise(kernel, programs, arguments, options):
         _, specialisation, _ = create_function_from_signature(kernel.signature, kernel.params, backend)(*arguments)

@@ -49,7 +49,8 @@ def _build():
     source = HERE / "cuda.cpp"
     folder = ROOT / "build/mock_gpu" / hashlib.sha256(source.read_bytes()).hexdigest()[:16]
     folder.mkdir(parents=True, exist_ok=True)
-    library, link = folder / "libcuda.so.1", folder / "libcuda.so"
+    library = folder / "libcuda.so.1"
+    link = folder / "libcuda.so"
     with FileLock(folder / "lock"):
         if not link.exists():
             includes = [f"-isystem{headers}" for headers in _headers()]

@@ -26,7 +26,8 @@ from fusedformer.kernels.launching import bound, tiles
 from fusedformer.testing import interpreter
 from tests.mock_gpu import driver
 
-CPU, aten = torch.device("cpu"), torch.ops.aten
+CPU = torch.device("cpu")
+aten = torch.ops.aten
 
 _NO_ARITHMETIC = re.compile(
     r"(new_)?empty.*|resize_.*|set_|record_stream|_?pin_memory|_unsafe_view|lift_fresh|sym_.*|is_.*|_has_.*"
@@ -76,7 +77,8 @@ def _attention(op, args, kwargs):
     """Any of SDPA's CUDA kernels, forward or backward, without dropout."""
     given = {argument.name: argument.default_value for argument in op._schema.arguments}
     given |= dict(zip(given, _widened(args), strict=False)) | kwargs
-    q, group = given["query"], given["query"].shape[1] // given["key"].shape[1]
+    q = given["query"]
+    group = given["query"].shape[1] // given["key"].shape[1]
     k, v = (given[name].repeat_interleave(group, 1) for name in ("key", "value"))
     scale = given["scale"] or q.shape[-1] ** -0.5
     scores = q @ k.mT * scale + (0 if given.get("attn_bias") is None else given["attn_bias"])
@@ -118,7 +120,8 @@ def _on_cpu(op, args, kwargs):
 def _launch(op, args, kwargs):
     """Runs torch's CUDA code. Returns its result, and whether it read device memory, which held no answer yet."""
     library = driver.library()
-    reads, result = library.mock_host_reads(), None
+    reads = library.mock_host_reads()
+    result = None
     library.mock_mute_copies(True)
     try:
         result = op(*args, **kwargs)
@@ -149,8 +152,10 @@ def _default_generator():
 
 
 def _compute(op, args, kwargs):
-    name, capturing = op.overloadpacket.__name__, driver.current_capture()
-    is_random, state = torch.Tag.nondeterministic_seeded in op.tags, None
+    name = op.overloadpacket.__name__
+    capturing = driver.current_capture()
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
+    state = None
     if is_random and not capturing:
         generator = next((x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Generator)), None)
         generator = generator if generator and generator.device.type == "cuda" else _default_generator()
@@ -305,7 +310,8 @@ def _binding(name):
     module, diversion = driver.emulated_extension()
 
     def emulate(args, kwargs):
-        to_the_mock, diversion.value = diversion.value, None
+        to_the_mock = diversion.value
+        diversion.value = None
         try:
             getattr(module, name)(*args, **kwargs)
         finally:

@@ -13,7 +13,8 @@ import torch
 from fusedformer.kernels.cuda import extension
 
 KINDS = "torch", "cuBLAS", "Triton", "extension", "copy", "graph"
-PINNED, PAGEABLE = -1, -2
+PINNED = -1
+PAGEABLE = -2
 
 
 class Counts(NamedTuple):
@@ -59,7 +60,8 @@ class _Launch(ctypes.Structure):
 def library():
     mock = ctypes.CDLL("libcuda.so.1")
     mock.mock_counts.restype = POINTER(c_long * len(Counts._fields))
-    mock.mock_take_complaints.restype, mock.mock_host_reads.restype = c_char_p, c_long
+    mock.mock_take_complaints.restype = c_char_p
+    mock.mock_host_reads.restype = c_long
     mock.mock_capture_id.restype = c_ulonglong
     mock.mock_capture_id.argtypes = mock.mock_place_of.argtypes = mock.mock_on_launch.argtypes = [c_void_p]
     mock.mock_triton_launch.argtypes = [c_char_p, c_uint, c_void_p]
@@ -138,4 +140,6 @@ def install():
         return binding(name)
 
     module = sys.modules[extension._MODULE] = types.ModuleType(extension._MODULE)
-    module.build, module.device_problem, module.__getattr__ = "for the mock GPU", lambda: "", attribute
+    module.build = "for the mock GPU"
+    module.device_problem = lambda: ""
+    module.__getattr__ = attribute

@@ -64,7 +64,8 @@ class SendToTheMock:
             self.connection.send(item.nodeid)
             return [config.hook.pytest_report_from_serializable(config=config, data=x) for x in self.connection.recv()]
         except (EOFError, ConnectionError):
-            code, self.child = self.child.wait(), None
+            code = self.child.wait()
+            self.child = None
             self.output.seek(0)
             why = f"pytest on the mock GPU ended with code {code}:\n{self.output.read()[-8000:]}"
             return [pytest.TestReport(item.nodeid, item.location, {}, "failed", why, "call")]
@@ -114,7 +115,8 @@ class OnTheMock:
     def pytest_runtestloop(self, session):
         if _CONNECTION not in os.environ or session.testsfailed:
             return None
-        items, config = {item.nodeid: item for item in session.items}, session.config
+        items = {item.nodeid: item for item in session.items}
+        config = session.config
         with Connection(int(os.environ.pop(_CONNECTION))) as connection, contextlib.suppress(EOFError):
             while True:
                 item = items[connection.recv()]

@@ -28,7 +28,8 @@ def test_ops_take_their_kernels_by_default_and_get_values():
 
 @pytest.mark.gpu
 def test_a_graph_computes_on_replay_only_and_draws_anew():
-    x, graph = torch.ones(4, device="cuda"), torch.cuda.CUDAGraph()
+    x = torch.ones(4, device="cuda")
+    graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         noise = torch.rand_like(x.mul_(2))
     assert x.tolist() == [1] * 4
@@ -41,7 +42,8 @@ def test_a_graph_computes_on_replay_only_and_draws_anew():
 
 @pytest.mark.mock_gpu
 def test_the_extension_is_counted_and_computed():
-    logits, target = randn(3, 10), torch.tensor([1, 5, 9], device="cuda")
+    logits = randn(3, 10)
+    target = torch.tensor([1, 5, 9], device="cuda")
     with driver.recording() as launches:
         loss = ff.cross_entropy(logits, target)
     assert "extension" in {launch.kind for launch in launches}
@@ -62,7 +64,8 @@ def test_a_sync_breaks_a_capture():
 
 @pytest.mark.mock_gpu(arithmetic=False)
 def test_a_compiled_launch_arrives_with_its_bytes():
-    x, before = torch.empty(8, 8, device="cuda"), driver.counts()
+    x = torch.empty(8, 8, device="cuda")
+    before = driver.counts()
     with driver.recording() as launches:
         scale[(3,)](x, 0.5, 7, num_warps=2)
         (x @ x).sum().item()

@@ -28,7 +28,8 @@ def copy(source, target, source_step, target_step, count):
 @triton.jit
 def multiply_add(a, b, out):
     lanes = tl.arange(0, 256)
-    x, y = tl.load(a + lanes), tl.load(b + lanes)
+    x = tl.load(a + lanes)
+    y = tl.load(b + lanes)
     tl.store(out + lanes, tl.where(x < y, x * y + x, y))
 
 
@@ -65,14 +66,16 @@ def test_bf16_arithmetic_and_comparison_are_torch_s():
 
 
 def test_a_cast_to_bf16_rounds_to_nearest():
-    source, target = torch.randn(64), torch.empty(64, dtype=torch.bfloat16)
+    source = torch.randn(64)
+    target = torch.empty(64, dtype=torch.bfloat16)
     interpreted(copy, 8, source, target, 8, 8, 8)
     assert torch.equal(target, source.bfloat16())
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_product_sums_in_fp32_and_is_counted(dtype):
-    (a, b), out = torch.randn(2, 16, 16).to(dtype), torch.empty(16, 16)
+    (a, b) = torch.randn(2, 16, 16).to(dtype)
+    out = torch.empty(16, 16)
     counts = interpreted(product, 1, a, b, out)
     torch.testing.assert_close(out, a.float() @ b.float())
     assert (counts.flops, counts.bytes_read, counts.bytes_written) == (2 * 16**3, 2 * a.nbytes, out.nbytes)

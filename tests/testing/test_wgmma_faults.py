@@ -58,10 +58,13 @@ def tile(base, ROWS: tl.constexpr, COLS: tl.constexpr):
 
 @triton.jit
 def four_matmuls(a, b, c, d, e, first_out, second_out):
-    left, right = tl.load(tile(a, 64, 128)), tl.load(tile(b, 64, 128))
-    first_weights, second_weights = tl.load(tile(c, 32, 128)), tl.load(tile(d, 32, 128))
+    left = tl.load(tile(a, 64, 128))
+    right = tl.load(tile(b, 64, 128))
+    first_weights = tl.load(tile(c, 32, 128))
+    second_weights = tl.load(tile(d, 32, 128))
     scores = tl.dot(left, tl.trans(right))
-    first, second = tl.dot(left, tl.trans(first_weights)), tl.dot(right, tl.trans(second_weights))
+    first = tl.dot(left, tl.trans(first_weights))
+    second = tl.dot(right, tl.trans(second_weights))
     values = tl.load(tile(e, 64, 32))
     tl.store(tile(first_out, 64, 32), first + tl.dot(scores.to(tl.bfloat16), values))
     tl.store(tile(second_out, 64, 32), second)

@@ -8,12 +8,12 @@ import triton.language as tl
 
 from fusedformer.kernels.attn.forward import find_query_tile
 from fusedformer.kernels.attn.gradients import key_tile_gradients, query_tile_gradients
-from fusedformer.kernels.attn.schedule import SIZES, clear_unused_gradients, find_tile, longer_side
+from fusedformer.kernels.attn.schedule import UNSPECIALISED, clear_unused_gradients, find_tile, longer_side
 from fusedformer.kernels.attn.scores import Scoring
 from fusedformer.kernels.attn.sequences import Tensors
 
 
-@triton.jit(do_not_specialize=SIZES)
+@triton.jit(do_not_specialize=UNSPECIALISED)
 def attention_backward_queries(
     t: Tensors,
     scoring: Scoring,
@@ -32,7 +32,7 @@ def attention_backward_queries(
     clear_unused_gradients(t, sizes, done_up_to)
 
 
-@triton.jit(do_not_specialize=SIZES)
+@triton.jit(do_not_specialize=UNSPECIALISED)
 def attention_backward_keys(
     t: Tensors,
     scoring: Scoring,

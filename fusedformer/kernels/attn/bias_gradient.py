@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fusedformer.kernels.attn.gradients import load_queries, score_gradients
 from fusedformer.kernels.attn.interface import Gradients
-from fusedformer.kernels.attn.schedule import SIZES, find_tile, tile_slots
+from fusedformer.kernels.attn.schedule import UNSPECIALISED, find_tile, tile_slots
 from fusedformer.kernels.attn.scores import Scoring, diagonal, in_window, visible_keys
 from fusedformer.kernels.attn.sequences import Head, Tensors, load_per_query, span_of
 from fusedformer.kernels.attn.softmax import recover_weights, sink_score
@@ -22,7 +22,16 @@ from fusedformer.kernels.launching import runtime
 from fusedformer.kernels.launching.launch import launch
 from fusedformer.kernels.launching.runtime import Tile
 
-_SIZES = ["batch_size", "query_count", "key_count", "bias_batches", "bias_heads", "bias_rows", "bias_keys", "splits"]
+_UNSPECIALISED = [
+    "batch_size",
+    "query_count",
+    "key_count",
+    "bias_batches",
+    "bias_heads",
+    "bias_rows",
+    "bias_keys",
+    "splits",
+]
 
 
 @triton.jit
@@ -39,7 +48,7 @@ def _unravel(flat: tl.tensor, sizes: tl.tuple) -> tuple:
     )
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=_UNSPECIALISED)
 def attention_backward_bias(
     t: Tensors,
     scoring: Scoring,
@@ -75,14 +84,15 @@ def attention_backward_bias(
         _, batch, head_index, row_tile, key_tile = _unravel(step, summed)
         index = own_batch + batch
         head = Head(span_of(None, index, query_count), span_of(None, index, key_count), own_head + head_index)
-        first_row, first_key = (own_row_tile + row_tile) * ROWS, (own_key_tile + key_tile) * KEYS
+        first_row = (own_row_tile + row_tile) * ROWS
+        first_key = (own_key_tile + key_tile) * KEYS
         cols = first_key + tl.arange(0, KEYS)
         # A key is in some row's window only if it is in that of the row nearest to it.
         nearest = tl.minimum(tl.maximum(cols - diagonal(head, scoring), first_row), first_row + ROWS - 1)
         seen = visible_keys(head.keys, first_key, scoring, KEYS, True) & in_window(nearest, cols, head, scoring)
         if tl.max(seen.to(tl.int32)) != 0:
-            held = load_queries(t, head, first_row, ROWS), load_per_query(t.delta, t, head, first_row, ROWS)
-            total += score_gradients(held, t, head, first_key, scoring, KEYS, True)[0]
+            resident = load_queries(t, head, first_row, ROWS), load_per_query(t.delta, t, head, first_row, ROWS)
+            total += score_gradients(resident, t, head, first_key, scoring, KEYS, True)[0]
 
     if bias_rows == 1:
         total = tl.broadcast_to(tl.sum(total, 0)[None, :], (ROWS, KEYS))
@@ -139,7 +149,8 @@ def bias_gradient(grad_bias: Tensor, t: Tensors, scoring: Scoring, sizes: tuple[
         tile.cols,
     )
     if splits > 1:
-        size, row = grad_bias.numel(), Tile(1, 512, warps=4)
+        size = grad_bias.numel()
+        row = Tile(1, 512, warps=4)
         programs = runtime.ceil_div(size, row.cols)
         launch(attention_sum_splits, programs, row, grad_bias, partials, grad_bias, splits, size, row.cols)
 
@@ -147,7 +158,7 @@ def bias_gradient(grad_bias: Tensor, t: Tensors, scoring: Scoring, sizes: tuple[
 @triton.jit
 def _add_to_position_bias(
     bins: tl.tensor,
-    held: tl.tuple,
+    resident: tl.tuple,
     t: Tensors,
     head: Head,
     first_key: tl.tensor,
@@ -156,16 +167,17 @@ def _add_to_position_bias(
     EDGE: tl.constexpr,
 ) -> tl.tensor:
     """Add each diagonal of a dS tile to the bin of its relative position."""
-    grad_scores = score_gradients(held, t, head, first_key, scoring, KEYS, EDGE)[0]
+    grad_scores = score_gradients(resident, t, head, first_key, scoring, KEYS, EDGE)[0]
     tl.static_assert(grad_scores.shape[0] <= KEYS)
     RADIUS: tl.constexpr = scoring.position_bias.width // 2
-    cols, bin_numbers = tl.arange(0, KEYS), tl.arange(0, bins.shape[0])
+    cols = tl.arange(0, KEYS)
+    bin_numbers = tl.arange(0, bins.shape[0])
     # Rotate row i left by i. Column c then holds diagonal c, and, where the rotation wrapped, diagonal c - KEYS.
     sources = tl.arange(0, grad_scores.shape[0])[:, None] + cols[None, :]
     rotated = tl.gather(grad_scores, sources % KEYS, 1)
     for wraps in tl.static_range(2):
         sums = tl.sum(tl.where(sources // KEYS == wraps, rotated, 0.0), 0)
-        first_bin = first_key - wraps * KEYS - held[0].first - diagonal(head, scoring) + RADIUS
+        first_bin = first_key - wraps * KEYS - resident[0].first - diagonal(head, scoring) + RADIUS
         col = bin_numbers - first_bin
         bins += tl.where((col >= 0) & (col < KEYS), tl.gather(sums, col & (KEYS - 1), 0), 0.0)
         bins += tl.where(bin_numbers == 0, tl.sum(tl.where(first_bin + cols < 0, sums, 0.0)), 0.0)
@@ -173,7 +185,7 @@ def _add_to_position_bias(
     return bins
 
 
-@triton.jit(do_not_specialize=SIZES)
+@triton.jit(do_not_specialize=UNSPECIALISED)
 def attention_backward_per_head(
     t: Tensors,
     scoring: Scoring,
@@ -189,16 +201,18 @@ def attention_backward_per_head(
     program = tl.program_id(0)
     sequence, first_row = find_tile(t, (batch_size, query_count, key_count), program // t.heads, ROWS, False)
     head = Head(sequence.queries, sequence.keys, program % t.heads)
-    queries, delta = load_queries(t, head, first_row, ROWS), load_per_query(t.delta, t, head, first_row, ROWS)
+    queries = load_queries(t, head, first_row, ROWS)
+    delta = load_per_query(t.delta, t, head, first_row, ROWS)
     if sink_parts is not None:  # a sink has no value, so its dP is 0
         weights = recover_weights(sink_score(head.index, scoring), queries.row_max, queries.log2_denominator, scoring)
         tl.store(sink_parts + program, -tl.sum(weights * delta))
     if position_parts is not None:
         WIDTH: tl.constexpr = scoring.position_bias.width
         BLOCK: tl.constexpr = scoring.position_bias.block
-        bins, held = tl.zeros((BLOCK,), tl.float32), (queries, delta)
+        bins = tl.zeros((BLOCK,), tl.float32)
+        resident = (queries, delta)
         if first_row < head.queries.length:
-            bins = sweep_keys(_add_to_position_bias, bins, held, t, head, first_row, scoring, ROWS, KEYS, True)
+            bins = sweep_keys(_add_to_position_bias, bins, resident, t, head, first_row, scoring, ROWS, KEYS, True)
         bin_numbers = tl.arange(0, BLOCK)
         tl.store(position_parts + program.to(tl.int64) * WIDTH + bin_numbers, bins, bin_numbers < WIDTH)
 

@@ -12,12 +12,12 @@ from fusedformer.kernels.activations import LOG2_E
 from fusedformer.kernels.addressing import Strided, col_offset, offset, strided
 from fusedformer.kernels.attn.interface import Options
 from fusedformer.kernels.attn.launchers import scoring_for
-from fusedformer.kernels.attn.scores import Keys, Scoring, diagonal, product, score, score_tile
+from fusedformer.kernels.attn.scores import Keys, Scoring, diagonal, dot, score, score_tile
 from fusedformer.kernels.attn.sequences import Head, span_of
 from fusedformer.kernels.attn.softmax import add_tile, finish_softmax, finite, start_softmax
 from fusedformer.kernels.attn.tiling import tile_for
 from fusedformer.kernels.launching import runtime
-from fusedformer.kernels.launching.launch import launch
+from fusedformer.kernels.launching.launch import dot_precision, launch
 
 _MOST_SPLITS = tl.constexpr(32)
 _FEWEST_KEYS_PER_SPLIT = 256
@@ -78,8 +78,11 @@ def attention_decode(
     pairs = tl.program_id(0) % row_tiles * ROWS + tl.arange(0, ROWS)
     kv_head = tl.program_id(0) // row_tiles % KV_HEADS
     part = tl.program_id(0) // row_tiles // KV_HEADS
-    index, split = part // splits, part % splits
-    heads, rows, rows_inside = kv_head * GROUP + pairs // query_count, pairs % query_count, pairs < GROUP * query_count
+    index = part // splits
+    split = part % splits
+    heads = kv_head * GROUP + pairs // query_count
+    rows = pairs % query_count
+    rows_inside = pairs < GROUP * query_count
 
     length = tl.load(lengths + index)
     length_is_valid = (length >= 0) & (length <= capacity)
@@ -97,7 +100,8 @@ def attention_decode(
     if new_k is not None and split == 0:
         for first_key in range(cached, length, _NEW_KEYS):
             cols = first_key + tl.arange(0, _NEW_KEYS)
-            visible, sources = cols < length, cols - (length - query_count)
+            visible = cols < length
+            sources = cols - (length - query_count)
             keys = Keys(
                 _gather(new_k, index, kv_head, sources, visible),
                 _gather(new_v, index, kv_head, sources, visible),
@@ -115,9 +119,9 @@ def attention_decode(
         if ancestors is not None:
             owners = tl.load(ancestors.pointer + offset(ancestors, 0, index) + col_offset(ancestors, cols), visible, 0)
         owned = (owners >= 0) & (owners < cache_rows)
-        products = product(queries, tl.trans(_gather(k, owners, kv_head, cols, visible & owned)), scoring)
-        products = tl.where((owned | ~visible)[None, :], products, float("nan"))
-        scores, _ = score(products, rows[:, None], cols[None, :], visible[None, :], head, scoring, True)
+        qk = dot(queries, tl.trans(_gather(k, owners, kv_head, cols, visible & owned)), scoring)
+        qk = tl.where((owned | ~visible)[None, :], qk, float("nan"))
+        scores, _ = score(qk, rows[:, None], cols[None, :], visible[None, :], head, scoring, True)
         state = add_tile(state, scores, _gather(v, owners, kv_head, cols, visible & owned), None, scoring)
 
     result, lse = finish_softmax(state, scoring)
@@ -136,7 +140,8 @@ def attention_decode_merge(
     HEADS: tl.constexpr,
 ) -> None:
     """One program weighs one query's partial outputs by their shares of the softmax denominator."""
-    row, head = tl.program_id(0) % query_count, tl.program_id(0) // query_count % HEADS
+    row = tl.program_id(0) % query_count
+    head = tl.program_id(0) // query_count % HEADS
     index = tl.program_id(0) // query_count // HEADS
     present = tl.arange(0, _MOST_SPLITS) < splits
     parts = index.to(tl.int64) * splits + tl.arange(0, _MOST_SPLITS)
@@ -168,7 +173,8 @@ def forward(
         return
     splits = max(min(2 * gpu.sm_count // programs, capacity // _FEWEST_KEYS_PER_SPLIT, _MOST_SPLITS.value), 1)
 
-    partial_out, partial_lse = out, None
+    partial_out = out
+    partial_lse = None
     if splits > 1:
         partial_out = runtime.empty((batch_size * splits, *out.shape[1:]), q, torch.float32)
         partial_lse = runtime.empty(partial_out.shape[:3], partial_out)
@@ -190,7 +196,7 @@ def forward(
         cache_rows,
         capacity,
         splits,
-        scoring_for(options, q.dtype),
+        scoring_for(options, dot_precision(q.dtype)),
         kv_heads,
         heads // kv_heads,
         tile.rows,

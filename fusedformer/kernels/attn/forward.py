@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fusedformer.kernels.attn.schedule import SIZES, clear_unused_outputs, find_tile, longer_side
+from fusedformer.kernels.attn.schedule import UNSPECIALISED, clear_unused_outputs, find_tile, longer_side
 from fusedformer.kernels.attn.scores import Scoring, kept_weights, load_keys, score_tile
 from fusedformer.kernels.attn.sequences import (
     Head,
@@ -21,7 +21,7 @@ from fusedformer.kernels.attn.sweeps import sweep_keys
 @triton.jit
 def _attend_to_keys(
     state: Softmax,
-    held: tl.tuple,
+    resident: tl.tuple,
     t: Tensors,
     head: Head,
     first_key: tl.tensor,
@@ -29,7 +29,7 @@ def _attend_to_keys(
     KEYS: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> Softmax:
-    q, rows = held
+    q, rows = resident
     keys = load_keys(t, head.keys, head.index // t.group, first_key, scoring, KEYS, EDGE)
     scores, _ = score_tile(q, rows, keys, head, scoring, EDGE)
     keep = None
@@ -51,12 +51,12 @@ def attend_rows(
 ) -> None:
     """Write the output and the statistics of ROWS queries."""
     inside = rows_inside(head.queries, first_row, ROWS)
-    held = load_rows(t.q, head.queries, head.index, first_row, inside), first_row + tl.arange(0, ROWS)
+    resident = load_rows(t.q, head.queries, head.index, first_row, inside), first_row + tl.arange(0, ROWS)
     state = start_softmax(t.v, head.index, scoring, ROWS)
     if ONE_TILE:
-        state = _attend_to_keys(state, held, t, head, tl.cast(0, tl.int32), scoring, KEYS, True)
+        state = _attend_to_keys(state, resident, t, head, tl.cast(0, tl.int32), scoring, KEYS, True)
     else:
-        state = sweep_keys(_attend_to_keys, state, held, t, head, first_row, scoring, ROWS, KEYS, FEW_TILES)
+        state = sweep_keys(_attend_to_keys, state, resident, t, head, first_row, scoring, ROWS, KEYS, FEW_TILES)
     out, lse = finish_softmax(state, scoring)
     store_rows(t.out, head.queries, head.index, first_row, out)
     store_statistics(t, head, first_row, statistics_of(state))
@@ -71,7 +71,7 @@ def find_query_tile(t: Tensors, sizes: tl.tuple, done_up_to: tl.tensor, ROWS: tl
     return Head(sequence.queries, sequence.keys, tl.program_id(0) % t.heads), first_row, has_work
 
 
-@triton.jit(do_not_specialize=SIZES)
+@triton.jit(do_not_specialize=UNSPECIALISED)
 def attention_forward(
     t: Tensors,
     scoring: Scoring,

@@ -5,12 +5,12 @@ With P the weights, dP = dO V^T and delta = rowsum(P * dP) = rowsum(O * dO):
     dS = P * (dP - delta)        dQ = dS K        dK = dS^T Q        dV = P^T dO
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from fusedformer.kernels.attn.scores import Keys, Scoring, kept_weights, load_keys, product, score, score_tile
+from fusedformer.kernels.attn.scores import Keys, Scoring, dot, kept_weights, load_keys, score, score_tile
 from fusedformer.kernels.attn.sequences import (
     Head,
     Sequence,
@@ -32,11 +32,11 @@ from fusedformer.kernels.dropout import drop
 class Queries(NamedTuple):
     """What the backward pass reads for a tile of queries."""
 
-    q: Any
-    grad_out: Any
-    row_max: Any
-    log2_denominator: Any
-    first: Any  # its place in the sequence
+    q: tl.tensor
+    grad_out: tl.tensor
+    row_max: tl.tensor
+    log2_denominator: tl.tensor
+    first: tl.tensor  # its place in the sequence
 
 
 @triton.jit
@@ -73,17 +73,18 @@ def weight_gradients(
     rows = queries.first + tl.arange(0, queries.q.shape[0])
     scores, slope = score_tile(queries.q, rows, keys, head, scoring, EDGE)
     weights = recover_weights(scores, queries.row_max[:, None], queries.log2_denominator[:, None], scoring)
-    grad_weights = product(queries.grad_out, tl.trans(keys.v), scoring)
-    surviving = weights
+    grad_weights = dot(queries.grad_out, tl.trans(keys.v), scoring)
+    kept = weights
     if scoring.dropout is not None:
         keep = kept_weights(t, head, rows, keys.first, scoring, keys.k.shape[0])
-        surviving, grad_weights = tl.where(keep, weights, 0.0), drop(grad_weights, keep, scoring.dropout)
-    return weights, surviving, grad_weights, slope
+        kept = tl.where(keep, weights, 0.0)
+        grad_weights = drop(grad_weights, keep, scoring.dropout)
+    return weights, kept, grad_weights, slope
 
 
 @triton.jit
 def score_gradients(
-    held: tl.tuple,
+    resident: tl.tuple,
     t: Tensors,
     head: Head,
     first_key: tl.tensor,
@@ -91,8 +92,8 @@ def score_gradients(
     KEYS: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> tuple:
-    """For held (queries, delta) and KEYS keys: (dS, the soft cap's derivative, k)."""
-    queries, delta = held
+    """For resident (queries, delta) and KEYS keys: (dS, the soft cap's derivative, k)."""
+    queries, delta = resident
     keys = load_keys(t, head.keys, head.index // t.group, first_key, scoring, KEYS, EDGE)
     weights, _, grad_weights, slope = weight_gradients(queries, keys, t, head, scoring, EDGE)
     return weights * (grad_weights - delta[:, None]), slope, keys.k
@@ -101,7 +102,7 @@ def score_gradients(
 @triton.jit
 def _add_to_grad_q(
     grad_q: tl.tensor,
-    held: tl.tuple,
+    resident: tl.tuple,
     t: Tensors,
     head: Head,
     first_key: tl.tensor,
@@ -109,8 +110,8 @@ def _add_to_grad_q(
     KEYS: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> tl.tensor:
-    grad_scores, slope, k = score_gradients(held, t, head, first_key, scoring, KEYS, EDGE)
-    return product(grad_scores * slope, k, scoring, grad_q)
+    grad_scores, slope, k = score_gradients(resident, t, head, first_key, scoring, KEYS, EDGE)
+    return dot(grad_scores * slope, k, scoring, grad_q)
 
 
 @triton.jit
@@ -128,8 +129,9 @@ def query_tile_gradients(
     delta = _delta_from_output(queries, t, head)
     store_per_query(t.delta, t, head, first_row, delta)
     if t.grad_q is not None:
-        grad_q, held = zero_rows(t.q, ROWS), (queries, delta)
-        grad_q = sweep_keys(_add_to_grad_q, grad_q, held, t, head, first_row, scoring, ROWS, KEYS, FEW_TILES)
+        grad_q = zero_rows(t.q, ROWS)
+        resident = (queries, delta)
+        grad_q = sweep_keys(_add_to_grad_q, grad_q, resident, t, head, first_row, scoring, ROWS, KEYS, FEW_TILES)
         store_rows(t.grad_q, head.queries, head.index, first_row, grad_q * scoring.scale)
 
 
@@ -156,20 +158,22 @@ def _add_to_grad_kv(
         delta = _delta_from_output(queries, t, head)
     else:
         delta = load_per_query(t.delta, t, head, first_row, ROWS)
-    rows, cols = first_row + tl.arange(0, ROWS), keys.first + tl.arange(0, KEYS)
-    products = product(keys.k, tl.trans(queries.q), scoring)
-    scores, slope = score(products, rows[None, :], cols[:, None], True, head, scoring, EDGE)
+    rows = first_row + tl.arange(0, ROWS)
+    cols = keys.first + tl.arange(0, KEYS)
+    qk = dot(keys.k, tl.trans(queries.q), scoring)
+    scores, slope = score(qk, rows[None, :], cols[:, None], True, head, scoring, EDGE)
     weights = recover_weights(scores, queries.row_max[None, :], queries.log2_denominator[None, :], scoring)
-    grad_weights = product(keys.v, tl.trans(queries.grad_out), scoring)
+    grad_weights = dot(keys.v, tl.trans(queries.grad_out), scoring)
 
-    surviving = weights
+    kept = weights
     if scoring.dropout is not None:
         keep = tl.trans(kept_weights(t, head, rows, keys.first, scoring, KEYS))
-        surviving, grad_weights = tl.where(keep, weights, 0.0), drop(grad_weights, keep, scoring.dropout)
+        kept = tl.where(keep, weights, 0.0)
+        grad_weights = drop(grad_weights, keep, scoring.dropout)
     if t.grad_v is not None:
-        grad_v = product(surviving, queries.grad_out, scoring, grad_v)
+        grad_v = dot(kept, queries.grad_out, scoring, grad_v)
     if t.grad_k is not None:
-        grad_k = product(weights * (grad_weights - delta[None, :]) * slope, queries.q, scoring, grad_k)
+        grad_k = dot(weights * (grad_weights - delta[None, :]) * slope, queries.q, scoring, grad_k)
     return grad_k, grad_v
 
 
@@ -179,7 +183,8 @@ def store_key_gradients(
 ) -> None:
     """Apply the key mask and the factors, which the sums left out."""
     if scoring.key_mask is not None:
-        grad_k, grad_v = tl.where(keys.visible[:, None], grad_k, 0.0), tl.where(keys.visible[:, None], grad_v, 0.0)
+        grad_k = tl.where(keys.visible[:, None], grad_k, 0.0)
+        grad_v = tl.where(keys.visible[:, None], grad_v, 0.0)
     if t.grad_k is not None:
         store_rows(t.grad_k, span, kv_head, keys.first, grad_k * scoring.scale)
     if t.grad_v is not None:

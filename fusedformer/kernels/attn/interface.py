@@ -1,4 +1,4 @@
-"""What describes an attention call, on the host. Imports no Triton."""
+"""What the attention ops hand to their launchers, and get back. Imports no Triton."""
 
 from typing import NamedTuple
 
@@ -84,13 +84,11 @@ class Wanted(NamedTuple):
 
 
 _IN_EVERY_CALL = {
-    *("q", "k", "v", "query_offsets", "key_offsets", "seed"),
-    *("scale", "kv_heads", "bottom_right", "dropout_p", "max_seqlen_q", "max_seqlen_k"),
+    *("q", "k", "v", "query_offsets", "key_offsets", "seed"),  # of `Inputs`
+    *("scale", "kv_heads", "bottom_right", "dropout_p", "max_seqlen_q", "max_seqlen_k"),  # of `Options`
 }
-_INPUT_FEATURES, _OPTION_FEATURES = (
-    tuple((name, place) for place, name in enumerate(fields) if name not in _IN_EVERY_CALL)
-    for fields in (Inputs._fields, Options._fields)
-)
+_INPUT_FEATURES = [(name, place) for place, name in enumerate(Inputs._fields) if name not in _IN_EVERY_CALL]
+_OPTION_FEATURES = [(name, place) for place, name in enumerate(Options._fields) if name not in _IN_EVERY_CALL]
 
 
 def features(inputs: Inputs, options: Options) -> set[str]:

@@ -19,34 +19,43 @@ from fusedformer.kernels.launching import runtime
 from fusedformer.kernels.launching.launch import dot_precision, launch
 
 
-def scoring_for(options: Options, dtype: torch.dtype) -> Scoring:
+def scoring_for(options: Options, precision: str) -> Scoring:
     return Scoring(
         options.scale,
         options.left,
         options.right,
         options.softcap,
         bottom_right=constant(options.bottom_right),
-        precision=constant(dot_precision(dtype)),
+        precision=constant(precision),
     )
 
 
-class _Plan:
-    """One call's sizes, route and kernel arguments."""
+class _Launcher:
+    """Holds one call's sizes, route and kernel arguments, and launches the kernels on that route."""
 
     def __init__(self, inputs: Inputs, options: Options, outputs: Outputs) -> None:
         q, k, v = unstack(inputs.q, inputs.k, inputs.v, options.kv_heads)
-        self.q, self.gpu, self.heads, self.kv_heads = q, runtime.gpu_of(q), q.shape[1], k.shape[1]
-        self.packed, self._features = inputs.query_offsets is not None, features(inputs, options)
+        self.q = q
+        self.gpu = runtime.gpu_of(q)
+        self.heads = q.shape[1]
+        self.kv_heads = k.shape[1]
+        self.packed = inputs.query_offsets is not None
+        self._features = features(inputs, options)
         self._head_size = max(q.shape[-1], v.shape[-1])
-        tiers = tiling.tiers_for(q.element_size(), self._head_size)
+
+        buckets = tiling.length_buckets(self.gpu, q.element_size(), self._head_size)
         if inputs.query_offsets is None:
             self.sizes = q.shape[0], q.shape[2], k.shape[2]
-            self.route = tiling.padded_route(tiers, max(q.shape[2], k.shape[2]))
+            self.route = tiling.padded_route(buckets, max(q.shape[2], k.shape[2]))
         else:
-            self.sizes = len(inputs.query_offsets) - 1, len(q), len(k)
+            batch_size = len(inputs.query_offsets) - 1
             longest = max(min(options.max_seqlen_q, len(q)), min(options.max_seqlen_k, len(k)))
-            self.route = tiling.packed_route(self.gpu, tiers, self.heads, self.sizes[0], max(len(q), len(k)), longest)
+            self.sizes = batch_size, len(q), len(k)
+            self.route = tiling.packed_route(self.gpu, buckets, self.heads, batch_size, max(len(q), len(k)), longest)
 
+        precision = dot_precision(q.dtype)
+        if tiling.is_short_of_shared_memory(self.gpu, q.element_size(), self._head_size):
+            precision = "ieee"
         self.tensors = Tensors(
             inputs.query_offsets,
             inputs.key_offsets,
@@ -59,7 +68,7 @@ class _Plan:
             heads=constant(self.heads),
             group=constant(self.heads // self.kv_heads),
         )
-        self.scoring = scoring_for(options, q.dtype)._replace(
+        self.scoring = scoring_for(options, precision)._replace(
             key_mask=inputs.key_mask,
             mask=self._per_score(inputs.mask),
             bias=self._per_score(inputs.bias),
@@ -81,28 +90,31 @@ class _Plan:
         return tiling.tile_for(name, self.gpu, self.q.element_size(), self._head_size, self._features, group)
 
     def launch_short(self, kernel: triton.JITFunction, heads: int, *, checks_fit: bool = False) -> None:
+        """A launch for each length bucket. With `checks_fit`, the kernel is told if nothing longer may be left."""
         done_up_to = -1
-        for tier in self.route.tiers:
-            is_last = tier == self.route.tiers[-1]
-            has_helpers = is_last and self.route.longer == "helpers"
-            helpers = tiling.helper_count(self.gpu, self.heads, max(self.sizes[1:]), tier) if has_helpers else None
-            tile = self.tile(f"{kernel.__name__}_{'helped' if helpers and tier > 32 else tier}")
+        for bucket in self.route.buckets:
+            is_last = bucket == self.route.buckets[-1]
+            long_programs = None
+            if is_last and self.route.longer == "long programs":
+                long_programs = tiling.long_program_count(self.gpu, self.heads, max(self.sizes[1:]), bucket)
+            variant = "with_long" if long_programs and bucket > 32 else bucket
+            tile = self.tile(f"{kernel.__name__}_{variant}")
             must_fit = [is_last and self.packed and self.route.longer is None] if checks_fit else []
             launch(
                 kernel,
-                self.sizes[0] * heads + (helpers or 0),
+                self.sizes[0] * heads + (long_programs or 0),
                 tile,
                 self.q,
                 self.tensors,
                 self.scoring,
                 *self.sizes,
                 done_up_to,
-                helpers,
-                tier,
+                long_programs,
+                bucket,
                 tile.cols,
                 *must_fit,
             )
-            done_up_to = tier
+            done_up_to = bucket
 
     def launch_long(self, kernel: triton.JITFunction, *, over_keys: bool = False) -> None:
         tile = self.tile(kernel.__name__)
@@ -119,17 +131,17 @@ class _Plan:
             self.tensors,
             self.scoring,
             *self.sizes,
-            max(self.route.tiers, default=-1),
+            max(self.route.buckets, default=-1),
             tile.rows,
             tile.cols,
         )
 
 
 def forward(outputs: Outputs, inputs: Inputs, options: Options, _return_lse: bool) -> None:
-    plan = _Plan(inputs, options, outputs)
-    plan.launch_short(attention_short_forward, plan.heads, checks_fit=True)
-    if plan.route.longer == "long kernels":
-        plan.launch_long(attention_forward)
+    launcher = _Launcher(inputs, options, outputs)
+    launcher.launch_short(attention_short_forward, launcher.heads, checks_fit=True)
+    if launcher.route.longer == "long kernels":
+        launcher.launch_long(attention_forward)
 
 
 def backward(
@@ -142,13 +154,15 @@ def backward(
     grad_lse: Tensor | None,
     wanted: Wanted,
 ) -> None:
-    plan = _Plan(inputs, options, Outputs(out, statistics, None))
-    grad_q, grad_k, grad_v = gradients.q, gradients.k, gradients.v
+    launcher = _Launcher(inputs, options, Outputs(out, statistics, None))
+    grad_q = gradients.q
+    grad_k = gradients.k
+    grad_v = gradients.v
     if inputs.k is None and grad_q is not None:
-        grad_q, grad_k, grad_v = unstack(grad_q, None, None, plan.kv_heads)
+        grad_q, grad_k, grad_v = unstack(grad_q, None, None, launcher.kv_heads)
     elif inputs.v is None and grad_k is not None:
         grad_k, grad_v = grad_k.chunk(2, 1)
-    plan.tensors = plan.tensors._replace(
+    launcher.tensors = launcher.tensors._replace(
         grad_lse=grad_lse,
         grad_out=strided(grad_out),
         grad_q=strided(grad_q),
@@ -157,18 +171,20 @@ def backward(
     )
     delta = runtime.empty(statistics.shape, statistics, torch.float32)
     if wanted.bias or wanted.position_bias or wanted.sinks:  # their kernels read every row's delta
-        plan.tensors = plan.tensors._replace(delta=delta)
-        if plan.route.longer == "helpers":  # one of which would read it before another has written it
-            plan.route = plan.route._replace(longer="long kernels")
+        launcher.tensors = launcher.tensors._replace(delta=delta)
+        if launcher.route.longer == "long programs":  # one of which would read it before another has written it
+            launcher.route = launcher.route._replace(longer="long kernels")
 
-    plan.launch_short(attention_short_backward, plan.kv_heads)
-    if plan.route.longer == "long kernels":
-        plan.tensors = plan.tensors._replace(delta=delta)
-        plan.launch_long(attention_backward_queries)
+    launcher.launch_short(attention_short_backward, launcher.kv_heads)
+    if launcher.route.longer == "long kernels":
+        launcher.tensors = launcher.tensors._replace(delta=delta)
+        launcher.launch_long(attention_backward_queries)
         if grad_k is not None or grad_v is not None:
-            plan.launch_long(attention_backward_keys, over_keys=True)
+            launcher.launch_long(attention_backward_keys, over_keys=True)
     if gradients.bias is not None:
-        bias_gradient(gradients.bias, plan.tensors, plan.scoring, plan.sizes, plan.tile("attention_backward_bias"))
+        bias_gradient(
+            gradients.bias, launcher.tensors, launcher.scoring, launcher.sizes, launcher.tile("attention_backward_bias")
+        )
     if wanted.position_bias or wanted.sinks:
-        tile = plan.tile("attention_backward_per_head")
-        per_head_gradients(gradients, plan.tensors, plan.scoring, plan.sizes, tile)
+        tile = launcher.tile("attention_backward_per_head")
+        per_head_gradients(gradients, launcher.tensors, launcher.scoring, launcher.sizes, tile)

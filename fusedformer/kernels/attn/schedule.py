@@ -23,7 +23,8 @@ from fusedformer.kernels.attn.sequences import (
 )
 from fusedformer.kernels.launching.runtime import ceil_div
 
-SIZES = ["batch_size", "query_count", "key_count", "done_up_to", "helpers"]  # never compile anew for these
+# The arguments for whose values no kernel is compiled anew.
+UNSPECIALISED = ["batch_size", "query_count", "key_count", "done_up_to", "long_programs"]
 _SEQUENCES_PER_SCAN = tl.constexpr(256)
 _ROWS_PER_CLEAR = tl.constexpr(16)
 
@@ -39,7 +40,7 @@ def longer_side(sequence: Sequence) -> tl.tensor:
 
 
 def tile_slots(batch_size: int, rows: int, tile: int, packed: bool) -> int:
-    """How many slots `find_tile` numbers."""
+    """Returns how many slots `find_tile` numbers."""
     return rows // tile + batch_size if packed else batch_size * ceil_div(rows, tile)
 
 
@@ -52,13 +53,16 @@ def find_tile(t: Tensors, sizes: tl.tuple, slot: tl.tensor, TILE: tl.constexpr, 
     offsets = t.key_offsets if OF_KEYS else t.query_offsets
     if t.query_offsets is None:
         tiles = tl.cdiv(sizes[2] if OF_KEYS else sizes[1], TILE)
-        index, tile = slot // tiles, slot % tiles
+        index = slot // tiles
+        tile = slot % tiles
     else:
-        index, beyond = tl.cast(0, tl.int32), sizes[0]
+        index = tl.cast(0, tl.int32)
+        beyond = sizes[0]
         while index + 1 < beyond:
             middle = (index + beyond) // 2
             reached = tl.load(offsets + middle) // TILE + middle <= slot
-            index, beyond = tl.where(reached, middle, index), tl.where(reached, beyond, middle)
+            index = tl.where(reached, middle, index)
+            beyond = tl.where(reached, beyond, middle)
         tile = slot - (tl.load(offsets + index) // TILE + index)
     return sequence_at(t, sizes, index), tile * TILE
 
@@ -74,30 +78,31 @@ def share_long_tiles(
     t: Tensors,
     scoring: Scoring,
     sizes: tl.tuple,
-    helpers: tl.tensor,
+    long_programs: tl.tensor,
     JOBS: tl.constexpr,
     TILE: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """The first `helpers` programs take turns at the packed sequences that exceed one tile.
+    """The first `long_programs` programs share out the packed sequences that exceed one tile.
 
     Each tile of those has JOBS jobs: `work(t, sequence, job, first_row, scoring, TILE, STEP)`. Where long sequences
     are rare, `find_tile` would start thousands of programs only to find that they have nothing to do.
     """
-    next_turn = tl.program_id(0)
+    next_job = tl.program_id(0)
     # Addresses hoisted out of these loops would take registers from every program of the launch.
     for first in tl.range(0, sizes[0], _SEQUENCES_PER_SCAN, num_stages=1, disable_licm=True):
         indices = first + tl.arange(0, _SEQUENCES_PER_SCAN)
         lengths = tl.maximum(_lengths(t.query_offsets, indices, sizes[0]), _lengths(t.key_offsets, indices, sizes[0]))
         tiles = tl.where(lengths > TILE, tl.cdiv(lengths, TILE), 0)
-        ends, turns = tl.cumsum(tiles), tl.sum(tiles) * JOBS
-        for turn in tl.range(next_turn, turns, helpers, num_stages=1, disable_licm=True):
-            is_before = ends <= turn // JOBS
+        ends = tl.cumsum(tiles)
+        job_count = tl.sum(tiles) * JOBS
+        for job in tl.range(next_job, job_count, long_programs, num_stages=1, disable_licm=True):
+            is_before = ends <= job // JOBS
             index = tl.minimum(first + tl.sum(is_before.to(tl.int32)), sizes[0] - 1)  # bad offsets could overflow
-            tile = turn // JOBS - tl.sum(tl.where(is_before, tiles, 0))
-            work(t, sequence_at(t, sizes, index), turn % JOBS, tl.maximum(tile * TILE, 0), scoring, TILE, STEP)
-            next_turn += helpers
-        next_turn -= turns
+            tile = job // JOBS - tl.sum(tl.where(is_before, tiles, 0))
+            work(t, sequence_at(t, sizes, index), job % JOBS, tl.maximum(tile * TILE, 0), scoring, TILE, STEP)
+            next_job += long_programs
+        next_job -= job_count
 
 
 @triton.jit
@@ -112,9 +117,9 @@ def _unused_rows(offsets: tl.tensor, batch_size: tl.tensor, axis_length: tl.tens
 def _clear(tensor: Strided, unused: Span, HEADS: tl.constexpr) -> None:
     """Zero this program's share of the unused rows."""
     if tensor is not None:
-        for turn in range(tl.program_id(0), tl.cdiv(unused.length, _ROWS_PER_CLEAR) * HEADS, tl.num_programs(0)):
-            first = turn // HEADS * _ROWS_PER_CLEAR
-            store_rows(tensor, unused, turn % HEADS, first, zero_rows(tensor, _ROWS_PER_CLEAR))
+        for index in range(tl.program_id(0), tl.cdiv(unused.length, _ROWS_PER_CLEAR) * HEADS, tl.num_programs(0)):
+            first = index // HEADS * _ROWS_PER_CLEAR
+            store_rows(tensor, unused, index % HEADS, first, zero_rows(tensor, _ROWS_PER_CLEAR))
 
 
 @triton.jit
@@ -122,8 +127,9 @@ def clear_unused_outputs(t: Tensors, sizes: tl.tuple, done_up_to: tl.tensor) -> 
     if t.query_offsets is not None and done_up_to < 0:
         unused = _unused_rows(t.query_offsets, sizes[0], sizes[1])
         _clear(t.out, unused, t.heads)
-        for turn in range(tl.program_id(0), tl.cdiv(unused.length, _ROWS_PER_CLEAR) * t.heads, tl.num_programs(0)):
-            head, first = Head(unused, unused, turn % t.heads), turn // t.heads * _ROWS_PER_CLEAR
+        for index in range(tl.program_id(0), tl.cdiv(unused.length, _ROWS_PER_CLEAR) * t.heads, tl.num_programs(0)):
+            head = Head(unused, unused, index % t.heads)
+            first = index // t.heads * _ROWS_PER_CLEAR
             nothing = tl.full((_ROWS_PER_CLEAR,), -float("inf"), tl.float32)
             store_per_query(t.lse, t, head, first, nothing)
             store_statistics(t, head, first, (nothing, -nothing))

@@ -1,6 +1,6 @@
 """Scores and their visibility, for every attention kernel: per element, and per tile for skipping."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -8,22 +8,22 @@ import triton.language as tl
 from fusedformer.kernels.activations import tanh
 from fusedformer.kernels.addressing import Strided, col_offset, offset
 from fusedformer.kernels.attn.sequences import Head, Span, Tensors, load_rows, rows_inside
-from fusedformer.kernels.dropout import keep_mask
+from fusedformer.kernels.dropout import Dropout, keep_mask
 
 
 class Scoring(NamedTuple):
     """How q k^T becomes weights. An absent feature is None."""
 
-    scale: Any
-    left: Any
-    right: Any
-    softcap: Any
-    key_mask: Any = None  # contiguous [B, Lk]
-    mask: Any = None  # [B, H, Lq, Lk], by strides of 0 where it broadcasts
-    bias: Any = None
-    position_bias: Any = None  # [H, 2R + 1]
-    sinks: Any = None  # contiguous [H]
-    dropout: Any = None
+    scale: tl.tensor
+    left: tl.tensor | None
+    right: tl.tensor | None
+    softcap: tl.tensor | None
+    key_mask: tl.tensor | None = None  # contiguous [B, Lk]
+    mask: Strided | None = None  # [B, H, Lq, Lk], by strides of 0 where it broadcasts
+    bias: Strided | None = None
+    position_bias: Strided | None = None  # [H, 2R + 1]
+    sinks: tl.tensor | None = None  # contiguous [H]
+    dropout: Dropout | None = None
     bottom_right: tl.constexpr = None  # last, as in `Tensors`
     precision: tl.constexpr = None
 
@@ -31,14 +31,14 @@ class Scoring(NamedTuple):
 class Keys(NamedTuple):
     """A tile of keys and values. Those not `visible` are zeros."""
 
-    k: Any
-    v: Any
-    visible: Any
-    first: Any  # its place in the sequence
+    k: tl.tensor
+    v: tl.tensor
+    visible: tl.tensor
+    first: tl.tensor  # its place in the sequence
 
 
 @triton.jit
-def product(a: tl.tensor, b: tl.tensor, scoring: Scoring, accumulator: tl.tensor = None) -> tl.tensor:
+def dot(a: tl.tensor, b: tl.tensor, scoring: Scoring, accumulator: tl.tensor = None) -> tl.tensor:
     """accumulator + a @ b in fp32, with `a` first rounded to the dtype of `b`."""
     PRECISION: tl.constexpr = scoring.precision
     return tl.dot(a.to(b.dtype), b, accumulator, input_precision=PRECISION)
@@ -76,7 +76,8 @@ def load_keys(
     EDGE: tl.constexpr,
 ) -> Keys:
     visible = visible_keys(span, first, scoring, KEYS, EDGE)
-    k, v = load_rows(t.k, span, kv_head, first, visible), load_rows(t.v, span, kv_head, first, visible)
+    k = load_rows(t.k, span, kv_head, first, visible)
+    v = load_rows(t.v, span, kv_head, first, visible)
     return Keys(k, v, visible, first)
 
 
@@ -118,7 +119,7 @@ def score_unit(scoring: Scoring) -> tl.tensor:
 
 @triton.jit
 def score(
-    products: tl.tensor,
+    qk: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
     key_is_visible: tl.tensor,
@@ -131,20 +132,20 @@ def score(
     `rows` (queries), `cols` (keys) and `key_is_visible` broadcast to the tile, which may lie either way round.
     Only a tile at an EDGE is checked against the window, the key mask and the sequence's end.
     """
-    scores = products
+    scores = qk
     slope = 1.0
     if scoring.softcap is not None:
-        squashed = tanh(products * (scoring.scale / scoring.softcap))
+        squashed = tanh(qk * (scoring.scale / scoring.softcap))
         scores = squashed * scoring.softcap
         slope = 1 - squashed * squashed
     elif scoring.bias is not None or scoring.position_bias is not None:
-        scores = products * scoring.scale
+        scores = qk * scoring.scale
     if scoring.bias is not None:
         scores += _load_pairs(scoring.bias, rows, cols, head).to(tl.float32)
     if scoring.position_bias is not None:
         scores += _bias_by_position(scoring.position_bias, rows, cols, head, scoring).to(tl.float32)
 
-    visible = tl.full(products.shape, True, tl.int1)
+    visible = tl.full(qk.shape, True, tl.int1)
     if EDGE:
         visible = visible & key_is_visible & in_window(rows, cols, head, scoring)
     if scoring.mask is not None:
@@ -156,8 +157,8 @@ def score(
 def score_tile(q: tl.tensor, rows: tl.tensor, keys: Keys, head: Head, scoring: Scoring, EDGE: tl.constexpr) -> tuple:
     """`score` for a [queries, keys] tile."""
     cols = keys.first + tl.arange(0, keys.k.shape[0])
-    products = product(q, tl.trans(keys.k), scoring)
-    return score(products, rows[:, None], cols[None, :], keys.visible[None, :], head, scoring, EDGE)
+    qk = dot(q, tl.trans(keys.k), scoring)
+    return score(qk, rows[:, None], cols[None, :], keys.visible[None, :], head, scoring, EDGE)
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """A sequence's rows and their softmax statistics, in padded and packed tensors alike."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -13,21 +13,21 @@ _INFINITY_BITS = tl.constexpr(0x7F80_0000)
 class Tensors(NamedTuple):
     """A launch's operands. What it neither reads nor writes is None."""
 
-    query_offsets: Any  # None for a padded batch
-    key_offsets: Any
-    q: Any
-    k: Any
-    v: Any
-    out: Any
+    query_offsets: tl.tensor | None  # None for a padded batch
+    key_offsets: tl.tensor | None
+    q: Strided
+    k: Strided
+    v: Strided
+    out: Strided
     # One value for each query: contiguous, [B, H, Lq] or [H, Tq].
-    statistics: Any  # see `store_statistics`
-    lse: Any = None
-    delta: Any = None  # each row's sum of weight x its gradient, less the gradient of its `lse`
-    grad_lse: Any = None
-    grad_out: Any = None
-    grad_q: Any = None
-    grad_k: Any = None
-    grad_v: Any = None
+    statistics: tl.tensor  # see `store_statistics`
+    lse: tl.tensor | None = None
+    delta: tl.tensor | None = None  # each row's sum of weight x its gradient, less the gradient of its `lse`
+    grad_lse: tl.tensor | None = None
+    grad_out: Strided | None = None
+    grad_q: Strided | None = None
+    grad_k: Strided | None = None
+    grad_v: Strided | None = None
     # Triton 3.6 forgets the constants in nested tuples unless the outer tuple ends in a constant of its own.
     heads: tl.constexpr = None
     group: tl.constexpr = None  # query heads per key head
@@ -36,23 +36,23 @@ class Tensors(NamedTuple):
 class Span(NamedTuple):
     """One sequence's queries, or its keys."""
 
-    index: Any  # in the batch
-    start: Any  # the first row in a packed tensor
-    length: Any
-    axis_length: Any  # of the tensor's row axis: the padded length, or all packed rows
+    index: tl.tensor  # in the batch
+    start: tl.tensor  # the first row in a packed tensor
+    length: tl.tensor
+    axis_length: tl.tensor  # of the tensor's row axis: the padded length, or all packed rows
 
 
 class Sequence(NamedTuple):
-    queries: Any
-    keys: Any
+    queries: Span
+    keys: Span
 
 
 class Head(NamedTuple):
     """One query head of one sequence."""
 
-    queries: Any
-    keys: Any
-    index: Any
+    queries: Span
+    keys: Span
+    index: tl.tensor
 
 
 @triton.constexpr_function
@@ -76,7 +76,8 @@ def span_of(offsets: tl.tensor, index: tl.tensor, axis_length: tl.tensor) -> Spa
     start = tl.cast(0, tl.int32)
     length = axis_length
     if offsets is not None:
-        start, end = tl.load(offsets + index), tl.load(offsets + index + 1)
+        start = tl.load(offsets + index)
+        end = tl.load(offsets + index + 1)
         is_valid = (start >= 0) & (start <= end) & (end <= axis_length) & ((index > 0) | (start == 0))
         require(is_valid, "varlen_attention: cu_seqlens must rise from 0 and stay within the tensor")
         length = end - start
@@ -87,7 +88,8 @@ def span_of(offsets: tl.tensor, index: tl.tensor, axis_length: tl.tensor) -> Spa
 def _row_pointers(tensor: Strided, span: Span, head: tl.tensor, first: tl.tensor, ROWS: tl.constexpr) -> tuple:
     """Pointers to ROWS rows of one head, and which columns exist. Only a scalar depends on `first`."""
     BLOCK: tl.constexpr = tensor.block
-    rows, cols = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    rows = tl.arange(0, ROWS)[:, None]
+    cols = tl.arange(0, BLOCK)[None, :]
     if len(tensor.outer_strides) == 2:  # packed: [T, H, D]
         corner = offset(tensor, 0, span.start + first)
         within = offset(tensor, 0, rows)
@@ -153,7 +155,8 @@ def store_statistics(t: Tensors, head: Head, first: tl.tensor, statistics: tl.tu
     int64 so that the backward loops read both with one instruction.
     """
     row_max, log2_denominator = statistics
-    low, high = row_max.to(tl.uint32, bitcast=True), log2_denominator.to(tl.int32, bitcast=True)
+    low = row_max.to(tl.uint32, bitcast=True)
+    high = log2_denominator.to(tl.int32, bitcast=True)
     store_per_query(t.statistics, t, head, first, low.to(tl.int64) | (high.to(tl.int64) << 32))
 
 

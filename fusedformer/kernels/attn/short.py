@@ -1,7 +1,7 @@
 """Attention on sequences that fit one tile: no loop, every input read once, and all three gradients from one launch.
 
-A launch does one tier, the sequences longer than `done_up_to` and at most TILE long. In a packed batch with a few
-longer ones, `helpers` more programs do those tile by tile. They start first, so they overlap the short ones.
+A launch does one length bucket: the sequences longer than `done_up_to` and at most TILE long. In a packed batch with a
+few longer ones, `long_programs` more programs do those tile by tile. They start first, so they overlap the short ones.
 """
 
 import triton
@@ -17,19 +17,19 @@ from fusedformer.kernels.attn.gradients import (
     weight_gradients,
 )
 from fusedformer.kernels.attn.schedule import (
-    SIZES,
+    UNSPECIALISED,
     clear_unused_gradients,
     clear_unused_outputs,
     longer_side,
     sequence_at,
     share_long_tiles,
 )
-from fusedformer.kernels.attn.scores import Scoring, load_keys, product
+from fusedformer.kernels.attn.scores import Scoring, dot, load_keys
 from fusedformer.kernels.attn.sequences import Head, Sequence, Tensors, require, store_per_query, store_rows, zero_rows
 
 
 @triton.jit
-def _help_forward(
+def _long_tile_forward(
     t: Tensors,
     sequence: Sequence,
     head: tl.tensor,
@@ -42,7 +42,7 @@ def _help_forward(
         attend_rows(t, Head(sequence.queries, sequence.keys, head), first, scoring, TILE, STEP, FEW_TILES=True)
 
 
-@triton.jit(do_not_specialize=SIZES)
+@triton.jit(do_not_specialize=UNSPECIALISED)
 def attention_short_forward(
     t: Tensors,
     scoring: Scoring,
@@ -50,16 +50,16 @@ def attention_short_forward(
     query_count: tl.tensor,
     key_count: tl.tensor,
     done_up_to: tl.tensor,
-    helpers: tl.tensor,
+    long_programs: tl.tensor,
     TILE: tl.constexpr,
     STEP: tl.constexpr,
     MUST_FIT: tl.constexpr,
 ) -> None:
     """One program does one head of one sequence. MUST_FIT says that nobody else will do a longer one."""
     sizes = batch_size, query_count, key_count
-    program = tl.program_id(0) if helpers is None else tl.program_id(0) - helpers
-    if helpers is not None and program < 0:
-        share_long_tiles(_help_forward, t, scoring, sizes, helpers, t.heads, TILE, STEP)
+    program = tl.program_id(0) if long_programs is None else tl.program_id(0) - long_programs
+    if long_programs is not None and program < 0:
+        share_long_tiles(_long_tile_forward, t, scoring, sizes, long_programs, t.heads, TILE, STEP)
     else:
         sequence = sequence_at(t, sizes, program // t.heads)
         if MUST_FIT:
@@ -78,28 +78,27 @@ def _all_gradients(t: Tensors, sequence: Sequence, kv_head: tl.tensor, scoring: 
     """
     first = tl.cast(0, tl.int32)
     keys = load_keys(t, sequence.keys, kv_head, first, scoring, TILE, True)
-    grad_k, grad_v = tl.trans(zero_rows(t.k, TILE)), tl.trans(zero_rows(t.v, TILE))
+    grad_k = tl.trans(zero_rows(t.k, TILE))
+    grad_v = tl.trans(zero_rows(t.v, TILE))
     for member in tl.range(t.group, num_stages=1):
         head = Head(sequence.queries, sequence.keys, kv_head * t.group + member)
         queries = load_queries(t, head, first, TILE)
-        weights, surviving, grad_weights, slope = weight_gradients(queries, keys, t, head, scoring, True)
+        weights, kept, grad_weights, slope = weight_gradients(queries, keys, t, head, scoring, True)
         delta = delta_from(tl.sum(weights * grad_weights, 1), queries, t, head)
         store_per_query(t.delta, t, head, first, delta)
-        grad_products = (weights * (grad_weights - delta[:, None]) * slope).to(keys.k.dtype)
-        surviving = surviving.to(keys.k.dtype)
+        grad_qk = (weights * (grad_weights - delta[:, None]) * slope).to(keys.k.dtype)
+        kept = kept.to(keys.k.dtype)
         if t.grad_q is not None:
-            store_rows(
-                t.grad_q, head.queries, head.index, first, product(grad_products, keys.k, scoring) * scoring.scale
-            )
+            store_rows(t.grad_q, head.queries, head.index, first, dot(grad_qk, keys.k, scoring) * scoring.scale)
         if t.grad_k is not None:
-            grad_k = product(tl.trans(queries.q), grad_products, scoring, grad_k)
+            grad_k = dot(tl.trans(queries.q), grad_qk, scoring, grad_k)
         if t.grad_v is not None:
-            grad_v = product(tl.trans(queries.grad_out), surviving, scoring, grad_v)
+            grad_v = dot(tl.trans(queries.grad_out), kept, scoring, grad_v)
     store_key_gradients(tl.trans(grad_k), tl.trans(grad_v), t, sequence.keys, kv_head, keys, scoring)
 
 
 @triton.jit
-def _help_backward(
+def _long_tile_backward(
     t: Tensors,
     sequence: Sequence,
     job: tl.tensor,
@@ -116,7 +115,7 @@ def _help_backward(
         key_tile_gradients(t, sequence, job - t.heads, first, scoring, STEP, TILE, True)
 
 
-@triton.jit(do_not_specialize=SIZES)
+@triton.jit(do_not_specialize=UNSPECIALISED)
 def attention_short_backward(
     t: Tensors,
     scoring: Scoring,
@@ -124,16 +123,16 @@ def attention_short_backward(
     query_count: tl.tensor,
     key_count: tl.tensor,
     done_up_to: tl.tensor,
-    helpers: tl.tensor,
+    long_programs: tl.tensor,
     TILE: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
     """One program writes all three gradients for one key head of one sequence."""
     KV_HEADS: tl.constexpr = t.heads // t.group
     sizes = batch_size, query_count, key_count
-    program = tl.program_id(0) if helpers is None else tl.program_id(0) - helpers
-    if helpers is not None and program < 0:
-        share_long_tiles(_help_backward, t, scoring, sizes, helpers, t.heads + KV_HEADS, TILE, STEP)
+    program = tl.program_id(0) if long_programs is None else tl.program_id(0) - long_programs
+    if long_programs is not None and program < 0:
+        share_long_tiles(_long_tile_backward, t, scoring, sizes, long_programs, t.heads + KV_HEADS, TILE, STEP)
     else:
         sequence = sequence_at(t, sizes, program // KV_HEADS)
         if (done_up_to < longer_side(sequence)) & (longer_side(sequence) <= TILE):

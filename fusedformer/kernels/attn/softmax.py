@@ -1,13 +1,13 @@
 """The online softmax (Milakov and Gimelshein, 2018), and the weights recovered from its statistics."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from fusedformer.kernels.activations import LOG2_E
 from fusedformer.kernels.addressing import Strided
-from fusedformer.kernels.attn.scores import Scoring, product, score_unit
+from fusedformer.kernels.attn.scores import Scoring, dot, score_unit
 from fusedformer.kernels.attn.sequences import zero_rows
 
 _LOWEST_FLOAT = tl.constexpr(-3.4028234663852886e38)
@@ -16,9 +16,9 @@ _LOWEST_FLOAT = tl.constexpr(-3.4028234663852886e38)
 class Softmax(NamedTuple):
     """A softmax-weighted sum so far, relative to the largest score so far."""
 
-    running_max: Any
-    denominator: Any
-    numerator: Any
+    running_max: tl.tensor
+    denominator: tl.tensor
+    numerator: tl.tensor
 
 
 @triton.jit
@@ -29,7 +29,8 @@ def sink_score(head: tl.tensor, scoring: Scoring) -> tl.tensor:
 @triton.jit
 def start_softmax(v: Strided, head: tl.tensor, scoring: Scoring, ROWS: tl.constexpr) -> Softmax:
     """The state before any key. A sink is a score that is already there, and has no value."""
-    running_max, denominator = tl.full((ROWS,), -float("inf"), tl.float32), tl.zeros((ROWS,), tl.float32)
+    running_max = tl.full((ROWS,), -float("inf"), tl.float32)
+    denominator = tl.zeros((ROWS,), tl.float32)
     if scoring.sinks is not None:
         running_max = tl.zeros((ROWS,), tl.float32) + sink_score(head, scoring)
         denominator = tl.where(running_max == -float("inf"), 0.0, 1.0)
@@ -53,7 +54,7 @@ def add_tile(state: Softmax, scores: tl.tensor, v: tl.tensor, keep: tl.tensor, s
     denominator = state.denominator * rescale + tl.sum(weights, 1)
     if keep is not None:
         weights = tl.where(keep, weights, 0.0)
-    return Softmax(running_max, denominator, product(weights, v, scoring, state.numerator * rescale[:, None]))
+    return Softmax(running_max, denominator, dot(weights, v, scoring, state.numerator * rescale[:, None]))
 
 
 @triton.jit

@@ -1,6 +1,7 @@
-"""Loops over the tiles that a held tile can see. Hidden tiles are skipped; only edge tiles pay for masking.
+"""Loops over the tiles that a resident tile, which stays in registers, can see.
 
-A step is a jit function `(state, held, t, head, first, scoring, STEP, EDGE) -> state`.
+Hidden tiles are skipped, and only edge tiles pay for masking. A step is a jit function
+`(state, resident, t, head, first, scoring, STEP, EDGE) -> state`.
 """
 
 import triton
@@ -14,20 +15,27 @@ _TILES_PER_SCAN = tl.constexpr(16)
 
 @triton.jit
 def _reach(
-    position: tl.tensor, before: tl.tensor, after: tl.tensor, length: tl.tensor, HELD: tl.constexpr, STEP: tl.constexpr
+    position: tl.tensor,
+    before: tl.tensor,
+    after: tl.tensor,
+    length: tl.tensor,
+    RESIDENT: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> tuple:
-    """For HELD positions that each see `before` back and `after` ahead: (start, inner start, inner end, end).
+    """For RESIDENT positions that each see `before` back and `after` ahead: (start, inner start, inner end, end).
 
     Some of them see into [start, end); all of them see all of the inner range. Only `end` may split a tile.
     """
-    start, inner_start = tl.cast(0, tl.int32), tl.cast(0, tl.int32)
-    inner_end, end = length, length
+    start = tl.cast(0, tl.int32)
+    inner_start = tl.cast(0, tl.int32)
+    inner_end = length
+    end = length
     if before is not None:
         start = tl.maximum(position - before, 0) // STEP * STEP
-        inner_start = tl.cdiv(tl.maximum(position + HELD - 1 - before, 0), STEP) * STEP
+        inner_start = tl.cdiv(tl.maximum(position + RESIDENT - 1 - before, 0), STEP) * STEP
     if after is not None:
         inner_end = tl.minimum(tl.maximum(position + after + 1, 0), length)
-        end = tl.minimum(position + HELD + after, length)
+        end = tl.minimum(position + RESIDENT + after, length)
     return start, inner_start, tl.maximum(inner_end // STEP * STEP, inner_start), end
 
 
@@ -35,7 +43,7 @@ def _reach(
 def _loop(
     step: tl.constexpr,
     state: tl.tuple,
-    held: tl.tuple,
+    resident: tl.tuple,
     t: Tensors,
     head: Head,
     scoring: Scoring,
@@ -46,10 +54,10 @@ def _loop(
     EDGE: tl.constexpr,
 ) -> tuple:
     """HEADS neighbouring heads share one loop: nested loops would restart the pipeline, and spill registers."""
-    for turn in range(start * HEADS, end * HEADS, STEP):
-        member = Head(head.queries, head.keys, head.index + turn // STEP % HEADS)
-        first = turn if HEADS == 1 else turn // (STEP * HEADS) * STEP
-        state = step(state, held, t, member, tl.multiple_of(first, STEP), scoring, STEP, EDGE)
+    for index in range(start * HEADS, end * HEADS, STEP):
+        member = Head(head.queries, head.keys, head.index + index // STEP % HEADS)
+        first = index if HEADS == 1 else index // (STEP * HEADS) * STEP
+        state = step(state, resident, t, member, tl.multiple_of(first, STEP), scoring, STEP, EDGE)
     return state
 
 
@@ -57,7 +65,7 @@ def _loop(
 def _steps(
     step: tl.constexpr,
     state: tl.tuple,
-    held: tl.tuple,
+    resident: tl.tuple,
     t: Tensors,
     head: Head,
     scoring: Scoring,
@@ -70,14 +78,17 @@ def _steps(
 ) -> tuple:
     start, inner_start, inner_end, end = bounds
     if FEW_TILES:  # one loop beats three
-        state = _loop(step, state, held, t, head, scoring, start, end, STEP, HEADS, LOW_EDGE or HIGH_EDGE)
+        state = _loop(step, state, resident, t, head, scoring, start, end, STEP, HEADS, LOW_EDGE or HIGH_EDGE)
     else:
         if LOW_EDGE:
-            state = _loop(step, state, held, t, head, scoring, start, tl.minimum(inner_start, end), STEP, HEADS, True)
-        first, beyond = tl.maximum(start, inner_start), tl.minimum(inner_end, end)
-        state = _loop(step, state, held, t, head, scoring, first, beyond, STEP, HEADS, False)
+            state = _loop(
+                step, state, resident, t, head, scoring, start, tl.minimum(inner_start, end), STEP, HEADS, True
+            )
+        first = tl.maximum(start, inner_start)
+        beyond = tl.minimum(inner_end, end)
+        state = _loop(step, state, resident, t, head, scoring, first, beyond, STEP, HEADS, False)
         if HIGH_EDGE:
-            state = _loop(step, state, held, t, head, scoring, tl.maximum(start, inner_end), end, STEP, HEADS, True)
+            state = _loop(step, state, resident, t, head, scoring, tl.maximum(start, inner_end), end, STEP, HEADS, True)
     return state
 
 
@@ -102,7 +113,7 @@ def _first_tile(matches: tl.tensor, earliest: tl.tensor) -> tl.tensor:
 def sweep_keys(
     step: tl.constexpr,
     state: tl.tuple,
-    held: tl.tuple,
+    resident: tl.tuple,
     t: Tensors,
     head: Head,
     first_row: tl.tensor,
@@ -117,14 +128,14 @@ def sweep_keys(
     LOW_EDGE: tl.constexpr = scoring.left is not None
     if scoring.key_mask is None:
         bounds = start, inner_start, inner_end, end
-        state = _steps(step, state, held, t, head, scoring, bounds, KEYS, 1, LOW_EDGE, True, FEW_TILES)
+        state = _steps(step, state, resident, t, head, scoring, bounds, KEYS, 1, LOW_EDGE, True, FEW_TILES)
     else:
         # Whole runs are skipped or swept, because a test inside the loop would stop its loads being pipelined.
         while start < end:
             run_start, run_inner_end, start = _next_visible_run(head.keys, start, scoring, KEYS)
             run_inner_end = tl.maximum(tl.minimum(run_inner_end, inner_end), inner_start)
             bounds = run_start, inner_start, run_inner_end, tl.minimum(start, end)
-            state = _steps(step, state, held, t, head, scoring, bounds, KEYS, 1, LOW_EDGE, True, FEW_TILES)
+            state = _steps(step, state, resident, t, head, scoring, bounds, KEYS, 1, LOW_EDGE, True, FEW_TILES)
     return state
 
 
@@ -132,7 +143,7 @@ def sweep_keys(
 def sweep_queries(
     step: tl.constexpr,
     state: tl.tuple,
-    held: tl.tuple,
+    resident: tl.tuple,
     t: Tensors,
     head: Head,
     first_key: tl.tensor,
@@ -152,4 +163,4 @@ def sweep_queries(
     bounds = start, inner_start, inner_end, end if scoring.left is None else tl.cdiv(end, ROWS) * ROWS
     LOW_EDGE: tl.constexpr = scoring.right is not None
     HIGH_EDGE: tl.constexpr = scoring.left is not None
-    return _steps(step, state, held, t, head, scoring, bounds, ROWS, t.group, LOW_EDGE, HIGH_EDGE, FEW_TILES)
+    return _steps(step, state, resident, t, head, scoring, bounds, ROWS, t.group, LOW_EDGE, HIGH_EDGE, FEW_TILES)

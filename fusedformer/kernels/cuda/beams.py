@@ -12,9 +12,11 @@ def select(outputs: tuple[Tensor, ...], logits: Tensor, beam_scores: Tensor, ban
     """Fill the scores, beam indices and tokens, each [sentences, k]."""
     scores, beam_indices, tokens = outputs
     sentences, beams, vocabulary = logits.shape
-    k, device = scores.shape[1], logits.device
+    k = scores.shape[1]
+    device = logits.device
     logits = logits if logits.stride(2) == 1 else logits.contiguous()
-    beam_scores, banned = beam_scores.contiguous(), runtime.contiguous(banned)
+    beam_scores = beam_scores.contiguous()
+    banned = runtime.contiguous(banned)
     per_beam = min(k, vocabulary)
     shortlists = runtime.empty((sentences, beams, per_beam), logits, torch.int64)
     extension.launch(

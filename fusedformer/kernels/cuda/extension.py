@@ -2,13 +2,13 @@
 
 import functools
 import importlib
-from typing import Any
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
 # Set by tests to the same source built for the CPU.
-emulator: Any = None
+emulator: ModuleType | None = None
 
 # The extension's `Dtype` enum.
 DTYPE_CODES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2}
@@ -17,7 +17,7 @@ _MODULE = "fusedformer.kernels._cuda"
 
 
 @functools.cache
-def _load() -> Any:
+def _load() -> ModuleType:
     return importlib.import_module(_MODULE)
 
 
@@ -55,7 +55,7 @@ def status() -> str:
     return why_unusable(torch.cuda.current_device()) or f"built {_load().build}; usable"
 
 
-def module() -> Any:
+def module() -> ModuleType:
     return emulator or _load()
 
 
@@ -76,7 +76,7 @@ def pointer(tensor: Tensor | None, dtype: torch.dtype, device: torch.device, siz
     return address
 
 
-def launch(name: str, device: torch.device, **arguments: Any) -> None:
+def launch(name: str, device: torch.device, **arguments: float) -> None:
     """Call a binding on the current stream of `device`. It raises if a launch fails."""
     if device.type == "cuda":
         with torch.cuda.device(device):

@@ -2,11 +2,14 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from fusedformer.log import log_once
+
+if TYPE_CHECKING:
+    from triton.compiler import CompiledKernel
 
 
 class CannotReplay(Exception):
@@ -21,7 +24,7 @@ class BoundLaunch:
 
     def __init__(
         self,
-        compiled: Any,
+        compiled: "CompiledKernel",
         programs: int,
         arguments: Sequence[Any],
         locate: Callable[[Tensor], tuple[int, int]],

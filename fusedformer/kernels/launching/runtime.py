@@ -4,10 +4,13 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from triton.compiler import CompiledKernel
 
 
 class Gpu(NamedTuple):
@@ -35,12 +38,12 @@ tile_generation = 0
 
 
 def gpu_of(tensor: Tensor) -> Gpu:
-    """The GPU that a launch on `tensor` is planned for."""
+    """Returns the GPU whose tiles a launch on `tensor` takes."""
     return gpu_at(tensor.get_device())
 
 
 def gpu_at(index: int) -> Gpu:
-    """By a device's index, which is -1 for the CPU."""
+    """Returns the GPU with that index, or for -1, the CPU's, the one that `fusedformer.testing` simulates."""
     if index >= 0:
         return _query_gpu(index)
     if simulated_gpu is None:
@@ -53,16 +56,18 @@ def gpu_at(index: int) -> Gpu:
 
 @functools.cache
 def _query_gpu(index: int) -> Gpu:
-    card: Any = torch.cuda.get_device_properties(index)
+    card = torch.cuda.get_device_properties(index)
     if torch.version.hip:
-        arch, shared_memory = card.gcnArchName.split(":")[0], card.shared_memory_per_block
+        arch = card.gcnArchName.split(":")[0]
+        shared_memory = card.shared_memory_per_block
     else:
-        arch, shared_memory = f"sm_{card.major}{card.minor}", card.shared_memory_per_block_optin
+        arch = f"sm_{card.major}{card.minor}"
+        shared_memory = card.shared_memory_per_block_optin
     return Gpu(arch, card.multi_processor_count, shared_memory, card.name)
 
 
 class TracedLaunch(NamedTuple):
-    compiled: Any
+    compiled: "CompiledKernel"
     programs: int
     arguments: tuple[Any, ...]
 
@@ -117,7 +122,7 @@ def fresh(buffer: Tensor) -> Tensor:
 
 
 def contiguous(tensor: Tensor | None) -> Tensor | None:
-    """For small operands, which kernels index without strides."""
+    """Returns a small operand as kernels index it: without strides."""
     return None if tensor is None else tensor.contiguous()
 
 

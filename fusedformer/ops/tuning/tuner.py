@@ -29,7 +29,8 @@ class Finding(NamedTuple):
 def tune(workloads: Iterable[Workload], device: torch.device, timer: Timer) -> Iterator[Finding]:
     """Choose a tile for each slot that the workloads use, and store each choice as it is made."""
     gpu = runtime.gpu_of(torch.empty(0, device=device))
-    tuning, done = tuned.load(gpu), set()
+    tuning = tuned.load(gpu)
+    done = set()
     for workload in workloads:
         torch.manual_seed(0)
         inputs = workload.make_inputs(device)
@@ -94,6 +95,7 @@ def _fault(step: Step, expected: list[Tensor]) -> str | None:
 
 def _agrees(actual: Tensor, expected: Tensor) -> bool:
     """Within a few roundings, at the worst element and overall. NaN never agrees."""
-    error, allowed = actual.detach().float() - expected.detach().float(), 4 * torch.finfo(expected.dtype).eps
+    error = actual.detach().float() - expected.detach().float()
+    allowed = 4 * torch.finfo(expected.dtype).eps
     norm = functools.partial(torch.linalg.vector_norm, dtype=torch.float32)
     return all(norm(error, order) <= allowed * norm(expected.detach(), order) for order in (2, torch.inf))

@@ -67,9 +67,11 @@ def test_lengths_around_a_tile(backend, queries, keys):
     assert_matches_reference("varlen_attention", inputs, causal="bottom_right", return_lse=True)
 
 
-@pytest.mark.parametrize("longest", [64, 130, 520], ids=["alone", "with helpers", "with the long kernels"])
+@pytest.mark.parametrize(
+    "longest", [64, 130, 520], ids=["alone", "with long-sequence programs", "with the long kernels"]
+)
 @pytest.mark.usefixtures("two_buckets")
-def test_each_tier_does_its_own_sequences(launches, longest):
+def test_each_length_bucket_does_its_own_sequences(launches, longest):
     queries, keys = [0, 32, 33, 1, 64, longest, *[2] * 6], [5, 32, 1, 33, 9, 40, *[3] * 6]
     inputs = varlen_inputs(queries, keys, torch.float16, heads=(2, 1), unused=20)
     assert_matches_reference("varlen_attention", inputs, causal="bottom_right", return_lse=True)
@@ -78,8 +80,8 @@ def test_each_tier_does_its_own_sequences(launches, longest):
 
 
 @pytest.mark.slow
-def test_helpers_take_several_turns_across_scans_of_the_offsets(launches, monkeypatch):
-    monkeypatch.setattr("fusedformer.kernels.attn.tiling.helper_count", lambda *sizes: 3)
+def test_long_sequence_programs_take_several_jobs_across_scans_of_the_offsets(launches, monkeypatch):
+    monkeypatch.setattr("fusedformer.kernels.attn.tiling.long_program_count", lambda *sizes: 3)
     lengths = [70, *[0] * 254, 130, 65, 3]
     assert_matches_reference("varlen_attention", varlen_inputs(lengths, dtype=torch.float16))
     assert launches[0].programs == len(lengths) + 3
@@ -199,3 +201,14 @@ def int32(*values):
 def test_errors_name_the_argument(change, error, message):
     with pytest.raises(error, match=f"varlen_attention: {message}"):
         ff.varlen_attention(**varlen_inputs([4, 5], device="cpu") | change)
+
+
+def test_wide_fp32_heads_take_the_long_kernels_on_a_consumer_card():
+    inputs = varlen_inputs([3, 0, 40], None, torch.float32, (1, 1), (256, 256), device="cpu")
+    with ff.testing.interpret("sm_89") as launches:
+        ff.testing.assert_accurate(ff.varlen_attention, ff.reference.varlen_attention, inputs)
+    assert {launch.name for launch in launches} == {
+        "attention_forward",
+        "attention_backward_queries",
+        "attention_backward_keys",
+    }

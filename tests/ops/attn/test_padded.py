@@ -21,7 +21,7 @@ from tests.helpers import (
 from tests.ops.dropout_masks import assert_matches_with_mask, attention_mask
 from tests.ops.inputs import attention_inputs, filled, per_head_inputs, random_mask
 
-# One length for each route: the two tiers of the short kernels, and the long kernels.
+# One length for each route: the two length buckets of the short kernels, and the long kernels.
 ROUTES = [20, 50, 100]
 SETTINGS = all_pairs(
     lengths=[(19, 27), (45, 38), (70, 100)],
