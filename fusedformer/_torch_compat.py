@@ -169,6 +169,57 @@ def assert_on_device(holds: Tensor, message: str) -> None:
     torch._assert_async(holds, message)
 
 
+# Tensors whose values are computed late
+
+
+@_uses(
+    "torch.Tensor._make_wrapper_subclass",
+    "torch._C.DisableTorchFunctionSubclass",
+    "torch._C.DisableTorchFunction",
+    "torch._C._DisableTorchDispatch",
+    "torch._C._AutoDispatchBelowADInplaceOrView",
+    "torch._C._autograd._top_saved_tensors_default_hooks",
+    "torch.ops.aten._to_copy",
+    "torch.ops.aten._unsafe_view",
+    otherwise=_answering(False),
+    costs="a swapped model its fused loss",
+)
+def can_defer_values() -> bool:
+    """Whether the other functions of this section may be called."""
+    return True
+
+
+def saved_tensors_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """The pair in force, as inside a checkpoint."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def tensor_without_memory(cls: type[Tensor], layout: Tensor, device: torch.device) -> Any:
+    """An instance of `cls`, which has `__torch_dispatch__`, with the shape, strides and dtype of `layout`."""
+    offset = layout.storage_offset()
+    return Tensor._make_wrapper_subclass(cls, layout.shape, layout.stride(), offset, dtype=layout.dtype, device=device)
+
+
+def without_subclass_functions() -> contextlib.AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+@contextlib.contextmanager
+def kernels_alone() -> Iterator[None]:
+    """Ops go straight to their kernels: past subclasses, modes and autograd, and they count as no edit."""
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableTorchDispatch(),
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+    ):
+        yield
+
+
+def cast_and_reshape_ops() -> tuple[Any, ...]:
+    """What `to`, and a `reshape` that has to copy, dispatch."""
+    return torch.ops.aten._to_copy, torch.ops.aten._unsafe_view
+
+
 # Kernels with no public name
 
 
@@ -496,6 +547,12 @@ def is_causal_mask(mask: Tensor, x: Tensor, batch_first: bool) -> bool:
 
 
 # torch.compile
+
+
+@_uses("torch._disable_dynamo", otherwise=lambda function: torch.compiler.disable(function), costs="time at import")
+def never_compiled(function: Function) -> Function:
+    """`torch.compiler.disable`, which imports the compiler only at the first call."""
+    return cast(Function, torch._disable_dynamo(function))
 
 
 @_uses(

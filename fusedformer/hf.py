@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from fusedformer.adapters.hf.by_name import NAME
-from fusedformer.adapters.hf.trainer import SmoothingTrainer
+from fusedformer.adapters.loss.trainer import SmoothingTrainer
 from fusedformer.optim import AdamW
 
 __all__ = ["NAME", "FusedTrainer"]

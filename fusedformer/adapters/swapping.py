@@ -14,7 +14,7 @@ from torch import nn
 from fusedformer._torch_compat import ops_called
 from fusedformer.adapters import old_pickles, verification
 from fusedformer.adapters.adapter import STOCK_CLASSES, Adapter, Fusions, adapters_of, install
-from fusedformer.adapters.loss import LossAdapter, recognise_loss
+from fusedformer.adapters.loss.language_model import loss_adapters
 from fusedformer.adapters.mlp import recognise_mlp
 from fusedformer.adapters.norms import recognise_norm
 from fusedformer.adapters.report import Entry, SwapReport
@@ -45,11 +45,7 @@ def swap(
             if "fused_by" in vars(type(module)) and type(module).__module__ == STOCK_CLASSES[type(module)].__module__:
                 undo.callback(setattr, module, "__class__", type(module))
                 module.__class__ = STOCK_CLASSES[type(module)]
-        losses = [
-            module
-            for module in _with_python_code(model)
-            if fuse_loss and isinstance(recognise_loss(module), LossAdapter)
-        ]
+        losses = [module for module in _with_python_code(model) if fuse_loss and loss_adapters(module)]
         before = None if verify is None else verification.observe(model, verify, losses, unpad)
         stock_time = verification.seconds_per_step(model, verify) if timed else None
         report = SwapReport(tuple(_swap_modules(model, fuse_loss, unpad, undo)))
@@ -137,17 +133,18 @@ def _recognise(module: nn.Module, width: int | None) -> Adapter | None:
 def _swap_module(module: Any, width: int | None, fuse_loss: bool, undo: ExitStack) -> Fusions:
     cls: Any = type(module)
     if STOCK_CLASSES.keys().isdisjoint(cls.__mro__):
-        loss = recognise_loss(module)
-        if isinstance(loss, str) or (loss is not None and not fuse_loss):
-            return {"loss": loss if isinstance(loss, str) else "pass fuse_loss=True, if you need no logits in training"}
-        adapter = loss or _recognise(module, width)
+        loss = loss_adapters(module)
+        if loss and not fuse_loss:
+            return {"loss": "pass fuse_loss=True, if you need no logits in training"}
+        adapter = loss.pop(module) if module in loss else _recognise(module, width)
         if adapter is None:
             known = next((base for base in cls.__mro__ if base in TORCH_ADAPTERS), None)
             return {} if known is None else {"its own code": f"it is a subclass of {known.__name__}"}
         if "forward" in vars(module):
-            part = "loss" if loss else looks_like(module) or "its own code"
+            part = "loss" if loss_adapters(module) else looks_like(module) or "its own code"
             return {part: REPLACED_FORWARD}
         # Even a module with nothing to fuse now gets the class: each call looks again, and hooks come and go.
-        install(module, adapter, undo)
+        for target, each in {module: adapter, **loss}.items():
+            install(target, each, undo)
     adapters = adapters_of(module)
     return dict(adapters[0].fusions(module)) if adapters else {}

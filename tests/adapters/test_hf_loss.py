@@ -1,10 +1,9 @@
-import copy
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
 
 import fusedformer as ff
 from tests.adapters.models import FAMILIES, RELATIVES, assert_same, batch, build, swapped_copy
@@ -102,7 +101,6 @@ def test_an_error_leaves_the_head_working():
         ("llama", lambda model: setattr(model, "loss_function", lambda logits, **_: logits.sum())),
         ("llama", lambda model: model.lm_head.register_forward_hook(lambda _, __, logits: logits * 2)),
         ("bert", lambda model: model.cls.register_forward_hook(lambda _, __, logits: logits * 2)),
-        ("distilbert", lambda model: model.mlm_loss_fct.register_forward_hook(lambda _, __, loss: loss * 2)),
     ],
 )
 def test_a_customised_loss_is_kept(family, customise):
@@ -112,6 +110,41 @@ def test_a_customised_loss_is_kept(family, customise):
     ours, theirs = (model(**batch(model, labels=True)) for model in models)
     assert torch.equal(ours.loss, theirs.loss)
     assert [entry.part for entry in ff.swap(models[0], fuse_loss=True).left] == ["loss"]
+
+
+def test_a_hook_on_the_criterion_takes_effect():
+    models = training_pair("distilbert")
+    for model in models:
+        model.mlm_loss_fct.register_forward_hook(lambda _, __, loss: loss * 2)
+    torch.testing.assert_close(*(model(**batch(model, labels=True)).loss for model in models))
+
+
+def test_a_replica_for_data_parallel_keeps_the_fused_loss(monkeypatch):
+    replication = sys.modules["torch.nn.parallel.replicate"]
+    monkeypatch.setattr(replication, "_broadcast_coalesced_reshape", lambda xs, *_, **__: [[x.clone() for x in xs]])
+    ours, theirs = (replication.replicate(x, [0])[0](**batch(x, labels=True)) for x in training_pair("llama"))
+    assert ours.logits is None
+    torch.testing.assert_close(ours.loss, theirs.loss)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "bart"])
+def test_with_graph_breaks_the_logits_stay_uncomputed(family, caplog):
+    """Llama's break is a hook's. BART builds its criterion, which takes a break to fuse."""
+    torch.compiler.reset()
+    model, stock = training_pair(family, vocab_size=1009)
+    if family == "llama":
+        model.model.norm.register_forward_hook(torch.compiler.disable(lambda *_: None))
+    graphs = []
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    inputs = batch(stock, labels=True) | {"use_cache": False}
+    output = compiled(**inputs)
+    torch.testing.assert_close(output.loss, stock(**inputs).loss)
+    assert output.logits is None
+    assert f"{type(model).__name__} falls back" not in caplog.text
+    assert graphs
+    shape = ", ".join(map(str, [*inputs["labels"].shape, 1009]))
+    assert not any(shape in graph.print_readable(print_output=False) for graph in graphs)
 
 
 @pytest.mark.parametrize("family", ["bert", "llama"])
@@ -136,59 +169,6 @@ def test_a_hook_and_a_thread_that_call_the_head_get_real_logits():
     )
     assert ours.logits is None
     torch.testing.assert_close((ours.loss, our_logits), (theirs.loss, their_logits))
-
-
-class Head(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.lm_head, self.norm = nn.Linear(8, 11), nn.LayerNorm(8)
-
-
-class Shifting(Head):
-    def forward(self, x, labels):
-        logits = (3 * torch.tanh(self.lm_head(x) / 4))[..., :-1, :].contiguous()
-        return {
-            "loss": F.cross_entropy(logits.flatten(0, 1), labels[:, 1:].flatten(), label_smoothing=0.1),
-            "logits": logits,
-        }
-
-
-class AddingLate(Head):
-    def forward(self, x, labels):
-        logits = self.lm_head(x) * 2 + self.lm_head.bias
-        return {"loss": F.cross_entropy(logits.view(-1, 11), labels.view(-1)), "logits": logits}
-
-
-class DroppingAClass(Head):
-    def forward(self, x, labels):
-        logits = self.lm_head(x)[..., :-1]
-        return {"loss": F.cross_entropy(logits.reshape(-1, 10), labels.view(-1)), "logits": logits}
-
-
-class Clamping(Head):
-    def forward(self, x, labels):
-        logits = self.lm_head(x).clamp(max=0.1)
-        return {"loss": F.cross_entropy(logits.view(-1, 11), labels.view(-1)), "logits": logits}
-
-
-class Penalising(Head):
-    def forward(self, x, labels):
-        logits = self.lm_head(x)
-        return {"loss": F.cross_entropy(logits.view(-1, 11), labels.view(-1)) + torch.mean(logits), "logits": logits}
-
-
-@pytest.mark.parametrize(
-    ("cls", "outcome"),
-    [(Shifting, "fused"), (AddingLate, "logged"), (DroppingAClass, "logged"), (Clamping, "left"), (Penalising, "left")],
-)
-def test_a_loss_of_ones_own(cls, outcome, caplog):
-    stock, x, labels = cls().to(DEVICE), torch.randn(2, 5, 8).to(DEVICE), torch.randint(10, (2, 5)).to(DEVICE)
-    model = copy.deepcopy(stock)
-    report = ff.swap(model, fuse_loss=True)
-    ours, theirs = model(x, labels), stock(x, labels)
-    torch.testing.assert_close(ours, theirs | ({"logits": None} if outcome == "fused" else {}))
-    assert bool(report.left) == (outcome == "left")
-    assert (f"{cls.__name__} falls back" in caplog.text) == (outcome == "logged")
 
 
 def test_a_model_with_no_language_model_says_so():

@@ -6,7 +6,7 @@ import transformers
 
 import fusedformer as ff
 import fusedformer.hf
-from fusedformer.adapters import logits
+from fusedformer.adapters.loss import logits
 from tests.adapters import zoo
 
 

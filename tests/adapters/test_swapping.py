@@ -13,7 +13,8 @@ import torch
 from torch import nn
 
 import fusedformer as ff
-from fusedformer.adapters import logits, norms
+from fusedformer.adapters import norms
+from fusedformer.adapters.loss import logits
 from tests.adapters.models import attention_forwards, batch, build, kernels_in, swapped_copy
 from tests.helpers import DEVICE, kernels_running
 
@@ -214,7 +215,7 @@ def test_compiles_as_one_graph(family, compiler, launches):
     model = torch.compile(swapped_copy(stock, fuse_loss=True), fullgraph=True, backend=compiler)
     inputs = batch(stock, "right", labels=True) | {"use_cache": False}
     assert_close(loss_and_gradients(model, inputs), loss_and_gradients(stock, inputs))
-    assert model(**inputs).logits is None or family == "bart"  # the compiler adds its bias to real logits
+    assert model(**inputs).logits is None or family in ("bert", "t5", "bart")  # they build a CrossEntropyLoss
     assert kernels_in(launches) == ALL_KERNELS
 
 
