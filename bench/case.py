@@ -3,9 +3,10 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +15,9 @@ from bench import agreement
 from fusedformer.timing import Step, Timing, time_in_turns
 
 OURS = "fusedformer"
+
+Function = Callable[..., Tensor | Sequence[Tensor]]
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,10 +43,10 @@ class Setting:
         return time_in_turns(steps, self.device, warm_up=1, max_rounds=2 if self.quick else 15)
 
     def randn(self, *shape: int, scale: float = 1.0) -> Tensor:
-        """A trainable input."""
+        """Returns a trainable input."""
         return (torch.randn(shape, device=self.device) * scale).to(self.dtype).requires_grad_()
 
-    def eager_and_compiled(self, name: str, function: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
+    def eager_and_compiled(self, name: str, function: Function) -> dict[str, Function]:
         peers = {name: function}
         return peers if self.quick else peers | {f"{name}, compiled": torch.compile(function, dynamic=False)}
 
@@ -79,21 +83,21 @@ class Case:
     threads: int | None = None  # of torch on the CPU
 
     def contenders(self) -> Iterator[tuple[str, str, Contender]]:
-        """Each one's role, name and function."""
+        """Yields each one's role, name and function."""
         roles = {"ours": self.ours, "peer": self.peers, "equipped": self.equipped, "aside": self.aside}
         for role, group in roles.items():
             yield from ((role, name, contender) for name, contender in group.items())
 
 
-MakeInputs = Callable[[], Sequence[Any]]
+MakeInputs = Callable[[], Sequence[Tensor]]
 
 
 def forward_backward(
-    functions: Mapping[str, Callable[..., Any]], make_inputs: MakeInputs, make_upstream: MakeInputs | None = None
+    functions: Mapping[str, Function], make_inputs: MakeInputs, make_upstream: MakeInputs | None = None
 ) -> dict[str, Contender]:
-    """Contenders that call a function, and take the gradient of every trainable input if there is one."""
+    """Returns contenders that call a function, and take the gradient of every trainable input if there is one."""
 
-    def contender(function: Callable[..., Any]) -> Trial:
+    def contender(function: Function) -> Trial:
         inputs = _rotating(make_inputs)
         upstream = list(make_upstream()) if make_upstream else []
 
@@ -101,7 +105,7 @@ def forward_backward(
             arguments = next(inputs)
             result = function(*arguments)
             outputs = [result] if isinstance(result, Tensor) else list(result)
-            trainable = [value for value in arguments if getattr(value, "requires_grad", False)]
+            trainable = [value for value in arguments if value.requires_grad]
             if not trainable:
                 return outputs
             if not upstream:
@@ -114,25 +118,24 @@ def forward_backward(
     return {name: partial(contender, function) for name, function in functions.items()}
 
 
-def _rotating(make_inputs: MakeInputs) -> Iterator[Sequence[Any]]:
-    """On a GPU, enough copies of the inputs that each call finds the L2 cache cold."""
+def _rotating(make_inputs: MakeInputs) -> Iterator[Sequence[Tensor]]:
+    """Yields inputs for ever: on a GPU, enough copies of the inputs that each call finds the L2 cache cold."""
     first = make_inputs()
-    tensors = [value for value in first if isinstance(value, Tensor)]
-    cache_bytes = torch.cuda.get_device_properties().L2_cache_size if tensors[0].is_cuda else 0
-    copies = min(2 * cache_bytes // sum(tensor.nbytes for tensor in tensors), 15)
+    cache_bytes = torch.cuda.get_device_properties().L2_cache_size if first[0].is_cuda else 0
+    copies = min(2 * cache_bytes // sum(tensor.nbytes for tensor in first), 15)
     return itertools.cycle([first, *(make_inputs() for _ in range(copies))])
 
 
 def _noise_like(output: Tensor) -> Tensor:
-    """Laid out as `output` is, with values that do not depend on that layout."""
+    """Returns noise laid out as `output` is, with values that do not depend on that layout."""
     return torch.empty_like(output).copy_(torch.randn(output.shape, device=output.device))
 
 
-def within(scope: Callable[[], Any], contender: Contender) -> Contender:
-    """The contender, with each of its calls inside `with scope():`."""
+def within(scope: Callable[[], AbstractContextManager[object]], contender: Contender) -> Contender:
+    """Returns the contender, with each of its calls inside `with scope():`."""
 
-    def scoped(function: Callable[[], Any]) -> Callable[[], Any]:
-        def call() -> Any:
+    def scoped(function: Callable[[], T]) -> Callable[[], T]:
+        def call() -> T:
             with scope():
                 return function()
 

@@ -29,13 +29,13 @@ def sdpa_backends(setting: Setting, masked: bool) -> dict[str, Callable[..., Ten
 
 
 def on_onednn(setting: Setting, peers: Mapping[str, Contender]) -> dict[str, Contender]:
-    """The eager peers with our matmul: in fp32 on a CPU we call oneDNN, where torch calls MKL."""
+    """Returns the eager peers with our matmul, where in fp32 we call oneDNN and torch MKL."""
     eager = {name: peer for name, peer in peers.items() if "compiled" not in name and not setting.on_gpu}
     return {f"{name} + oneDNN": within(_our_linear, peer) for name, peer in eager.items()}
 
 
 def on_mkl(setting: Setting, ours: Mapping[str, Contender]) -> dict[str, Contender]:
-    """Ours with torch's matmul."""
+    """Returns ours with torch's matmul."""
     scope = partial(torch.backends.mkldnn.flags, enabled=False, allow_tf32=None)
     return {} if setting.on_gpu else {f"{name}, on MKL": within(scope, contender) for name, contender in ours.items()}
 
@@ -54,7 +54,7 @@ def _our_linear(stock: Callable[..., Tensor] = F.linear) -> Iterator[None]:
 
 
 def compile_layers(model: nn.Module) -> None:
-    """Layer by layer, for any length. Like layers share their code, which saves most of the time."""
+    """Compiles layer by layer, for any length. Like layers share their code, which saves most of the time."""
     torch._dynamo.config.recompile_limit = 64  # all of torch.nn's layers count against one limit
     for name, layers in list(model.named_modules()):
         if isinstance(layers, nn.ModuleList) and not any(map(str.isdigit, name.split("."))):

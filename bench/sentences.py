@@ -21,7 +21,7 @@ MULTI30K_LENGTHS = 15.5, 0.33
 
 
 def sentence_pairs(count: int, lengths: tuple[float, float], vocab_size: int) -> list[Pair]:
-    """Log-normal lengths; a translation is within about 15% of its source's."""
+    """Returns pairs with log-normal lengths; a translation is within about 15% of its source's."""
     generator = torch.Generator().manual_seed(0)
     source = log_normal_lengths(count, lengths, generator)
     target = source * (math.log(1.15) * torch.randn(count, generator=generator)).exp()
@@ -36,7 +36,7 @@ def log_normal_lengths(count: int, lengths: tuple[float, float], generator: torc
 
 
 def cut_into_batches(pairs: Sequence[Pair], tokens: int) -> list[list[Pair]]:
-    """In their order, with at most `tokens` on each side."""
+    """Returns batches in the pairs' order, with at most `tokens` on each side."""
     batches: list[list[Pair]] = [[]]
     room = [tokens, tokens]
     for pair in pairs:
@@ -49,6 +49,6 @@ def cut_into_batches(pairs: Sequence[Pair], tokens: int) -> list[list[Pair]]:
 
 
 def padded_batch(pairs: Sequence[Pair], device: torch.device) -> tuple[Tensor, ...]:
-    """Source, decoder input and labels."""
+    """Returns the source, decoder input and labels."""
     sides = [source for source, _ in pairs], [target.roll(1) for _, target in pairs], [target for _, target in pairs]
     return tuple(pad_sequence(side, batch_first=True).to(device) for side in sides)

@@ -11,8 +11,10 @@ class Block(nn.Module):
         super().__init__()
         self.heads = heads
         self.norm_weights = nn.Parameter(torch.ones(2, width))
-        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width)
+        self.up = nn.Linear(width, 4 * width)
+        self.down = nn.Linear(4 * width, width)
 
     def forward(self, x: Tensor, residual: Tensor | None, offsets: Tensor, longest: int) -> tuple[Tensor, Tensor]:
         """Returns its last sublayer's output and the residual apart, so that the next norm can add them."""

@@ -6,7 +6,9 @@ import torch
 
 import fusedformer as ff
 
-STEPS, BATCH_SIZE, LONGEST = 300, 32, 5
+STEPS = 300
+BATCH_SIZE = 32
+LONGEST = 5
 device = "cuda" if torch.cuda.is_available() else "cpu"
 random.seed(0)
 torch.manual_seed(0)

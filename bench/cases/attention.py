@@ -5,7 +5,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +13,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import fusedformer as ff
 from bench import agreement
-from bench.case import OURS, Case, Setting, forward_backward
+from bench.case import OURS, Case, Function, Setting, forward_backward
 from bench.peers import require_no_dropout, sdpa_backends
 
 HEADS = 8
@@ -54,7 +53,7 @@ def _biased_case(setting: Setting, batch: int, length: int, rate: float) -> Case
         return sdpa(q, k, v, torch.where(key_mask[:, None, None], bias, -math.inf), rate)
 
     @functools.cache
-    def flex() -> Callable[..., Any]:
+    def flex() -> Function:
         ends = lengths.to(setting.device)
         blocks = create_block_mask(lambda b, h, row, col: col < ends[b], batch, None, length, length, setting.device)
         return partial(torch.compile(flex_attention, dynamic=False), block_mask=blocks)
@@ -69,7 +68,9 @@ def _biased_case(setting: Setting, batch: int, length: int, rate: float) -> Case
     def inputs() -> list[Tensor]:
         return [*(setting.randn(batch, HEADS, length, 64) for _ in "qkv"), setting.randn(HEADS, length, length)]
 
-    peers: dict[str, Any] = {name: partial(by_sdpa, sdpa) for name, sdpa in sdpa_backends(setting, masked=True).items()}
+    peers: dict[str, Function] = {
+        name: partial(by_sdpa, sdpa) for name, sdpa in sdpa_backends(setting, masked=True).items()
+    }
     if setting.on_gpu and not setting.quick:
         peers["FlexAttention"] = by_flex
     return Case(
@@ -100,7 +101,7 @@ def _decode_case(setting: Setting, batch: int, capacity: int) -> Case:
 
         return flash_attn_with_kvcache(*(x.transpose(1, 2) for x in (q, k, v)), cache_seqlens=lengths).transpose(1, 2)
 
-    peers: dict[str, Any] = {
+    peers: dict[str, Function] = {
         "SDPA": partial(F.scaled_dot_product_attention, attn_mask=used, enable_gqa=True),
         "SDPA, a group's heads as queries": groups_as_queries,
     }

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,20 +9,22 @@ from torch import Tensor, nn
 
 import fusedformer as ff
 from bench import agreement
-from bench.case import OURS, Case, Setting, Trial, forward_backward
+from bench.case import OURS, Case, Contender, Setting, Trial, forward_backward
 from bench.peers import on_onednn, without_dropout
 
 _DROPOUT = 0.1
 
+Change = Callable[[nn.TransformerEncoderLayer], Callable[[Tensor], Tensor]]
 
-def _by_blocks(layer: Any) -> Callable[[Tensor], Tensor]:
-    """What a user would write with the layer's parameters."""
+
+def _by_blocks(layer: nn.TransformerEncoderLayer) -> Callable[[Tensor], Tensor]:
+    """Returns what a user would write with the layer's parameters."""
     attention = layer.self_attn
     qkv = ff.Linear(attention.in_proj_weight, attention.in_proj_bias)
     out = ff.Linear(attention.out_proj.weight, attention.out_proj.bias)
 
     def forward(x: Tensor) -> Tensor:
-        rate = _DROPOUT * layer.training
+        rate = _DROPOUT if layer.training else 0.0
         x = ff.attention_block(
             x, qkv, out, num_heads=attention.num_heads, attention_dropout_p=rate, dropout_p=rate, post_norm=layer.norm1
         )
@@ -45,12 +46,13 @@ def _swapped(layer: nn.Module) -> nn.Module:
     return layer
 
 
-def _layer_trial(setting: Setting, size: tuple[int, int, int], change: Callable[[Any], Any]) -> Trial:
+def _layer_trial(setting: Setting, size: tuple[int, int, int], change: Change) -> Trial:
     """On a GPU, fp32 weights under bf16 autocast."""
     width = size[-1]
     layer = nn.TransformerEncoderLayer(width, width // 64, 4 * width, _DROPOUT, "gelu", batch_first=True)
     x, upstream = torch.randn(2, *size).to(setting.device)
-    forward, leaves = change(layer.to(setting.device)), [x.requires_grad_(), *layer.parameters()]
+    forward = change(layer.to(setting.device))
+    leaves = [x.requires_grad_(), *layer.parameters()]
 
     def step() -> list[Tensor]:
         with torch.autocast(setting.device.type, torch.bfloat16, setting.on_gpu):
@@ -66,10 +68,10 @@ def _layer_trial(setting: Setting, size: tuple[int, int, int], change: Callable[
 
 
 def layer_case(setting: Setting, size: tuple[int, int, int]) -> Case:
-    def contenders(changes: dict[str, Any]) -> dict[str, Any]:
+    def contenders(changes: dict[str, Change]) -> dict[str, Contender]:
         return {name: partial(_layer_trial, setting, size, change) for name, change in changes.items()}
 
-    stock: dict[str, Any] = {"nn.TransformerEncoderLayer": lambda layer: layer}
+    stock: dict[str, Change] = {"nn.TransformerEncoderLayer": lambda layer: layer}
     peers = contenders(stock if setting.quick else stock | {"the same, compiled": torch.compile})
     return Case(
         f"encoder layer/{'x'.join(map(str, size))}",
@@ -85,7 +87,8 @@ def _rope_case(setting: Setting, batch: int, length: int) -> Case:
     """Llama's, with 32 query heads and 8 key heads of 64."""
     angles = torch.outer(torch.arange(length), 10_000 ** -torch.arange(0, 1, 1 / 32))
     cos, sin = (table.to(setting.device, setting.dtype) for table in (angles.cos(), angles.sin()))
-    both_cos, both_sin = cos.repeat(1, 2), sin.repeat(1, 2)
+    both_cos = cos.repeat(1, 2)
+    both_sin = sin.repeat(1, 2)
 
     def inputs() -> list[Tensor]:
         return [setting.randn(batch, length, heads, 64).detach().transpose(1, 2).requires_grad_() for heads in (32, 8)]

@@ -20,7 +20,8 @@ def _ours(x: Tensor, *parameters: Tensor, activation: str, rate: float) -> Tenso
 
 def _eager(x: Tensor, *parameters: Tensor, activation: str, rate: float) -> Tensor:
     w_in, b_in, w_out, b_out, *gate = parameters
-    hidden, activate = F.linear(x, w_in, b_in), getattr(F, activation)
+    hidden = F.linear(x, w_in, b_in)
+    activate = getattr(F, activation)
     hidden = activate(F.linear(x, gate[0])) * hidden if gate else activate(hidden)
     return F.linear(F.dropout(hidden, rate), w_out, b_out)
 
@@ -45,7 +46,7 @@ def case(setting: Setting, size: tuple[int, int, int], activation: str, rate: fl
     functions = setting.eager_and_compiled("torch", partial(_eager, activation=activation, rate=rate))
     peers = forward_backward(functions | ({"Liger": _liger_swiglu} if gated and setting.on_gpu else {}), inputs)
     return Case(
-        f"feed-forward/{rows}x{width}x{hidden}/{'gated ' * gated}{activation}/dropout {rate}",
+        f"feed-forward/{rows}x{width}x{hidden}/{'gated ' if gated else ''}{activation}/dropout {rate}",
         ours,
         peers,
         equipped=on_onednn(setting, peers),

@@ -70,7 +70,8 @@ def _ours(work: Work, model: ff.Transformer, dtype: torch.dtype) -> Generate:
 def _transformers(work: Work, model: ff.Transformer, dtype: torch.dtype, static: bool = False) -> Generate:
     from fusedformer.training.export.to_transformers import stock_model
 
-    stock, options = stock_model(model).to(work.setting.device, dtype), work.options | {"suppress_tokens": None}
+    stock = stock_model(model).to(work.setting.device, dtype)
+    options = work.options | {"suppress_tokens": None}
     if static and dtype == work.setting.dtype:  # on a GPU, transformers then compiles a greedy step into a CUDA graph
         options["cache_implementation"] = "static"
 

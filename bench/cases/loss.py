@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fusedformer as ff
-from bench.case import OURS, Case, Contender, Setting, forward_backward
+from bench.case import OURS, Case, Contender, Function, Setting, forward_backward
 from bench.peers import on_onednn
 
 
@@ -49,7 +49,7 @@ def linear_case(setting: Setting, sizes: tuple[int, int, int], smoothing: float,
         floats = [tensor.detach().float().requires_grad_() if autocast else tensor for tensor in layer]
         return [*floats, torch.randint(classes, (tokens,), device=setting.device)]
 
-    def contenders(functions: dict[str, Any]) -> dict[str, Contender]:
+    def contenders(functions: dict[str, Function]) -> dict[str, Contender]:
         cast = torch.autocast(setting.device.type, torch.bfloat16, autocast)
         return forward_backward({name: cast(function) for name, function in functions.items()}, inputs)
 
@@ -60,7 +60,7 @@ def linear_case(setting: Setting, sizes: tuple[int, int, int], smoothing: float,
         functions["Liger"] = partial(_liger, label_smoothing=smoothing)
     peers = contenders(functions)
     return Case(
-        f"loss/linear/{tokens}x{width}x{classes}/smoothing {smoothing}" + "/bf16 autocast" * autocast,
+        f"loss/linear/{tokens}x{width}x{classes}/smoothing {smoothing}" + ("/bf16 autocast" if autocast else ""),
         contenders({OURS: partial(ff.linear_cross_entropy, label_smoothing=smoothing)}),
         peers,
         equipped={} if autocast else on_onednn(setting, {"torch": peers["torch"]}),

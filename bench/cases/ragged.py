@@ -5,7 +5,7 @@ Each contender gets its inputs, and leaves its outputs, in its own layout: nobod
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,10 +17,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 import fusedformer as ff
 from bench import agreement, sentences
-from bench.case import OURS, Case, Contender, Setting, Trial, forward_backward
+from bench.case import OURS, Case, Contender, Function, Setting, Trial, forward_backward
 from bench.peers import require_no_dropout, sdpa_backends
 
-HEADS, SIZE = 8, 64
+HEADS = 8
+HEAD_SIZE = 64
 
 
 class _Batch:
@@ -29,11 +30,13 @@ class _Batch:
     def __init__(self, setting: Setting, count: int, rate: float) -> None:
         lengths = sentences.log_normal_lengths(count, sentences.NEWS_LENGTHS, torch.Generator().manual_seed(0))
         self.lengths = lengths.roll(-int(lengths.argmax())).tolist()
-        self.longest, self.setting, self.rate = self.lengths[0], setting, rate
+        self.longest = self.lengths[0]
+        self.setting = setting
+        self.rate = rate
         self.offsets = torch.tensor([0, *itertools.accumulate(self.lengths)], dtype=torch.int32, device=setting.device)
         self.sizes = self.offsets, self.offsets, self.longest, self.longest
 
-    def packed(self, functions: Mapping[str, Callable[..., Any]]) -> dict[str, Contender]:
+    def packed(self, functions: Mapping[str, Function]) -> dict[str, Contender]:
         def longest_only(results: list[Tensor]) -> list[Tensor]:
             return [result[: self.longest] for result in results]
 
@@ -66,7 +69,7 @@ class _Batch:
         return {f"{name}, {layout}": partial(_compared_by, longest_only, each) for name, each in contenders.items()}
 
     def _rows(self) -> Tensor:
-        return self.setting.randn(sum(self.lengths), HEADS, SIZE)
+        return self.setting.randn(sum(self.lengths), HEADS, HEAD_SIZE)
 
     def _upstream(self) -> Tensor:
         torch.manual_seed(1)
@@ -77,7 +80,7 @@ class _Batch:
         q, k, v = (torch.nested.nested_tensor_from_jagged(x, self.offsets, **bounds).transpose(1, 2) for x in packed)
         return F.scaled_dot_product_attention(q, k, v, dropout_p=self.rate).transpose(1, 2).values()
 
-    def by_varlen_attn(self, q: Tensor, k: Tensor, v: Tensor) -> Any:
+    def by_varlen_attn(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor | Sequence[Tensor]:
         from torch.nn.attention.varlen import varlen_attn
 
         require_no_dropout(self.rate)
@@ -97,7 +100,8 @@ class _Batch:
 
     @functools.cached_property
     def _flex(self) -> Callable[..., Any]:
-        owner, rows = torch.repeat_interleave(self.offsets.diff()), sum(self.lengths)
+        owner = torch.repeat_interleave(self.offsets.diff())
+        rows = sum(self.lengths)
         blocks = create_block_mask(lambda b, h, i, j: owner[i] == owner[j], None, None, rows, rows, self.setting.device)
         return partial(torch.compile(flex_attention, dynamic=False), block_mask=blocks)
 
@@ -108,8 +112,9 @@ def _compared_by(part: Callable[[list[Tensor]], list[Tensor]], contender: Conten
 
 
 def _case(setting: Setting, count: int, rate: float) -> Case:
-    batch, sdpas = _Batch(setting, count, rate), sdpa_backends(setting, masked=True)
-    packed: dict[str, Any] = {"SDPA jagged": batch.by_jagged_sdpa}
+    batch = _Batch(setting, count, rate)
+    sdpas = sdpa_backends(setting, masked=True)
+    packed: dict[str, Function] = {"SDPA jagged": batch.by_jagged_sdpa}
     if setting.on_gpu:
         packed |= {"varlen_attn": batch.by_varlen_attn, "torch's flash varlen": batch.by_torchs_flash}
         packed |= {"flash-attn": batch.by_flash_attn, "FlexAttention": batch.by_flex}
@@ -119,8 +124,8 @@ def _case(setting: Setting, count: int, rate: float) -> Case:
         batch.bucketed(sdpas, 8)
         | batch.bucketed({"SDPA": F.scaled_dot_product_attention}, 1)
         | batch.packed({} if setting.quick else packed),
-        flops=14 * HEADS * SIZE * sum(length**2 for length in batch.lengths),
-        bytes=11 * sum(batch.lengths) * HEADS * SIZE * setting.dtype.itemsize,
+        flops=14 * HEADS * HEAD_SIZE * sum(length**2 for length in batch.lengths),
+        bytes=11 * sum(batch.lengths) * HEADS * HEAD_SIZE * setting.dtype.itemsize,
         error=agreement.with_dropout(rate),
         tolerance=0.1 if rate else 0.05,  # one sequence's magnitude varies by a few percent with the mask
         graphable=True,

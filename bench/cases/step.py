@@ -21,7 +21,8 @@ from bench.peers import compile_layers, on_mkl, on_onednn, without_dropout
 from bench.sentences import Pair
 
 _POOL = 25  # sorting sees this many times the sentences that are timed, as it would see a corpus
-_RATE, _SMOOTHING = 1e-6, 0.1
+_LEARNING_RATE = 1e-6
+_SMOOTHING = 0.1
 
 
 class Work(NamedTuple):
@@ -48,7 +49,7 @@ class Work(NamedTuple):
 
 @functools.cache
 def _bucketed(steps: int, tokens: int, lengths: tuple[float, float], vocab_size: int) -> list[list[Pair]]:
-    """Batches of at most `tokens` a side, cut from a pool sorted by length, at evenly spread ranks."""
+    """Returns batches of at most `tokens` a side, cut from a pool sorted by length, at evenly spread ranks."""
     pool = sentences.sentence_pairs(int(_POOL * steps * tokens / lengths[0]), lengths, vocab_size)
     batches = sentences.cut_into_batches(sorted(pool, key=lambda pair: (len(pair[1]), len(pair[0]))), tokens)
     return [batches[(2 * index + 1) * len(batches) // (2 * steps)] for index in range(steps)]
@@ -57,12 +58,12 @@ def _bucketed(steps: int, tokens: int, lengths: tuple[float, float], vocab_size:
 def _trial(
     work: Work,
     model: torch.nn.Module,
-    batches: Sequence[Sequence[Any]],
+    batches: Sequence[Sequence[Tensor | ff.Packed]],
     loss_of: Callable[..., Tensor],
     update: Step,
-    gradients: Callable[[], Mapping[str, Any]],
+    gradients: Callable[[], Mapping[str, Tensor]],
 ) -> Trial:
-    def backward(batch: Sequence[Any]) -> Tensor:
+    def backward(batch: Sequence[Tensor | ff.Packed]) -> Tensor:
         with torch.autocast(work.device.type, torch.bfloat16, work.autocast is not None):
             loss = loss_of(*batch)
         loss.backward()
@@ -87,8 +88,9 @@ def _trial(
 
 
 def _ours(work: Work) -> Trial:
-    model, rename = work.model(), work._replace(device=torch.device("meta")).stock_model().renamed
-    optimizer = ff.optim.AdamW(model.parameters(), _RATE, max_grad_norm=1.0)
+    model = work.model()
+    rename = work._replace(device=torch.device("meta")).stock_model().renamed
+    optimizer = ff.optim.AdamW(model.parameters(), _LEARNING_RATE, max_grad_norm=1.0)
     batches = [[ff.Packed.from_padded(ids, 0).to(work.device) for ids in batch] for batch in work.padded()]
 
     def graphed() -> Step:
@@ -97,7 +99,7 @@ def _ours(work: Work) -> Trial:
         step = ff.GraphedStep(model, optimizer, capacity, autocast=work.autocast, label_smoothing=_SMOOTHING)
         return lambda: [step(*batch) for batch in batches]
 
-    def gradients() -> dict[str, Any]:
+    def gradients() -> dict[str, Tensor]:
         return rename({name: parameter.grad for name, parameter in model.named_parameters()})  # type: ignore[misc]
 
     trial = _trial(work, model, batches, partial(model, label_smoothing=_SMOOTHING), optimizer.step, gradients)
@@ -113,7 +115,9 @@ def _stock(work: Work, compiled: bool = False, our_loss: bool = False) -> Trial:
     model = work.stock_model()
     model.load_state_dict(model.renamed(weights))
     parameters = dict(model.named_parameters())
-    optimizer = torch.optim.AdamW(parameters.values(), _RATE, fused=True, capturable=work.device.type == "cuda")
+    optimizer = torch.optim.AdamW(
+        parameters.values(), _LEARNING_RATE, fused=True, capturable=work.device.type == "cuda"
+    )
     head: Callable[..., Tensor] = ff.linear_cross_entropy if our_loss else _stock_loss
     if compiled:
         compile_layers(model)
@@ -172,7 +176,8 @@ def case(setting: Setting, steps: int, tokens: int, dtype: torch.dtype, inner_dr
 
 
 def cases(setting: Setting) -> Iterator[Case]:
-    fp32, bf16 = torch.float32, torch.bfloat16
+    fp32 = torch.float32
+    bf16 = torch.bfloat16
     for size in setting.pick(
         gpu=[(4, 4096, bf16, 0.0), (4, 4096, bf16, 0.1), (4, 25_000, bf16, 0.0)],
         cpu=[(2, 2000, fp32, 0.0), (2, 2000, bf16, 0.0), (2, 2000, bf16, 0.1)],

@@ -68,7 +68,7 @@ def _case(setting: Setting, beam: int, count: int, at_once: int) -> Case:
 
     search = "greedy" if beam == 1 else f"beam {beam}"
     return Case(
-        f"translation/{search}/{count} lines" + ", one at a time" * (at_once == 1),
+        f"translation/{search}/{count} lines" + (", one at a time" if at_once == 1 else ""),
         {OURS: contender(_ours)},
         {"CTranslate2": contender(_ctranslate2, str(setting.dtype).removeprefix("torch."))},
         aside={"CTranslate2, int8": contender(_ctranslate2, "int8")},

@@ -4,7 +4,6 @@ import functools
 import os
 import signal
 from collections.abc import Callable
-from typing import Any
 
 import typer
 
@@ -32,7 +31,7 @@ def _register(command: Callable[..., None], name: str | None = None) -> None:
     """Bad input, a file that cannot be used or a missing extra ends a command with one line, not a traceback."""
 
     @functools.wraps(command)
-    def run(**options: Any) -> None:
+    def run(**options: object) -> None:
         try:
             command(**options)
         except BrokenPipeError:  # the reader has all that it wants, as under `| head`

@@ -21,7 +21,8 @@ _BATCH_SIZE = 64
 
 def demo(steps: Annotated[int, typer.Option(min=1, help="Training steps.")] = 500) -> None:
     """Check the kernels, train a small model to rewrite dates, and time a step beside nn.Transformer."""
-    console, device = Console(highlight=False, markup=False), default_device()
+    console = Console(highlight=False, markup=False)
+    device = default_device()
     backend = "kernels" if use_kernels("demo", torch.empty(0, device=device)) else "torch"
     where = f"{backend} backend on {device.type}"
     torch.manual_seed(0)
@@ -38,7 +39,8 @@ def demo(steps: Annotated[int, typer.Option(min=1, help="Training steps.")] = 50
 
 
 def _train(console: Console, steps: int, device: torch.device) -> ff.Transformer:
-    model, generator = ff.Transformer(_CONFIG).to(device), random.Random(0)
+    model = ff.Transformer(_CONFIG).to(device)
+    generator = random.Random(0)
     optimizer = ff.optim.AdamW(model.parameters(), lr=5e-3, betas=(0.9, 0.98), max_grad_norm=1.0)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 30, 1 - step / steps))
     with Progress(*Progress.get_default_columns(), TextColumn("loss {task.fields[loss]:.3f}"), console=console) as bar:

@@ -21,7 +21,7 @@ def describe(device: torch.device) -> str:
 
 
 def time_steps(device: torch.device) -> dict[str, float]:
-    """Milliseconds, ours first. Sentences have 14 to 16 tokens: as little padding as sorting by length leaves."""
+    """Returns milliseconds, ours first. Sentences have 14 to 16 tokens: the padding that sorting by length leaves."""
     is_padding = torch.arange(_LENGTH) >= torch.randint(_LENGTH - 2, _LENGTH + 1, (2, SENTENCES, 1))[[0, 1, 1]]
     batch = torch.randint(3, CONFIG.vocab_size, is_padding.shape).masked_fill(is_padding, CONFIG.pad_id).to(device)
     fused_backend = SDPBackend.EFFICIENT_ATTENTION if device.type == "cuda" else SDPBackend.FLASH_ATTENTION
@@ -37,7 +37,7 @@ def time_steps(device: torch.device) -> dict[str, float]:
 def _our_step(batch: Tensor) -> Step:
     model = ff.Transformer(CONFIG).to(batch.device)
     packed = [ff.Packed.from_padded(ids, CONFIG.pad_id) for ids in batch]
-    capacities = [ff.Capacity(len(each.values), SENTENCES, _LENGTH) for each in packed]
+    capacities = [ff.Capacity(len(side.values), SENTENCES, _LENGTH) for side in packed]
     autocast = torch.bfloat16 if batch.is_cuda else None
     return partial(ff.GraphedStep(model, ff.optim.AdamW(model.parameters()), capacities, autocast=autocast), *packed)
 

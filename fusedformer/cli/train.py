@@ -4,21 +4,22 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import Option
+from typer.models import OptionInfo
 
 
-def _text(help: str, **options: Any) -> Any:
+def _text(help: str, **options: Any) -> OptionInfo:
     return Option(help=help, rich_help_panel="Text (UTF-8, plain or .gz)", **options)
 
 
-def _size(help: str) -> Any:
+def _size(help: str) -> OptionInfo:
     return Option(help=help, rich_help_panel="The model's sizes (by default the preset's)")
 
 
-def _setting(help: str) -> Any:
+def _setting(help: str) -> OptionInfo:
     return Option(help=help, rich_help_panel="Settings (by default the preset's, or the resumed run's)")
 
 
-def _hardware(help: str, **options: Any) -> Any:
+def _hardware(help: str, **options: Any) -> OptionInfo:
     return Option(help=help, rich_help_panel="Hardware", **options)
 
 

@@ -36,10 +36,12 @@ def translate(
 
     translator = Translator.from_pretrained(folder, device)
     if file == Path("-"):
-        name, total = "standard input", None
+        name = "standard input"
+        total = None
         blocks = files.stream_blocks(cast(io.BufferedIOBase, sys.stdin.buffer), name)
     else:
-        name, total = str(file), files.count_lines(file) if file.is_file() else None
+        name = str(file)
+        total = files.count_lines(file) if file.is_file() else None
         blocks = files.read_blocks(file)
     if reference:
         references = [normalize(line) for line in files.read_lines(reference)]
@@ -54,7 +56,8 @@ def translate(
         display.show((done + fraction * block) / (total or 1), f"of {total} lines")
 
     search: dict[str, Any] = {"beam": beam, "length_penalty": length_penalty, "max_output_tokens": max_output_tokens}
-    done, to_score = 0, []
+    done = 0
+    to_score = []
     for lines in blocks:
         if attention and (sentence := next(filter(translator.can_translate, lines), None)):
             from fusedformer.training.plots import plot_alignment
@@ -83,7 +86,7 @@ def translate(
 
 
 def _write(data: bytes) -> None:
-    """All of it, now, or an error. One write to a filling disk may take only a part."""
+    """Writes all of it now, or raises. One write to a filling disk may take only a part."""
     sys.stdout.flush()
     stream = getattr(sys.stdout.buffer, "raw", sys.stdout.buffer)  # nothing is left to fail again at exit
     while data:

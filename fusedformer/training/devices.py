@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 class Ranks(NamedTuple):
     device: torch.device
-    own: int = 0
+    rank: int = 0
     size: int = 1
 
     def sum(self, values: Tensor) -> Tensor:
@@ -31,7 +31,7 @@ class Ranks(NamedTuple):
         if self.size == 1:
             return work()
         outcome: list[Any] = [None]
-        if self.own == 0:
+        if self.rank == 0:
             try:
                 outcome[0] = work()
             except (ValueError, OSError) as error:
@@ -57,7 +57,7 @@ def joined_ranks(device: torch.device) -> Iterator[Ranks]:
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
-    """By default the GPU, if there is one; under torchrun, this process's own."""
+    """Returns the device: by default the GPU, if there is one, and under torchrun this process's own."""
     name = str(name or ("cuda" if torch.cuda.is_available() else "cpu"))
     if name == "cuda":
         name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"

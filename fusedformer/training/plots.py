@@ -4,7 +4,6 @@ import contextlib
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib import font_manager
@@ -16,8 +15,8 @@ from fusedformer.training.translator import Alignment
 SMOOTHED_STEPS = 50  # one batch's loss says more about its sentences than about the model
 
 
-def plot_metrics(records: Sequence[Mapping[str, Any]], path: Path) -> None:
-    def series(name: str) -> tuple[list[int], list[float]]:
+def plot_metrics(records: Sequence[Mapping[str, float]], path: Path) -> None:
+    def series(name: str) -> tuple[list[float], list[float]]:
         having = [record for record in records if name in record]
         return [record["step"] for record in having], [record[name] for record in having]
 
@@ -58,7 +57,7 @@ def plot_alignment(alignment: Alignment, path: Path, warn: Callable[[str], objec
 
 
 def _fonts_for(text: str) -> tuple[list[str], list[str]]:
-    """The font families that draw `text`, and the characters that none has. matplotlib tries only those it is told."""
+    """Returns the font families that draw `text`, for matplotlib to try, and the characters that none has."""
     families: list[str] = []
     missing = sorted(set(text))
     # The system is asked again, since matplotlib's cached list lacks the font that a user has just installed.
@@ -68,7 +67,8 @@ def _fonts_for(text: str) -> tuple[list[str], list[str]]:
             lacking = [character for character in missing if not font.get_char_index(ord(character))]
             if lacking != missing:
                 font_manager.fontManager.addfont(path)
-                families, missing = [*families, font.family_name], lacking
+                families.append(font.family_name)
+                missing = lacking
         if not missing:
             break
     return families, missing

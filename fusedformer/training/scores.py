@@ -34,7 +34,8 @@ class Scorer:
         self._metrics = bleu, CHRF()
 
     def __call__(self, translations: Sequence[str]) -> Scores:
-        bleu, chrf = results = [metric.corpus_score(translations, [self._references]) for metric in self._metrics]
+        results = [metric.corpus_score(translations, [self._references]) for metric in self._metrics]
+        bleu, chrf = results
         lines = (
             result.format(signature=str(metric.get_signature()))
             for metric, result in zip(self._metrics, results, strict=True)

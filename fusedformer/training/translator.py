@@ -22,7 +22,8 @@ from fusedformer.training.text.vocabulary import BOS_ID, EOS_ID, PAD_ID, Vocabul
 from fusedformer.transformer.model import Transformer
 from fusedformer.transformer.packing import Packed
 
-_VOCABULARY, _DESCRIPTION = "vocabulary.model", "translator.json"
+_VOCABULARY = "vocabulary.model"
+_DESCRIPTION = "translator.json"
 _TOKENS_AT_ONCE = 16_384  # source tokens times beams
 
 
@@ -40,12 +41,14 @@ class Translator:
     """`Translator.from_pretrained(folder).translate(lines)`, for a folder that `fusedformer train` wrote."""
 
     def __init__(self, model: Transformer, vocabulary: Vocabulary, profile: CorpusProfile) -> None:
-        self.model, self.vocabulary, self.profile = model, vocabulary, profile
+        self.model = model
+        self.vocabulary = vocabulary
+        self.profile = profile
         self._split = Splitter(vocabulary, profile)
 
     @classmethod
     def from_pretrained(cls, folder: str | os.PathLike[str], device: str | torch.device | None = None) -> Self:
-        """Of one model's folder, or of a run's: its best model or, without validation, its average."""
+        """Loads one model's folder, or a run's: its best model or, without validation, its average."""
         path = next(filter(holds_translator, (Path(folder, name) for name in ("", "best", "average"))), None)
         if path is None:
             raise FileNotFoundError(f"{folder} holds no translator: `fusedformer train` has saved no model there")
@@ -84,7 +87,7 @@ class Translator:
         first_line: int = 1,
         progress: Callable[[float], object] = lambda fraction_done: None,
     ) -> list[str]:
-        """One translation for each line, empty for an empty one.
+        """Returns one translation for each line, empty for an empty one.
 
         `max_output_tokens` limits each sentence; by default the limit follows from its length and the training pairs'.
         `warn` hears of all that was not translated as given, by line number, counting from `first_line`.
@@ -110,13 +113,13 @@ class Translator:
         return translations
 
     def can_translate(self, line: str) -> bool:
-        """False for a line that is empty, or that would only be copied."""
+        """Returns False for a line that is empty, or that would only be copied."""
         return not all(isinstance(part, str) for part in self._split(line).parts)
 
     def align(
         self, line: str, *, beam: int = 5, length_penalty: float = 1.0, max_output_tokens: int | None = None
     ) -> Alignment:
-        """The last layer's cross-attention, averaged over heads, for the line's first sentence."""
+        """Returns the last layer's cross-attention, averaged over heads, for the line's first sentence."""
         source = next((part for part in self._split(line).parts if not isinstance(part, str)), None)
         if source is None:
             raise ValueError(f"align: {line!r} holds nothing that the model can translate")
@@ -132,7 +135,7 @@ class Translator:
     def _generate(
         self, sources: list[list[int]], beam: int, length_penalty: float, limit: int | None
     ) -> Iterator[dict[int, list[int]]]:
-        """Translations by their source's index, in batches of like lengths, which end at about the same step."""
+        """Yields translations by their source's index, in batches of like lengths, which end at about the same step."""
         check_integer("translate", "beam", beam, 1)
         if limit is not None:
             check_integer("translate", "max_output_tokens", limit, 1)
@@ -142,7 +145,8 @@ class Translator:
         while waiting:
             longest = max(len(sources[waiting[0]]), limits[waiting[0]] // 3)  # long outputs need a long KV cache
             count = max(1, _TOKENS_AT_ONCE // (beam * longest))
-            chosen, waiting = waiting[:count], waiting[count:]
+            chosen = waiting[:count]
+            waiting = waiting[count:]
             batch = Packed.from_sequences([sources[index] for index in chosen]).to(device)
             with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda" and is_fast_at_bf16(device)):
                 rows = self.model.generate(
@@ -155,7 +159,7 @@ class Translator:
 
 
 def _read_description(path: Path) -> tuple[CorpusProfile, str | None]:
-    """The profile, and the fingerprint of the vocabulary."""
+    """Returns the profile, and the fingerprint of the vocabulary."""
     try:
         fields = dict(json.loads(path.read_bytes()))
         fingerprint = fields.pop("vocabulary_sha256", None)

@@ -58,7 +58,7 @@ def main():
         for wrap in (DistributedDataParallel, sharded):
             for passes in (1, 2):
                 torch.testing.assert_close(follow(wrap(copy.deepcopy(model)), corpus, ranks, passes), expected)
-                print(f"rank {ranks.own} agrees under {wrap.__name__} in {passes} passes", flush=True)
+                print(f"rank {ranks.rank} agrees under {wrap.__name__} in {passes} passes", flush=True)
 
 
 if __name__ == "__main__":

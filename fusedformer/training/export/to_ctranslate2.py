@@ -1,12 +1,11 @@
 """A folder that `ctranslate2.Translator` opens, with the SentencePiece model beside it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
 
 import ctranslate2
 import torch
-from ctranslate2.specs import Activation, TransformerSpec
+from ctranslate2.specs import Activation, LayerSpec, TransformerDecoderSpec, TransformerEncoderSpec, TransformerSpec
 
 from fusedformer.training.export.weights import Affine, Weights, refuse_options
 from fusedformer.training.text.profile import CorpusProfile
@@ -24,7 +23,7 @@ _ACTIVATIONS = {
 
 
 def check_expressible(config: TransformerConfig) -> None:
-    expressible: dict[str, Any] = {
+    expressible: dict[str, Collection[object]] = {
         "norm_first": [False, True],
         "norm": ["layer", "rms"],
         "norm_eps": [config.norm_eps],
@@ -43,7 +42,8 @@ def write(model: Transformer, vocabulary: Vocabulary, profile: CorpusProfile, fo
 
 def write_model(model: Transformer, pieces: Sequence[str], folder: Path, max_length: int = 0) -> None:
     """`pieces` names each token id. CTranslate2 adds the end token to a source itself."""
-    config, weights = model.config, Weights(model)
+    config = model.config
+    weights = Weights(model)
     check_expressible(config)
     spec = TransformerSpec.from_config(
         (config.num_encoder_layers, config.num_decoder_layers),
@@ -61,15 +61,19 @@ def write_model(model: Transformer, pieces: Sequence[str], folder: Path, max_len
 
     spec.register_source_vocabulary(list(pieces))
     spec.register_target_vocabulary(list(pieces))
-    spec.config.bos_token = spec.config.decoder_start_token = pieces[config.bos_id]
-    spec.config.eos_token, spec.config.add_source_eos = pieces[config.eos_id], True
+    spec.config.bos_token = pieces[config.bos_id]
+    spec.config.decoder_start_token = pieces[config.bos_id]
+    spec.config.eos_token = pieces[config.eos_id]
+    spec.config.add_source_eos = True
     spec.config.layer_norm_epsilon = config.norm_eps
     spec.validate()
     spec.optimize()
     spec.save(str(folder))
 
 
-def _fill_stack(spec: Any, stack: str, weights: Weights, config: TransformerConfig) -> None:
+def _fill_stack(
+    spec: TransformerEncoderSpec | TransformerDecoderSpec, stack: str, weights: Weights, config: TransformerConfig
+) -> None:
     norms = []
     for index, layer in enumerate(spec.layer):
         linears = dict(zip(("self_attention.qkv", "self_attention.out"), layer.self_attention.linear, strict=True))
@@ -92,7 +96,7 @@ def _fill_stack(spec: Any, stack: str, weights: Weights, config: TransformerConf
         _assign(norm, ("gamma", "beta"), ours)
 
 
-def _assign(spec: Any, names: tuple[str, str], ours: Affine) -> None:
+def _assign(spec: LayerSpec, names: tuple[str, str], ours: Affine) -> None:
     for name, tensor in zip(names, ours, strict=True):
         if tensor is not None:
             setattr(spec, name, tensor.numpy())

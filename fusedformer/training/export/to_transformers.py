@@ -1,12 +1,12 @@
 """A stock Hugging Face model and tokenizer. Pegasus is the pre-norm encoder-decoder with a stored position table."""
 
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
-from torch import Tensor
+from torch import Tensor, nn
 
 from fusedformer.training.export.weights import Affine, Weights, refuse_options
 from fusedformer.training.text.profile import CorpusProfile
@@ -16,7 +16,7 @@ from fusedformer.transformer.config import TransformerConfig
 from fusedformer.transformer.model import Transformer
 
 _ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_tanh": "gelu_pytorch_tanh", "silu": "silu"}
-# Each of our linear layers, and those of a Pegasus layer that its rows are dealt to.
+# Each of our linear layers, and those of a Pegasus layer that share its rows.
 _ENCODER_LINEARS = {
     "self_attention.qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
     "self_attention.out": ["self_attn.out_proj"],
@@ -39,7 +39,7 @@ _NORMS = {
 
 
 def check_expressible(config: TransformerConfig) -> None:
-    expressible: dict[str, Any] = {
+    expressible: dict[str, Collection[object]] = {
         "norm_first": [True],
         "activation": _ACTIVATIONS,
         "positions": ["sinusoidal", "learned"],
@@ -56,9 +56,10 @@ def write(model: Transformer, vocabulary: Vocabulary, profile: CorpusProfile, fo
     _stock_tokenizer(vocabulary, positions).save_pretrained(folder)
 
 
-def stock_model(model: Transformer, max_length: int = 0) -> Any:
-    """The same weights in a `PegasusForConditionalGeneration`, with room for `max_length` positions or more."""
-    config, weights = model.config, Weights(model)
+def stock_model(model: Transformer, max_length: int = 0) -> transformers.PegasusForConditionalGeneration:
+    """Returns a Pegasus with the same weights, and room for `max_length` positions or more."""
+    config = model.config
+    weights = Weights(model)
     check_expressible(config)
     tables = {stack: weights.position_table(stack, max_length) for stack in _LINEARS}
     token_ids = {"pad_token_id": config.pad_id, "eos_token_id": config.eos_id, "decoder_start_token_id": config.bos_id}
@@ -89,24 +90,25 @@ def stock_model(model: Transformer, max_length: int = 0) -> Any:
     return stock
 
 
-def _fill_stack(theirs: Any, stack: str, weights: Weights, position_table: Tensor) -> None:
+def _fill_stack(theirs: transformers.PreTrainedModel, stack: str, weights: Weights, position_table: Tensor) -> None:
     theirs.embed_positions.weight.copy_(position_table)
     for index, layer in enumerate(theirs.layers):
         for name, parts in _LINEARS[stack].items():
-            _deal(weights[f"{stack}.layers.{index}.{name}"], [layer.get_submodule(part) for part in parts])
+            _copy_rows(weights[f"{stack}.layers.{index}.{name}"], [layer.get_submodule(part) for part in parts])
     norms = [layer.get_submodule(name) for layer in theirs.layers for name in _NORMS[stack]]
     for ours, norm in zip(weights.norms(stack), [*norms, theirs.layer_norm], strict=True):
-        _deal(ours, [norm])
+        _copy_rows(ours, [norm])
 
 
-def _deal(ours: Affine, modules: list[Any]) -> None:
+def _copy_rows(ours: Affine, modules: list[nn.Module]) -> None:
+    """Copies an equal share of the rows into each module."""
     for name, tensor in ours._asdict().items():
         for module, rows in zip(modules, tensor.chunk(len(modules)), strict=True):
             getattr(module, name).copy_(rows)
 
 
-def _stock_tokenizer(vocabulary: Vocabulary, max_length: int) -> Any:
-    """Our normalisation and SentencePiece's BPE, in the terms of the `tokenizers` library."""
+def _stock_tokenizer(vocabulary: Vocabulary, max_length: int) -> transformers.PreTrainedTokenizerFast:
+    """Returns our normalisation and SentencePiece's BPE, in the terms of the `tokenizers` library."""
     pieces = vocabulary.pieces(list(range(len(vocabulary))))
     ids = {piece: index for index, piece in enumerate(pieces)}
     # SentencePiece merges whichever neighbours make the piece with the lowest id. `tokenizers` wants those listed.
@@ -121,7 +123,8 @@ def _stock_tokenizer(vocabulary: Vocabulary, max_length: int) -> Any:
             normalizers.Strip(),
         ]
     )
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    tokenizer.decoder = decoders.Metaspace()
     end = pieces[EOS_ID]
     tokenizer.post_processor = processors.TemplateProcessing(single=f"$A {end}", special_tokens=[(end, EOS_ID)])
     return transformers.PreTrainedTokenizerFast(

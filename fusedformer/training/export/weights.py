@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,10 +30,11 @@ _ALWAYS_EXPRESSIBLE = {
 }
 
 
-def refuse_options(config: TransformerConfig, target: str, expressible: Mapping[str, Collection[Any]]) -> None:
+def refuse_options(config: TransformerConfig, target: str, expressible: Mapping[str, Collection[object]]) -> None:
     """Any option that `expressible` does not list must have its default."""
     for field in dataclasses.fields(config):
-        value, allowed = getattr(config, field.name), expressible.get(field.name, [field.default])
+        value = getattr(config, field.name)
+        allowed = expressible.get(field.name, [field.default])
         if field.name not in _ALWAYS_EXPRESSIBLE and value not in allowed:
             raise ValueError(
                 f"cannot export to {target}: the model has {field.name}={value!r}, "
@@ -49,7 +50,7 @@ class Affine(NamedTuple):
 
 
 class Weights:
-    """In fp32, on the CPU."""
+    """A model's weights by module name, in fp32 on the CPU."""
 
     def __init__(self, model: Transformer) -> None:
         self._config = model.config
@@ -60,7 +61,7 @@ class Weights:
         return Affine(self._state[f"{module}.weight"], self._state.get(f"{module}.bias"))
 
     def norms(self, stack: str) -> Iterator[Affine]:
-        """The norms of the "encoder" or "decoder", in the order in which they run.
+        """Yields the norms of the "encoder" or "decoder", in the order in which they run.
 
         We store each norm with the sublayer that it follows, since it is fused with that sublayer's residual add.
         Other libraries store a pre-norm with the sublayer that it precedes. The order is the same.
@@ -74,7 +75,7 @@ class Weights:
                 yield self[f"{stack}.layers.{index}.{sublayer}_norm"]
 
     def position_table(self, stack: str, length: int) -> Tensor:
-        """What is added to the embeddings, for at least `length` positions. A learned table has its own length."""
+        """Returns what is added to the embeddings, for at least `length` positions, or as many as were learned."""
         if self._config.positions == "learned":
             return self[f"{stack}.positions"].weight
         positions = torch.arange(max(length, self._config.max_positions), device="cpu")

@@ -20,13 +20,16 @@ class Line(NamedTuple):
 
 class Splitter:
     def __init__(self, vocabulary: Vocabulary, profile: CorpusProfile) -> None:
-        self._vocabulary, self._profile = vocabulary, profile
+        self._vocabulary = vocabulary
+        self._profile = profile
         self._alphabet = frozenset(profile.source_alphabet or vocabulary.alphabet())
 
     def __call__(self, text: str, by_sentence: bool = True) -> Line:
-        text, profile, line = normalize(text), self._profile, Line([], [])
+        text = normalize(text)
+        profile = self._profile
+        line = Line([], [])
         if unseen := [character for character in dict.fromkeys(text) if character not in self._alphabet]:
-            line.warnings.append(f"the model has never seen {_name(unseen)}")
+            line.warnings.append(f"the model has never seen {_describe(unseen)}")
         for foreign, run in itertools.groupby(split_sentences(text, profile.source_language), self._is_foreign):
             sentences = list(run)
             if foreign:
@@ -49,7 +52,8 @@ class Splitter:
         return 2 * sum(seen) <= len(seen)
 
     def _add(self, sentences: list[str], line: Line) -> None:
-        ids, longest = self._encode("".join(sentences)), self._profile.longest_source
+        ids = self._encode("".join(sentences))
+        longest = self._profile.longest_source
         if len(ids) <= longest:
             line.parts.append([*ids, EOS_ID])
         elif len(sentences) > 1:
@@ -78,7 +82,8 @@ class Splitter:
         return plain or ("" if is_inside_a_word else " ")
 
     def _cut_between_words(self, ids: list[int]) -> Iterator[list[int]]:
-        pieces, start = self._vocabulary.pieces(ids), 0
+        pieces = self._vocabulary.pieces(ids)
+        start = 0
         while start < len(ids):
             end = start + self._profile.longest_source
             if end < len(ids):
@@ -87,7 +92,7 @@ class Splitter:
             start = end
 
 
-def _name(characters: list[str]) -> str:
+def _describe(characters: list[str]) -> str:
     named = [f"{character!r} (U+{ord(character):04X})" for character in characters[:_NAMED_CHARACTERS]]
     others = len(characters) - len(named)
     return ", ".join(named) + (f" and {others} more" if others else "")

@@ -26,9 +26,9 @@ class CorpusProfile:
                 raise ValueError(f"{field.name} cannot be {value!r}")
 
     def output_limit(self, source_tokens: int) -> int:
-        """The most tokens that a translation needs. Past them, a model is repeating itself."""
+        """Returns the most tokens that a translation needs. Past them, a model is repeating itself."""
         return math.ceil(min(self.length_ratio * source_tokens, self.longest_target or math.inf)) + SPARE_TOKENS
 
     def most_positions(self) -> int:
-        """Enough for any source and any translation."""
+        """Returns enough positions for any source and any translation."""
         return 1 + max(self.longest_source, self.output_limit(self.longest_source + 1))

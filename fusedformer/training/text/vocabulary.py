@@ -8,7 +8,8 @@ import sentencepiece
 
 from fusedformer.training.text.parallel import ParallelText
 
-PAD_ID, BOS_ID, EOS_ID, UNKNOWN_ID = SPECIAL_IDS = range(4)
+SPECIAL_IDS = range(4)
+PAD_ID, BOS_ID, EOS_ID, UNKNOWN_ID = SPECIAL_IDS
 WORD_START = "\N{LOWER ONE EIGHTH BLOCK}"
 LONGEST_PIECE = 16  # characters
 
@@ -24,7 +25,7 @@ class Vocabulary:
 
     @classmethod
     def learn(cls, text: ParallelText, size: int) -> "Vocabulary":
-        """Of `size` pieces: fewer if the text has no more to give, more if its characters alone need them."""
+        """Returns `size` pieces: fewer if the text has no more to give, more if its characters alone need them."""
         lines, alphabet = _sample(text)
         alphabet = (alphabet | {WORD_START}) - {" "}
         # The trainer aborts on a required character that it never reads.
@@ -57,12 +58,12 @@ class Vocabulary:
         return hashlib.sha256(self.serialized).hexdigest()
 
     def alphabet(self, ids: list[int] | None = None) -> str:
-        """The characters of these pieces, or of all."""
+        """Returns the characters of these pieces, or of all."""
         ordinary = [index for index in (range(len(self)) if ids is None else ids) if index not in SPECIAL_IDS]
         return "".join(sorted({" ", WORD_START}.union(*self.pieces(ordinary))))
 
     def encode(self, lines: str | list[str]) -> list:
-        """The ids of a normalised line, or of each in a list, with no start or end token."""
+        """Returns the ids of a normalised line, or of each in a list, with no start or end token."""
         return self._processor.Encode(lines)
 
     def decode(self, ids: list[int]) -> str:
@@ -73,10 +74,11 @@ class Vocabulary:
 
 
 def _sample(text: ParallelText) -> tuple[list[str], set[str]]:
-    """The lines of evenly spaced pairs, and the characters of every pair."""
+    """Returns the lines of evenly spaced pairs, and the characters of every pair."""
     lines: list[str] = []
     alphabet: set[str] = set()
-    spacing, wanted = math.ceil(text.line_count / _SAMPLED_PAIRS), False
+    spacing = math.ceil(text.line_count / _SAMPLED_PAIRS)
+    wanted = False
     for index, pair in enumerate(text.pairs()):
         alphabet.update(*pair)
         wanted |= index % spacing == 0  # until a usable pair comes: every other line may be blank

@@ -23,7 +23,7 @@ from fusedformer.training.trainer.data import Position
 from fusedformer.training.trainer.recipe import Recipe
 from fusedformer.transformer.model import Transformer
 
-Record = dict[str, Any]
+Record = dict[str, float]  # a line of metrics.jsonl
 
 FORMAT_VERSION = 2
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -31,11 +31,13 @@ _AVERAGE_POWER = 15  # step t counts as t ** 15, which puts four fifths of the w
 
 
 class State:
-    """The random state is not stored: each step seeds itself from its number."""
+    """All that a run resumes from. The random state is not stored: each step seeds itself from its number."""
 
     def __init__(self, recipe: Recipe, vocabulary: Vocabulary, device: torch.device) -> None:
-        self.recipe, self.vocabulary = recipe, vocabulary
-        self.step, self.position = 0, Position()
+        self.recipe = recipe
+        self.vocabulary = vocabulary
+        self.step = 0
+        self.position = Position()
         self.best_bleu: float | None = None
         self.corpus_fingerprint: str | None = None
         torch.manual_seed(recipe.seed)
@@ -53,7 +55,7 @@ class State:
         return all(tensor.isfinite().all() for tensor in self._tensors().values())
 
     def _tensors(self) -> dict[str, Tensor]:
-        """By their names in the file. They share memory with the models and the optimiser."""
+        """Returns all that is saved, by its name in the file. It shares memory with the models and the optimiser."""
         tensors = self.model.state_dict(prefix="model/") | self.average.state_dict(prefix="average/")
         for name, weight in self.model.named_parameters():
             if moments := self.optimizer.state.get(weight):
@@ -79,8 +81,10 @@ class State:
         """`recipe` is the stored one, with the user's changes."""
         with _opened(path) as (file, description):
             state = cls(recipe, Vocabulary(file.get_tensor("vocabulary").numpy().tobytes()), device)
-            state.step, state.position = description["step"], Position(**description["position"])
-            state.best_bleu, state.corpus_fingerprint = description["best_bleu"], description["corpus_fingerprint"]
+            state.step = description["step"]
+            state.position = Position(**description["position"])
+            state.best_bleu = description["best_bleu"]
+            state.corpus_fingerprint = description["corpus_fingerprint"]
             if state.step:
                 state._make_room_for_moments()
             for name, tensor in state._tensors().items():
@@ -94,8 +98,8 @@ class State:
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """A checkpoint's tensors and its description."""
+def _opened(path: Path) -> Iterator[tuple[safetensors.safe_open, dict[str, Any]]]:
+    """Yields a checkpoint's tensors and its description."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             description = json.loads((file.metadata() or {})["training"])
@@ -113,8 +117,12 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoint = path / "checkpoint.safetensors"
-        self.metrics, self.plot = path / "metrics.jsonl", path / "loss.png"
-        self._models = self.best, self.average, self.last = path / "best", path / "average", path / "last"
+        self.metrics = path / "metrics.jsonl"
+        self.plot = path / "loss.png"
+        self.best = path / "best"
+        self.average = path / "average"
+        self.last = path / "last"
+        self._models = self.best, self.average, self.last
 
     @contextlib.contextmanager
     def claimed(self, resume: bool) -> Iterator[bool]:
@@ -131,7 +139,7 @@ class RunFolder:
                     f"{self.path} holds another run; continue it with --resume, or choose another --out"
                 )
             for folder in (self.path, *self._models):  # with the lock, these can only be a killed run's
-                for partial in folder.glob(".*.partial"):
+                for partial in filter(Path.is_file, folder.glob(".*.partial")):  # a folder is an export's
                     partial.unlink()
             yield trained
 

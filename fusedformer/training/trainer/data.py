@@ -84,8 +84,9 @@ class Corpus:
         return digest.hexdigest()
 
     def profile(self, vocabulary: Vocabulary, language: str) -> CorpusProfile:
-        """What a translator needs to know of the text that its model saw."""
-        source, target = self.source, self.target
+        """Returns what a translator needs to know of the text that its model saw."""
+        source = self.source
+        target = self.target
         seen = np.zeros(len(vocabulary), bool)
         for ids in np.array_split(source.ids, len(source.ids) // 2**20 + 1):  # indexing widens each id to 8 bytes
             seen[ids] = True
@@ -124,13 +125,17 @@ class Batches:
 
     def __init__(self, corpus: Corpus, tokens: int, seed: int, group_by_length: bool) -> None:
         self._sides = corpus.source, corpus.target
-        self._tokens, self._seed, self._group_by_length = tokens, seed, group_by_length
+        self._tokens = tokens
+        self._seed = seed
+        self._group_by_length = group_by_length
         # A CUDA graph has room for a fixed number of sentences: twice that of an average batch.
         self._most_pairs = math.ceil(2 * tokens * len(corpus) / max(len(side.ids) for side in self._sides))
 
     def capacities(self) -> list[Capacity]:
-        """What the source, the decoder's input and the labels of every batch fit."""
-        source, target = (Capacity(max(self._tokens, s.longest), self._most_pairs, s.longest) for s in self._sides)
+        """Returns what the source, the decoder's input and the labels of every batch fit."""
+        source, target = (
+            Capacity(max(self._tokens, side.longest), self._most_pairs, side.longest) for side in self._sides
+        )
         return [source, target, target]
 
     def epoch(self, number: int) -> list[np.ndarray]:
@@ -140,7 +145,8 @@ class Batches:
         if self._group_by_length:
             order = order[np.maximum(source, target)[order].argsort(kind="stable")]
         totals = [np.concatenate([[0], lengths[order].cumsum()]) for lengths in (source, target)]
-        batches, start = [], 0
+        batches = []
+        start = 0
         while start < len(order):
             fitting = min(int(total.searchsorted(total[start] + self._tokens, "right")) - 1 for total in totals)
             end = min(max(fitting, start + 1), start + self._most_pairs)
@@ -149,9 +155,10 @@ class Batches:
         return [batches[index] for index in generator.permutation(len(batches))]
 
     def starting_at(self, position: Position) -> Iterator[tuple[np.ndarray, Position]]:
-        """For ever: a batch's pairs, and the position after it."""
+        """Yields, for ever, a batch's pairs, and the position after it."""
         epoch, first = position
         while True:
             for index, pairs in enumerate(self.epoch(epoch)[first:], first):
                 yield pairs, Position(epoch, index + 1)
-            epoch, first = epoch + 1, 0
+            epoch = epoch + 1
+            first = 0

@@ -52,26 +52,35 @@ class Loop:
         ranks: Ranks,
         display: Display,
     ) -> None:
-        self._state, self._corpus, self._profile, self._validation = state, corpus, profile, validation
-        self._folder, self._ranks, self._display = folder, ranks, display
+        self._state = state
+        self._corpus = corpus
+        self._profile = profile
+        self._validation = validation
+        self._folder = folder
+        self._ranks = ranks
+        self._display = display
         self._unreported: list[tuple[Record, Tensor]] = []
         self._recent: collections.deque[Record] = collections.deque(maxlen=SMOOTHED_STEPS)
         self._saved_step = state.step
+        self._reported_at = time.monotonic()
 
     def run(self, batches: Batches, update: Update, deadline: float, interrupted: Callable[[], bool]) -> None:
-        """Until the recipe's last step, the `time.monotonic()` deadline or an interruption."""
-        state, recipe, ranks = self._state, self._state.recipe, self._ranks
+        """Trains until the recipe's last step, the `time.monotonic()` deadline or an interruption."""
+        state = self._state
+        recipe = self._state.recipe
+        ranks = self._ranks
         if state.step < recipe.max_steps:
-            self._write(self._review_best)
-        started = self._reported_at = time.monotonic()
+            self._on_first_rank(self._review_best)
+        started = time.monotonic()
+        self._reported_at = started
         upcoming = batches.starting_at(state.position)
         while state.step < recipe.max_steps:
             pairs, state.position = next(upcoming)
             self._step(update, pairs)
             now = time.monotonic()
-            progress = (
-                1 if now >= deadline else max(state.step / recipe.max_steps, (now - started) / (deadline - started))
-            )
+            progress = 1.0
+            if now < deadline:
+                progress = max(state.step / recipe.max_steps, (now - started) / (deadline - started))
             stopping, finished = ranks.any(interrupted(), progress == 1)
             due = finished or state.step % recipe.save_every == 0
             if due or stopping or ranks.device.type == "cpu" or state.step % _GPU_STEPS_PER_REPORT == 0:
@@ -84,7 +93,8 @@ class Loop:
 
     def _review_best(self) -> None:
         """`translate` prefers best/, so it is scored again, on this command's validation text, or else set aside."""
-        state, best = self._state, self._folder.best
+        state = self._state
+        best = self._folder.best
         state.best_bleu = None
         if not holds_translator(best):
             return
@@ -95,12 +105,14 @@ class Loop:
             self._display.say(f"No validation files: {best} would go stale, so it is now {aside}")
 
     def _step(self, update: Update, pairs: np.ndarray) -> None:
-        state, device = self._state, self._ranks.device
+        state = self._state
+        device = self._ranks.device
         state.step += 1
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        seeds = np.random.SeedSequence(state.recipe.seed, spawn_key=(state.step, self._ranks.own))
+        seeds = np.random.SeedSequence(state.recipe.seed, spawn_key=(state.step, self._ranks.rank))
         generator.manual_seed(int(seeds.generate_state(1, np.uint64)[0]))
-        rate = state.optimizer.param_groups[0]["lr"] = state.recipe.rate_at(state.step)
+        rate = state.recipe.rate_at(state.step)
+        state.optimizer.param_groups[0]["lr"] = rate
         loss = update(pairs)
         state.update_average()
         tokens = int(self._corpus.target.lengths[pairs].sum())
@@ -118,7 +130,7 @@ class Loop:
             if not math.isfinite(loss):
                 self._give_up(f"the loss is {loss} at step {record['step']}")
             record |= {"loss": loss, "tokens_per_second": speed}
-        self._write(lambda: self._folder.append_metrics(records))
+        self._on_first_rank(lambda: self._folder.append_metrics(records))
         self._recent.extend(records)
 
     def _status(self) -> str:
@@ -130,12 +142,15 @@ class Loop:
     def _save(self, validate: bool) -> None:
         if not self._state.is_finite():
             self._give_up(f"the weights are not finite after step {self._state.step}")
-        self._write(lambda: self._save_files(validate))
-        self._saved_step, self._reported_at = self._state.step, time.monotonic()
+        self._on_first_rank(lambda: self._save_files(validate))
+        self._saved_step = self._state.step
+        self._reported_at = time.monotonic()
 
     def _save_files(self, validate: bool) -> None:
         """The checkpoint comes last. If it is not reached, a resumed run writes the others again."""
-        state, folder, summary = self._state, self._folder, self._status()
+        state = self._state
+        folder = self._folder
+        summary = self._status()
         last, average = (Translator(model, state.vocabulary, self._profile) for model in (state.model, state.average))
         last.save_pretrained(folder.last)
         average.save_pretrained(folder.average)
@@ -144,7 +159,8 @@ class Loop:
             folder.append_metrics([{"step": state.step, "bleu": bleu, "chrf": chrf}])
             summary += f"  BLEU {bleu:.2f}  chrF {chrf:.2f}"
             if state.best_bleu is None or bleu >= state.best_bleu:
-                state.best_bleu, summary = bleu, f"{summary} (best)"
+                state.best_bleu = bleu
+                summary += " (best)"
                 average.save_pretrained(folder.best)
         elif state.best_bleu is not None:
             summary += "  not validated: best/ is older than average/"
@@ -152,7 +168,7 @@ class Loop:
         state.save(folder.checkpoint)
         self._display.say(summary)
 
-    def _write(self, work: Callable[[], None]) -> None:
+    def _on_first_rank(self, work: Callable[[], None]) -> None:
         try:
             self._ranks.on_first(work)
         except OSError as error:

@@ -78,7 +78,7 @@ class Recipe:
         return dataclasses.replace(self, **choices)
 
     def restarted(self, choices: Mapping[str, Any]) -> "Recipe":
-        """For a run that has saved no step yet, so that anything can change."""
+        """Returns the recipe for a run that has saved no step yet, in which anything can change."""
         if choices.get("preset", self.preset) != self.preset:
             return Recipe.new({"validation": self.validation, **choices})
         return dataclasses.replace(self, raw_text=False, **choices)
@@ -99,7 +99,7 @@ class Recipe:
         )
 
     def rate_at(self, step: int) -> float:
-        """Up to the peak, then down as 1 / sqrt(step). It ignores the limits, so where a run stops changes nothing."""
+        """Returns a rate that rises to the peak, then falls as 1 / sqrt(step), wherever the run will stop."""
         return self.learning_rate * min(step / self.warmup_steps, math.sqrt(self.warmup_steps / step))
 
 

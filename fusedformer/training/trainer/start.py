@@ -67,14 +67,15 @@ def train_translator(
     if valid_source or valid_target or valid_pairs:
         held_out = _given_text("--valid-", valid_source, valid_target, valid_pairs)
         choices["validation"] = [str(path.absolute()) for path in held_out.paths]
-    text, folder = _given_text("--", source, target, pairs), RunFolder(Path(out))
+    text = _given_text("--", source, target, pairs)
+    folder = RunFolder(Path(out))
 
     with (
         joined_ranks(choose_device(device)) as ranks,
         explaining_memory(_MEMORY_ADVICE),
         contextlib.ExitStack() as stack,
     ):
-        display = Display(quiet=ranks.own > 0)
+        display = Display(quiet=ranks.rank > 0)
         if len(text.paths) == 2 and text.paths[0].samefile(text.paths[1]):
             display.say(f"Both sides are the same file, {text.paths[0]}, so the model will learn to copy")
         for note in text.tsv.notes() if text.tsv else ():

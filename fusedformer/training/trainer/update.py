@@ -29,8 +29,13 @@ class Update:
         bf16: bool,
         label_smoothing: float,
     ) -> None:
-        self._model, self._optimizer, self._corpus, self._ranks = model, optimizer, corpus, ranks
-        self._passes, self._bf16, self._label_smoothing = passes, bf16, label_smoothing
+        self._model = model
+        self._optimizer = optimizer
+        self._corpus = corpus
+        self._ranks = ranks
+        self._passes = passes
+        self._bf16 = bf16
+        self._label_smoothing = label_smoothing
         self._whole_step = None
         if ranks.size == passes == 1:
             autocast = torch.bfloat16 if bf16 else None
@@ -39,14 +44,14 @@ class Update:
             )
 
     def __call__(self, pairs: np.ndarray) -> Tensor:
-        """This rank's share of the loss: the shares add up to the mean."""
+        """Takes the step, and returns this rank's share of the loss: the shares add up to the mean."""
         if self._whole_step is not None:
             return self._whole_step(*self._corpus.batch(pairs))
         ranks = self._ranks
         tokens = int(self._corpus.target.lengths[pairs].sum())
         share = torch.zeros((), device=ranks.device)
         self._optimizer.zero_grad()
-        for index, part in enumerate(np.array_split(pairs[ranks.own :: ranks.size], self._passes), 1):
+        for index, part in enumerate(np.array_split(pairs[ranks.rank :: ranks.size], self._passes), 1):
             batch = [packed.to(ranks.device, non_blocking=True) for packed in self._corpus.batch(part)]
             with self._exchanging_gradients(index == self._passes):
                 with torch.autocast(ranks.device.type, torch.bfloat16, enabled=self._bf16):
