@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bench.case import Contender, Setting, within
-from fusedformer.ops.torch_path.linear import linear
+from fusedformer.ops.torch_path.linear import linear, onednn_is_faster
 
 
 def _pinned(backend: SDPBackend, *arguments: Any, **options: Any) -> Tensor:
@@ -29,15 +29,18 @@ def sdpa_backends(setting: Setting, masked: bool) -> dict[str, Callable[..., Ten
 
 
 def on_onednn(setting: Setting, peers: Mapping[str, Contender]) -> dict[str, Contender]:
-    """Returns the eager peers with our matmul, where in fp32 we call oneDNN and torch MKL."""
-    eager = {name: peer for name, peer in peers.items() if "compiled" not in name and not setting.on_gpu}
-    return {f"{name} + oneDNN": within(_our_linear, peer) for name, peer in eager.items()}
+    """Returns the eager peers with our fp32 matmul, on the processors where we call oneDNN and torch calls MKL."""
+    if setting.on_gpu or not onednn_is_faster():
+        return {}
+    return {f"{name} + oneDNN": within(_our_linear, peer) for name, peer in peers.items() if "compiled" not in name}
 
 
 def on_mkl(setting: Setting, ours: Mapping[str, Contender]) -> dict[str, Contender]:
-    """Returns ours with torch's matmul."""
+    """Returns ours with torch's matmul, on the same processors."""
+    if setting.on_gpu or not onednn_is_faster():
+        return {}
     scope = partial(torch.backends.mkldnn.flags, enabled=False, allow_tf32=None)
-    return {} if setting.on_gpu else {f"{name}, on MKL": within(scope, contender) for name, contender in ours.items()}
+    return {f"{name}, on MKL": within(scope, contender) for name, contender in ours.items()}
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -53,7 +54,7 @@ def _biased_case(setting: Setting, batch: int, length: int, rate: float) -> Case
         return sdpa(q, k, v, torch.where(key_mask[:, None, None], bias, -math.inf), rate)
 
     @functools.cache
-    def flex() -> Function:
+    def flex() -> Callable[..., Any]:
         ends = lengths.to(setting.device)
         blocks = create_block_mask(lambda b, h, row, col: col < ends[b], batch, None, length, length, setting.device)
         return partial(torch.compile(flex_attention, dynamic=False), block_mask=blocks)

@@ -15,8 +15,9 @@ from fusedformer.cli.tryout.workload import with_lora
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
+    from transformers.utils import ModelOutput
 
-Change = Callable[["PreTrainedModel"], Callable[..., object] | None]
+Change = Callable[["PreTrainedModel"], Callable[..., "ModelOutput"] | None]
 """Changes a model in place, and may return something else to call in its stead."""
 
 _CAPTION_LENGTHS = 15.5, 0.26  # Multi30k's English in BERT's WordPiece
@@ -121,7 +122,7 @@ def _swap(model: "PreTrainedModel", **options: bool) -> None:
     ff.swap(model, fuse_loss=model.get_output_embeddings() is not None, **options)
 
 
-def _compile(model: "PreTrainedModel") -> Callable[..., object]:
+def _compile(model: "PreTrainedModel") -> Callable[..., "ModelOutput"]:
     if model.device.type == "cuda":  # where the host's time counts too
         return torch.compile(model)
     compile_layers(model)

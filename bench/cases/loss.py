@@ -89,7 +89,7 @@ def _beam_case(setting: Setting, sentences: int, beams: int, vocabulary: int) ->
         scores, index = (logits.log_softmax(2, torch.float32) + beam_scores[:, :, None]).flatten(1).topk(k)
         return scores, index // vocabulary, index % vocabulary
 
-    def scores_of(step: Callable[..., tuple[Tensor, ...]]) -> Callable[..., Tensor]:
+    def scores_of(step: Function) -> Callable[..., Tensor]:
         return lambda *inputs: step(*inputs, 2 * beams)[0]
 
     def inputs() -> list[Tensor]:

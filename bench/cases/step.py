@@ -87,6 +87,10 @@ def _trial(
     return Trial(steps, results)
 
 
+def _gradients(model: torch.nn.Module) -> dict[str, Tensor]:
+    return {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+
+
 def _ours(work: Work) -> Trial:
     model = work.model()
     rename = work._replace(device=torch.device("meta")).stock_model().renamed
@@ -99,8 +103,8 @@ def _ours(work: Work) -> Trial:
         step = ff.GraphedStep(model, optimizer, capacity, autocast=work.autocast, label_smoothing=_SMOOTHING)
         return lambda: [step(*batch) for batch in batches]
 
-    def gradients() -> dict[str, Tensor]:
-        return rename({name: parameter.grad for name, parameter in model.named_parameters()})  # type: ignore[misc]
+    def gradients() -> Mapping[str, Tensor]:
+        return rename(_gradients(model))
 
     trial = _trial(work, model, batches, partial(model, label_smoothing=_SMOOTHING), optimizer.step, gradients)
     return trial._replace(graphed=graphed)
@@ -132,7 +136,7 @@ def _stock(work: Work, compiled: bool = False, our_loss: bool = False) -> Trial:
         optimizer.step()
 
     batches = [[ids.to(work.device) for ids in batch] for batch in work.padded()]
-    return _trial(work, model, batches, loss_of, update, lambda: {name: x.grad for name, x in parameters.items()})
+    return _trial(work, model, batches, loss_of, update, partial(_gradients, model))
 
 
 def case(setting: Setting, steps: int, tokens: int, dtype: torch.dtype, inner_dropout: float) -> Case:

@@ -119,7 +119,8 @@ def test_other_masks_agree_and_a_missing_scale_does_not():
     assert agreement.magnitude_error([F.dropout(x, 0.1) * 0.9], [F.dropout(x, 0.1)]) > 0.05
 
 
-def test_a_peer_on_onednn_gets_our_matmul_inside_torchs_own_modules():
+def test_a_peer_on_onednn_gets_our_matmul_inside_torchs_own_modules(monkeypatch):
+    monkeypatch.setattr("bench.peers.onednn_is_faster", lambda: True)
     layer, x = torch.nn.MultiheadAttention(256, 2), torch.randn(64, 2, 256)
     (peer,) = on_onednn(SETTING, {"torch": lambda: Trial(lambda: layer(x, x, x), list)}).values()
     with mock.patch("bench.peers.linear", wraps=F.linear) as ours:
