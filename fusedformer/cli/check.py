@@ -16,7 +16,7 @@ Dtype = Literal["float16", "bfloat16", "float32"]
 
 
 def check(dtype: Annotated[Dtype | None, typer.Option(help="Check only this one.")] = None) -> None:
-    """Show versions and devices, and measure each kernel's error against the reference on this machine."""
+    """Show versions and devices, and test each kernel on this machine: launched, replayed and in a CUDA graph."""
     console = Console(highlight=False, markup=False)
     for name, value in (describe_machine() | {"Extension": extension.status()}).items():
         console.print(f"{name:12} {value}")
@@ -25,27 +25,32 @@ def check(dtype: Annotated[Dtype | None, typer.Option(help="Check only this one.
 
 
 def check_kernels(console: Console, dtypes: Sequence[torch.dtype]) -> bool:
-    """Print a table of errors, and return whether all are within the accuracy rule."""
-    from fusedformer.cli import probes
+    """Print a table of errors, and return whether every check passed."""
+    from fusedformer.cli import probe_runner, probes
 
-    device, failures = default_device(), []
+    device = default_device()
+    headings = ["Op", "Backend", "dtype", "Error", "Allowed"]
     if device.type == "cpu":
         console.print("There is no GPU: Triton's kernels are interpreted on the CPU, if Triton is installed.")
-    table = Table("Op", "Backend", "dtype", "Error", "Allowed", "", box=None)
+    else:
+        headings += ["Replayed", "Graphed"]
+    table = Table(*headings, "", box=None)
+    failures = []
     with console.status("Checking, forward and backward"):
         for dtype in dtypes:
+            dtype_name = str(dtype).removeprefix("torch.")
             for probe in probes.probes(dtype, device):
-                dtype_name = str(dtype).removeprefix("torch.")
                 try:
-                    backend, worst = probes.run(probe)
+                    outcome = probe_runner.run(probe)
                 except Exception as error:  # a kernel that does not compile must not hide the others' results
-                    failures.append(f"{probe.name} in {dtype_name} raised {type(error).__name__}: {error}")
-                    table.add_row(probe.name, "", dtype_name, "", "", "FAILED")
-                    continue
-                if not worst.passed:
-                    failures.append(f"{probe.name} in {dtype_name}: {worst.name} is off by {worst.error:.2g}")
-                verdict = "ok" if worst.passed else "FAILED"
-                table.add_row(probe.name, backend, dtype_name, f"{worst.error:.1e}", f"{worst.allowed:.1e}", verdict)
+                    faults = [f"it raised {type(error).__name__}: {error}"]
+                    cells = [probe.name, "", dtype_name, "", "", "", ""]
+                else:
+                    faults = outcome.faults
+                    errors = f"{outcome.worst.error:.1e}", f"{outcome.worst.allowed:.1e}"
+                    cells = [probe.name, outcome.backend, dtype_name, *errors, outcome.replayed, outcome.graphed]
+                table.add_row(*cells[: len(headings)], "FAILED" if faults else "ok")
+                failures += [f"{probe.name} in {dtype_name}: {fault}" for fault in faults]
     console.print(table)
     console.print("\n".join(failures) or f"All {table.row_count} checks passed.")
     return not failures

@@ -1,17 +1,20 @@
-"""One small call that reaches each kernel, measured against the reference on this machine."""
+"""The small calls of `fusedformer check`, which between them reach each kernel as a training step does."""
 
-import contextlib
-import importlib.util
 from collections.abc import Callable, Iterator
 from functools import partial
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import fusedformer as ff
-from fusedformer.ops.support.backends import use_extension
-from fusedformer.testing import Error, interpret, measure_errors, record_launches
+from fusedformer.kernels.launching.tiles import FEW_ROWS
+
+SEED = 0
+"""`torch.manual_seed` is given this before each call of ours, so that a reference can know the dropout mask."""
+
+_DROPOUT_P = 0.25
 
 
 class Probe(NamedTuple):
@@ -20,77 +23,156 @@ class Probe(NamedTuple):
     reference: Callable[..., Any]
     inputs: dict[str, Tensor]
     in_triton: bool = True  # as against CUDA C++
+    capturable: bool = True
 
 
-class Outcome(NamedTuple):
-    backend: str
-    worst: Error  # of the outputs and gradients, the nearest to its limit
+class _Maker:
+    """Makes inputs of one dtype on one device. They are drawn on the CPU, so that every machine sees the same."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self.dtype = dtype
+        self.device = device
+        self._generator = torch.Generator().manual_seed(0)
+
+    def randn(
+        self, *shape: int, scale: float = 1.0, trainable: bool = True, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        values = torch.randn(shape, generator=self._generator) * scale
+        return values.to(self.device, dtype or self.dtype).requires_grad_(trainable)
+
+    def indices(self, count: int, below: int) -> Tensor:
+        return torch.randint(below, (count,), generator=self._generator).to(self.device)
+
+    def offsets(self, *ends: int) -> Tensor:
+        return torch.tensor([0, *ends], dtype=torch.int32, device=self.device)
+
+    def qkv(self, *shape: int) -> dict[str, Tensor]:
+        return {name: self.randn(*shape) for name in "qkv"}
+
+    def two_projections(
+        self, width: int, projected: int, hidden: int, dtype: torch.dtype | None = None
+    ) -> dict[str, Tensor]:
+        return {
+            "w_in": self.randn(projected, width, scale=0.1, dtype=dtype),
+            "b_in": self.randn(projected, dtype=dtype),
+            "w_out": self.randn(width, hidden, scale=0.1, dtype=dtype),
+            "b_out": self.randn(width, dtype=dtype),
+        }
 
 
 def probes(dtype: torch.dtype, device: torch.device) -> Iterator[Probe]:
-    generator = torch.Generator().manual_seed(0)
+    make = _Maker(dtype, device)
+    for group in _norms, _feed_forwards, _attentions, _blocks, _positions, _in_the_extension:
+        yield from group(make)
 
-    def randn(*shape: int, scale: float = 1.0, trainable: bool = True) -> Tensor:
-        return (torch.randn(shape, generator=generator) * scale).to(device, dtype).requires_grad_(trainable)
 
-    def probe(name: str, op: str, inputs: dict[str, Tensor], in_triton: bool = True, **options: Any) -> Probe:
-        ours, reference = (partial(getattr(module, op), **options) for module in (ff, ff.reference))
-        return Probe(name, ours, reference, inputs, in_triton)
+def _of_op(name: str, op: str, inputs: dict[str, Tensor], **options: Any) -> Probe:
+    """Returns the probe of a public op against its namesake in `ff.reference`."""
+    return Probe(name, partial(getattr(ff, op), **options), partial(getattr(ff.reference, op), **options), inputs)
 
-    def qkv(*shape: int) -> dict[str, Tensor]:
-        return {name: randn(*shape) for name in "qkv"}
 
-    rows = {"x": randn(37, 96), "residual": randn(37, 96), "weight": randn(96)}
-    yield probe("add + LayerNorm", "add_layer_norm", rows | {"bias": randn(96)})
-    yield probe("add + RMSNorm", "add_rms_norm", rows)
-    weights = {"w_in": randn(160, 96, scale=0.1), "w_out": randn(96, 160, scale=0.1)}
-    inputs = weights | {"x": randn(37, 96), "b_in": randn(160), "b_out": randn(96)}
-    yield probe("feed-forward", "feed_forward", inputs, activation="gelu")
-    yield probe("causal attention", "attention", qkv(1, 2, 150, 64), causal=True)
-    yield probe("biased attention", "attention", qkv(2, 1, 70, 32) | {"bias": randn(70, 70)})
-    offsets = torch.tensor([0, 5, 5, 45], dtype=torch.int32, device=device)
-    packing = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "max_seqlen_q": 40, "max_seqlen_k": 40}
-    yield probe("packed attention", "varlen_attention", qkv(45, 2, 64), True, **packing)
-    cached = {name: randn(1, 2, length, 64, trainable=False) for name, length in zip("qkv", (1, 600, 600), strict=True)}
-    decode = partial(ff.decode_attention, lengths=torch.tensor([600], device=device))
+def _of_function(name: str, function: Callable[..., Tensor], inputs: dict[str, Tensor]) -> Probe:
+    """Returns the probe of a function whose first argument is `ff`, or `ff.reference`."""
+    return Probe(name, partial(function, ff), partial(function, ff.reference), inputs)
+
+
+def _norms(make: _Maker) -> Iterator[Probe]:
+    inputs = {"x": make.randn(37, 96), "residual": make.randn(37, 96), "weight": make.randn(96)}
+    with_bias = inputs | {"bias": make.randn(96)}
+    yield _of_op("add + LayerNorm", "add_layer_norm", with_bias)
+    yield _of_op("add + RMSNorm", "add_rms_norm", inputs)
+
+    def reference_with_our_mask(**tensors: Tensor) -> Tensor:
+        torch.manual_seed(SEED)
+        _, dropped = ff.add_layer_norm(
+            torch.ones_like(inputs["x"]), None, None, None, dropout_p=_DROPOUT_P, return_sum=True
+        )
+        return probe.reference(**tensors, keep=dropped != 0)
+
+    probe = _of_op("dropout + add + norm", "add_layer_norm", with_bias, dropout_p=_DROPOUT_P)
+    yield probe._replace(reference=reference_with_our_mask)
+
+
+def _feed_forwards(make: _Maker) -> Iterator[Probe]:
+    for name, rows in ("feed-forward", 37), ("feed-forward, many rows", FEW_ROWS + 37):
+        inputs = {"x": make.randn(rows, 96)} | make.two_projections(96, 160, 160)
+        yield _of_op(name, "feed_forward", inputs, activation="gelu")
+
+
+def _attentions(make: _Maker) -> Iterator[Probe]:
+    yield _of_op("causal attention", "attention", make.qkv(1, 2, 150, 64), causal=True)
+    yield _of_op("biased attention", "attention", make.qkv(2, 1, 70, 32) | {"bias": make.randn(70, 70)})
+    for name, heads, longest in ("packed attention", 2, 40), ("packed, one long", 1, 70):
+        offsets = make.offsets(5, 5, 5 + longest)
+        packing = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "max_seqlen_q": longest, "max_seqlen_k": longest}
+        yield _of_op(name, "varlen_attention", make.qkv(5 + longest, heads, 64), **packing)
+
+    lengths = {"q": 1, "k": 600, "v": 600}
+    cached = {name: make.randn(1, 2, length, 64, trainable=False) for name, length in lengths.items()}
+    decode = partial(ff.decode_attention, lengths=torch.tensor([600], device=make.device))
     yield Probe("decode attention", decode, ff.reference.attention, cached)
 
-    yield from _block_probes(randn, offsets)
-    angles = randn(9, 24, trainable=False).float()
-    inputs = {"q": randn(2, 3, 9, 64), "k": randn(2, 1, 9, 64), "cos": angles.cos(), "sin": angles.sin()}
-    yield probe("RoPE", "rope", inputs)
-    ids = torch.randint(20, (45,), generator=generator).to(device)
-    inputs = {"weight": randn(20, 96), "position_table": randn(40, 96), "ids": ids}
-    yield probe("embedding", "embed", inputs, cu_seqlens=offsets)
 
-    labels = torch.randint(1001, (37,), generator=generator).to(device)
-    inputs = {"input": randn(37, 96), "linear_weight": randn(1001, 96, scale=0.1), "target": labels}
-    yield probe("linear + cross-entropy", "linear_cross_entropy", inputs, False, label_smoothing=0.1)
-    inputs = {"logits": randn(3, 4, 1001, trainable=False), "beam_scores": randn(3, 4, trainable=False).float()}
-    yield Probe("beam step", partial(_best_scores, ff), partial(_best_scores, ff.reference), inputs, False)
-    inputs = {name: randn(5000, trainable=False) for name in ("param", "grad")}
-    yield Probe("AdamW", partial(_one_update, True), partial(_one_update, False), inputs, False)
+def _blocks(make: _Maker) -> Iterator[Probe]:
+    offsets = make.offsets(5, 5, 45)
 
+    def attention(module: ModuleType, x: Tensor, scale: Tensor, **weights: Tensor) -> Tensor:
+        packing = {"cu_seqlens": offsets, "max_seqlen": 40}
+        return module.attention_block(x, *_linears(**weights), num_heads=2, post_norm=ff.Norm(scale), **packing)
 
-def _block_probes(randn: Callable[..., Tensor], offsets: Tensor) -> Iterator[Probe]:
-    def attention(module: Any, x: Tensor, w_in: Tensor, b_in: Tensor, w_out: Tensor, scale: Tensor) -> Tensor:
-        projections = ff.Linear(w_in, b_in), ff.Linear(w_out, None)
-        return module.attention_block(
-            x, *projections, num_heads=2, cu_seqlens=offsets, max_seqlen=40, post_norm=ff.Norm(scale)
-        )
-
-    def feed_forward(module: Any, x: Tensor, w_in: Tensor, b_in: Tensor, w_out: Tensor, scale: Tensor) -> Tensor:
-        projections = ff.Linear(w_in, b_in), ff.Linear(w_out, None)
+    def swiglu(module: ModuleType, x: Tensor, scale: Tensor, **weights: Tensor) -> Tensor:
         norm = ff.Norm(scale, rms=True)
-        return module.feed_forward_block(x, *projections, gate_first=True, activation="silu", pre_norm=norm)
+        return module.feed_forward_block(x, *_linears(**weights), gate_first=True, activation="silu", pre_norm=norm)
 
-    for name, block, width in ("attention block", attention, 3 * 64), ("SwiGLU block", feed_forward, 2 * 64):
-        weights = {"w_in": randn(width, 64, scale=0.1), "b_in": randn(width), "w_out": randn(64, 64, scale=0.1)}
-        inputs = {"x": randn(45, 64), "scale": randn(64)} | weights
-        yield Probe(name, partial(block, ff), partial(block, ff.reference), inputs)
+    def swiglu_under_autocast(module: ModuleType, **tensors: Tensor) -> Tensor:
+        with torch.autocast(make.device.type, make.dtype, cache_enabled=False):
+            return swiglu(module, **tensors)
+
+    rows = {"x": make.randn(45, 64), "scale": make.randn(64)}
+    yield _of_function("attention block", attention, rows | make.two_projections(64, 3 * 64, 64))
+    yield _of_function("SwiGLU block", swiglu, rows | make.two_projections(64, 2 * 64, 64))
+    if make.dtype != torch.float32:
+        in_fp32 = {"x": make.randn(45, 64, dtype=torch.float32), "scale": make.randn(64, dtype=torch.float32)}
+        in_fp32 |= make.two_projections(64, 2 * 64, 64, torch.float32)
+        yield _of_function("block under autocast", swiglu_under_autocast, in_fp32)
 
 
-def _best_scores(module: Any, logits: Tensor, beam_scores: Tensor) -> Tensor:
+def _linears(w_in: Tensor, b_in: Tensor, w_out: Tensor, b_out: Tensor) -> tuple[ff.Linear, ff.Linear]:
+    return ff.Linear(w_in, b_in), ff.Linear(w_out, b_out)
+
+
+def _positions(make: _Maker) -> Iterator[Probe]:
+    angles = make.randn(9, 24, trainable=False).float()
+    inputs = {"q": make.randn(2, 3, 9, 64), "k": make.randn(2, 1, 9, 64), "cos": angles.cos(), "sin": angles.sin()}
+    yield _of_op("RoPE", "rope", inputs)
+    inputs = {"weight": make.randn(20, 96), "position_table": make.randn(40, 96), "ids": make.indices(45, below=20)}
+    yield _of_op("embedding", "embed", inputs, cu_seqlens=make.offsets(5, 5, 45))
+
+
+def _in_the_extension(make: _Maker) -> Iterator[Probe]:
+    inputs = {
+        "input": make.randn(37, 96),
+        "linear_weight": make.randn(1001, 96, scale=0.1),
+        "target": make.indices(37, below=1001),
+    }
+    yield _of_op("linear + cross-entropy", "linear_cross_entropy", inputs, label_smoothing=0.1)._replace(
+        in_triton=False
+    )
+
+    inputs = {
+        "logits": make.randn(3, 4, 1001, trainable=False),
+        "beam_scores": make.randn(3, 4, trainable=False).float(),
+    }
+    yield _of_function("beam step", _best_scores, inputs)._replace(in_triton=False)
+
+    inputs = {name: make.randn(5000, trainable=False) for name in ("param", "grad")}
+    # An optimiser's first step makes its state, and so cannot be captured.
+    yield Probe(
+        "AdamW", partial(_one_update, True), partial(_one_update, False), inputs, in_triton=False, capturable=False
+    )
+
+
+def _best_scores(module: ModuleType, logits: Tensor, beam_scores: Tensor) -> Tensor:
     return module.beam_step(logits, beam_scores, 8)[0]
 
 
@@ -103,17 +185,3 @@ def _one_update(fused: bool, param: Tensor, grad: Tensor) -> Tensor:
         torch.nn.utils.clip_grad_norm_(param, 10.0)
         torch.optim.AdamW([param], lr=0.5, eps=0.01).step()
     return param
-
-
-def run(probe: Probe) -> Outcome:
-    """On a GPU as a user's call would run; elsewhere in the interpreter, if Triton is installed."""
-    tensor = next(iter(probe.inputs.values()))
-    watch: Any = record_launches if tensor.is_cuda else interpret
-    with watch() if importlib.util.find_spec("triton") else contextlib.nullcontext([]) as launches:
-        errors = measure_errors(probe.ours, probe.reference, probe.inputs)
-    backend = "torch"
-    if launches:
-        backend = "Triton" if tensor.is_cuda else "Triton, interpreted"
-    elif not probe.in_triton and use_extension(probe.name, tensor):
-        backend = "CUDA C++"
-    return Outcome(backend, max(errors, key=lambda error: (not error.passed, error.error / error.allowed)))

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+Results = dict[str, Tensor]
+"""Outputs and gradients, by name."""
+
 
 class Error(NamedTuple):
     """The largest error in one output or gradient, and the most that the rule allows."""
@@ -26,9 +29,16 @@ def measure_errors(ours: Callable[..., Any], reference: Callable[..., Any], inpu
     An error may be 2x that of `reference` in the inputs' own dtypes (3x for a gradient), plus
     `c * eps * max|exact| + 2e-5`, where c is 2 for 16-bit results and 32 for fp32 ones.
     """
-    exact = _evaluate(reference, inputs, in_fp64=True)
-    plain = _evaluate(reference, inputs)
-    actual = _evaluate(ours, inputs)
+    exact, plain = reference_results(reference, inputs)
+    return errors_of(Evaluator(ours)(inputs), exact, plain)
+
+
+def reference_results(reference: Callable[..., Any], inputs: Mapping[str, Any]) -> tuple[Results, Results]:
+    """Returns the reference's results in fp64, and in the inputs' own dtypes."""
+    return Evaluator(reference)(inputs, in_fp64=True), Evaluator(reference)(inputs)
+
+
+def errors_of(actual: Results, exact: Results, plain: Results) -> list[Error]:
     if actual.keys() != exact.keys():
         raise AssertionError(f"got {list(actual)}, expected {list(exact)}")
     errors = []
@@ -53,24 +63,34 @@ def assert_accurate(ours: Callable[..., Any], reference: Callable[..., Any], inp
         )
 
 
-def _evaluate(function: Callable[..., Any], inputs: Mapping[str, Any], in_fp64: bool = False) -> dict[str, Tensor]:
-    """Outputs and gradients by name, from leaves of this call's own that keep the inputs' strides."""
-    leaves = dict(inputs)
-    for name, value in inputs.items():
-        if isinstance(value, Tensor) and value.is_floating_point():
-            leaf = value.detach().double() if in_fp64 else value.detach()
-            leaves[name] = leaf.requires_grad_(value.requires_grad)
-    result = function(**leaves)
-    outputs = [result] if isinstance(result, Tensor) else list(result)
-    results = {f"output {index}": output.detach() for index, output in enumerate(outputs)}
+class Evaluator:
+    """Runs a function forward and backward. Calls after the first copy nothing from the host, so can be captured."""
 
-    trainable = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, Tensor) and leaf.requires_grad}
-    if trainable:
-        upstream = [_upstream_gradient(output, index) for index, output in enumerate(outputs) if output.requires_grad]
-        outputs = [output for output in outputs if output.requires_grad]
-        gradients = torch.autograd.grad(outputs, list(trainable.values()), upstream, materialize_grads=True)
-        results |= {f"grad {name}": gradient for name, gradient in zip(trainable, gradients, strict=True)}
-    return results
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._upstream: list[Tensor] = []
+
+    def __call__(self, inputs: Mapping[str, Any], in_fp64: bool = False) -> Results:
+        """Returns the results, from leaves of this call's own that keep the inputs' strides."""
+        leaves = dict(inputs)
+        for name, value in inputs.items():
+            if isinstance(value, Tensor) and value.is_floating_point():
+                leaf = value.detach().double() if in_fp64 else value.detach()
+                leaves[name] = leaf.requires_grad_(value.requires_grad)
+        result = self._function(**leaves)
+        outputs = [result] if isinstance(result, Tensor) else list(result)
+        results = {f"output {index}": output.detach() for index, output in enumerate(outputs)}
+
+        trainable = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, Tensor) and leaf.requires_grad}
+        if trainable:
+            differentiable = {index: output for index, output in enumerate(outputs) if output.requires_grad}
+            if not self._upstream:
+                self._upstream = [_upstream_gradient(output, index) for index, output in differentiable.items()]
+            gradients = torch.autograd.grad(
+                list(differentiable.values()), list(trainable.values()), self._upstream, materialize_grads=True
+            )
+            results |= {f"grad {name}": gradient for name, gradient in zip(trainable, gradients, strict=True)}
+        return results
 
 
 def _upstream_gradient(output: Tensor, seed: int) -> Tensor:

@@ -1,19 +1,23 @@
-"""Three ways to watch Triton launches: interpreted, compiled for an absent GPU, or run on a real one."""
+"""Ways to watch Triton launches: interpreted, compiled for an absent GPU, or run on a real one."""
 
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 from torch import Tensor
 
 from fusedformer.kernels.launching import runtime
+from fusedformer.kernels.launching.bound import BoundLaunch
 from fusedformer.kernels.launching.runtime import Gpu
 from fusedformer.ops.support.backends import simulating
 from fusedformer.ops.support.checks import check_choice
 from fusedformer.testing.machine_code import CompiledLaunch
+
+if TYPE_CHECKING:
+    from triton import JITFunction
 
 GPUS = {
     gpu.arch: gpu
@@ -56,7 +60,7 @@ def interpret(arch: str = "sm_90") -> Iterator[list[Launch]]:
 
     launches: list[Launch] = []
 
-    def run(kernel: Any, programs: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def run(kernel: "JITFunction", programs: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         memory = interpreter.run(kernel, programs, args, kwargs)
         launches.append(Launch(kernel.__name__, programs, memory.bytes_read, memory.bytes_written, memory.flops))
 
@@ -73,7 +77,7 @@ def compile_for(arch: str) -> Iterator[list[CompiledLaunch]]:
     launches: list[CompiledLaunch] = []
     attempts: list[tuple[Any, ...]] = []  # at one launch, which passes the same tuple each time
 
-    def run(kernel: Any, programs: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def run(kernel: "JITFunction", programs: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         attempts[:] = [*(earlier for earlier in attempts if earlier is args), args]
         compiled = offline.compile_kernel(kernel, GPUS[arch], args, kwargs)
         launches.append(CompiledLaunch(kernel.__name__, programs, compiled, stages_dropped=len(attempts) - 1))
@@ -84,18 +88,32 @@ def compile_for(arch: str) -> Iterator[list[CompiledLaunch]]:
 
 @contextlib.contextmanager
 def record_launches() -> Iterator[list[Launch]]:
-    """On a real GPU: run as usual, with NaN in fresh buffers, and yield the list of Triton launches."""
+    """On a real GPU: run with no replay and with NaN in fresh buffers, and yield the list of Triton launches."""
     from fusedformer.kernels.launching import launch
 
     launches: list[Launch] = []
     real_run = launch.run_kernel
 
-    def run(kernel: Any, programs: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def run(kernel: "JITFunction", programs: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         real_run(kernel, programs, args, kwargs)
         launches.append(Launch(kernel.__name__, programs))
 
     with _launching_with(run), _nan_in_fresh_buffers():
         yield launches
+
+
+@contextlib.contextmanager
+def record_replays() -> Iterator[list[BoundLaunch]]:
+    """Yields the list of launches that are replayed. Unlike `record_launches`, it leaves replay switched on."""
+    replays: list[BoundLaunch] = []
+    real_run = BoundLaunch.run
+
+    def run(launch: BoundLaunch, memory: object, addresses: Sequence[int], stream: int) -> None:
+        real_run(launch, memory, addresses, stream)
+        replays.append(launch)
+
+    with mock.patch.object(BoundLaunch, "run", run):
+        yield replays
 
 
 def _launching_with(run: Callable[..., None]) -> contextlib.AbstractContextManager[Any]:

@@ -7,6 +7,8 @@ from typer.testing import CliRunner
 
 import fusedformer as ff
 from fusedformer.cli import app, probes, race
+from fusedformer.kernels.launching.bound import BoundLaunch
+from fusedformer.ops.support.backends import KERNEL_DTYPES
 from tests.helpers import graphs_captured
 
 
@@ -16,9 +18,68 @@ def test_check_runs_each_probe_on_its_kernels(options):
     assert result.exit_code == 0, result.output
     assert str(torch.__version__) in result.output
     assert "Extension" in result.output
-    in_triton = sum(probe.in_triton for probe in probes.probes(torch.float32, torch.device("cpu")))
-    assert len(re.findall(r" Triton(, interpreted)? .* ok", result.output)) == in_triton * (1 if options else 3)
+    dtypes = [torch.bfloat16] if options else KERNEL_DTYPES
+    in_triton = sum(probe.in_triton for dtype in dtypes for probe in probes.probes(dtype, torch.device("cpu")))
+    assert len(re.findall(r" Triton(, interpreted)? .* ok", result.output)) == in_triton
     assert ("There is no GPU" in result.output) != torch.cuda.is_available()
+
+
+def checked_on_the_gpu(monkeypatch, *names):
+    """The command's exit code, and its output on one line. With `names`, only those probes run."""
+    chosen = [
+        probe for probe in probes.probes(torch.bfloat16, torch.device("cuda")) if probe.name in (names or [probe.name])
+    ]
+    monkeypatch.setattr(probes, "probes", lambda *args: chosen)
+    result = CliRunner().invoke(app, ["check", "--dtype=bfloat16"], env={"COLUMNS": "150"})
+    return result.exit_code, " ".join(result.output.split())
+
+
+@pytest.mark.gpu
+def test_check_replays_and_graphs_dropout_and_a_block_under_autocast(monkeypatch):
+    code, output = checked_on_the_gpu(monkeypatch, "dropout + add + norm", "block under autocast")
+    assert code == 0, output
+    assert len(re.findall(r"same bits \S+ ok", output)) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+def test_check_replays_every_triton_probe(monkeypatch):
+    in_triton = sum(probe.in_triton for probe in probes.probes(torch.bfloat16, torch.device("cpu")))
+    code, output = checked_on_the_gpu(monkeypatch)
+    assert code == 0, output
+    assert len(re.findall(r"same bits \S+ ok", output)) == in_triton
+
+
+@pytest.mark.gpu
+def test_check_fails_on_a_replay_that_launches_nothing(monkeypatch):
+    monkeypatch.setattr(BoundLaunch, "run", lambda *arguments: None)
+    code, output = checked_on_the_gpu(monkeypatch, "add + RMSNorm")
+    assert code == 1
+    assert "replayed, output 0 differs from the ordinary launch's" in output
+    assert "in a CUDA graph, " in output
+
+
+@pytest.mark.gpu
+def test_check_fails_on_a_call_that_cannot_be_captured(monkeypatch):
+    real_norm = ff.add_rms_norm
+    monkeypatch.setattr(ff, "add_rms_norm", lambda x, **rest: real_norm(x * x.isfinite().all().item(), **rest))
+    code, output = checked_on_the_gpu(monkeypatch, "add + RMSNorm")
+    assert code == 1
+    assert "it could not be captured in a CUDA graph" in output
+
+
+def test_the_probes_reach_what_a_training_step_launches():
+    tiles = set()
+
+    def note(kernel, programs, arguments, options):
+        named = dict(zip(kernel.arg_names, arguments, strict=True))
+        tiles.add((kernel.__name__, named.get("ROWS"), named.get("dropout") is not None))
+
+    with ff.testing.interpret(), mock.patch("fusedformer.kernels.launching.launch.run_kernel", note):
+        for probe in probes.probes(torch.bfloat16, torch.device("cpu")):
+            if probe.in_triton:
+                probe.ours(**probe.inputs)
+    assert {("cast_together", None, False), ("ffn_forward", 128, False), ("norm_forward", 8, True)} <= tiles
 
 
 def test_every_op_has_a_probe(monkeypatch):

@@ -14,6 +14,7 @@ import triton
 
 import fusedformer as ff
 from fusedformer.kernels.launching import bound, launch, replay, tiles
+from fusedformer.testing.launches import record_replays
 from tests import mock_gpu
 from tests.helpers import OpCalls, randn
 from tests.mock_gpu import driver
@@ -27,12 +28,6 @@ on_the_mock = pytest.mark.mock_gpu(arithmetic=False)
 
 def ordinary_launches():
     return mock.patch.object(replay, "launches_are_unwatched", return_value=False)
-
-
-@contextlib.contextmanager
-def counting_replays():
-    with mock.patch.object(bound.BoundLaunch, "run", autospec=True, side_effect=bound.BoundLaunch.run) as run:
-        yield run
 
 
 def step(op, inputs):
@@ -97,11 +92,11 @@ def keeping_memory():
 
 def assert_replays_as_launched(op, recorded_inputs, inputs):
     step(op, recorded_inputs)
-    with counting_replays() as replays:
+    with record_replays() as replays:
         replayed = as_the_driver_sees(lambda: step(op, inputs))
     with ordinary_launches():
         assert replayed == as_the_driver_sees(lambda: step(op, inputs))
-    return replays.call_count, sum(launch.kind == "Triton" for launch in replayed[0])
+    return len(replays), sum(launch.kind == "Triton" for launch in replayed[0])
 
 
 QUICK = "layer norm", "attention block"
@@ -159,9 +154,9 @@ def test_an_operand_that_the_launcher_copies_is_copied_each_time():
     op = EXAMPLES["layer norm"]
     inputs = norm_inputs(dtype=torch.float16)
     inputs["weight"] = randn(96, dtype=torch.float16)[::2]
-    with torch.no_grad(), counting_replays() as replays:
+    with torch.no_grad(), record_replays() as replays:
         op(**inputs), op(**inputs)
-    assert not replays.called
+    assert not replays
 
 
 @on_the_mock
@@ -205,11 +200,11 @@ def launch_hook_set():
 def test_the_ordinary_launch_is_kept_for(scope):
     inputs = norm_inputs(dtype=torch.float16)
     ff.add_layer_norm(**inputs)
-    with counting_replays() as replays:
+    with record_replays() as replays:
         ff.add_layer_norm(**inputs)
         with scope():
             ff.add_layer_norm(**inputs)
-    assert replays.call_count == 1
+    assert len(replays) == 1
 
 
 @on_the_mock
@@ -241,13 +236,13 @@ def test_a_replay_goes_to_the_current_stream_and_each_thread_records_its_own():
     inputs = norm_inputs(dtype=torch.float16)
     stream = torch.cuda.Stream()
     ff.add_layer_norm(**inputs)
-    with counting_replays() as replays, driver.recording() as launches:
+    with record_replays() as replays, driver.recording() as launches:
         with torch.cuda.stream(stream):
             ff.add_layer_norm(**inputs)
         thread = threading.Thread(target=ff.add_layer_norm, kwargs=inputs)
         thread.start()
         thread.join()
-    assert replays.call_count == 1
+    assert len(replays) == 1
     assert [launch.stream for launch in launches] == [stream.cuda_stream, driver.current_stream()]
 
 
@@ -256,11 +251,11 @@ def test_a_replay_goes_to_the_current_stream_and_each_thread_records_its_own():
 def test_a_gpu_that_is_not_the_current_one_replays_too():
     script = """
 import torch, fusedformer as ff
-from tests.kernels.test_replay import counting_replays
+from fusedformer.testing.launches import record_replays
 x = torch.randn(4, 64).to("cuda:1")
-with counting_replays() as replays:
+with record_replays() as replays:
     outputs = [ff.add_rms_norm(x, None, None) for _ in range(3)]
-assert replays.call_count == 2 and torch.cuda.current_device() == 0
+assert len(replays) == 2 and torch.cuda.current_device() == 0
 assert outputs[2].device == x.device and torch.equal(outputs[0], outputs[2])
 """
     subprocess.run([sys.executable, "-c", script], env=mock_gpu.environment() | {"MOCK_GPU_COUNT": "2"}, check=True)
@@ -350,9 +345,9 @@ def test_a_replay_gives_the_ordinary_result_bit_for_bit(op):
     recorded_inputs = op.make_inputs(torch.float16)
     inputs = op.make_inputs(torch.float16)
     kept = results(op, recorded_inputs)  # so that the replay gets other addresses
-    with counting_replays() as replays:
+    with record_replays() as replays:
         replayed = results(op, inputs)
     with ordinary_launches():
         torch.testing.assert_close(replayed, results(op, inputs), rtol=0, atol=0)
-    assert replays.called
+    assert replays
     assert not torch.equal(kept[0], replayed[0])
