@@ -18,7 +18,8 @@ from fusedformer.training.memory import is_out_of_memory
 STOCK = "stock"
 COMPILED = "torch.compile(model)"
 
-# On the relative error of the loss, of all gradients as one vector, or of the logits: a deep model's rounding.
+# On the relative error of the logits, or of all gradients as one vector: a deep model's rounding, with room to spare.
+# A loss is a mean, and gets a quarter.
 _TOLERANCES = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
 _MOST_TIMED_BATCHES = 16
 _WANTED_ROUNDS = 5
@@ -98,7 +99,8 @@ class _Contest:
             with self._excusing(side):
                 results = self._results(self._models[side.name], batch)
                 side.errors = {name: _relative_error(results[name], expected[name]) for name in expected}
-                side.agrees = all(error <= _TOLERANCES[self._workload.dtype] for error in side.errors.values())
+                tolerance = _TOLERANCES[self._workload.dtype]
+                side.agrees = max(side.errors.values()) <= tolerance and side.errors.get("loss", 0) <= tolerance / 4
         return 0.0 if self._on_gpu else seconds  # a GPU's first step is mostly its start-up
 
     def _results(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:

@@ -157,6 +157,8 @@ def load_workload(
         config.num_labels = 2
         config.problem_type = "single_label_classification"
         config.pad_token_id = tokenizer.pad_token_id  # a decoder finds each row's last token by it
+    # On a GPU, transformers would otherwise fetch kernels from the Hub and run them, if `kernels` is installed.
+    hub_kernels = {} if trust_remote_code else {"use_kernels": False}
     with _loading(name):
         model = getattr(transformers, _AUTO_CLASSES[task]).from_pretrained(
             name,
@@ -164,6 +166,7 @@ def load_workload(
             dtype=dtype if lora or inference else "float32",
             ignore_mismatched_sizes=task == "classification",
             trust_remote_code=trust_remote_code,
+            **hub_kernels,
         )
     if lora:
         model = with_lora(model, task)
