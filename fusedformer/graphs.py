@@ -32,6 +32,10 @@ class Graph:
         self._device, self._calls = device, 0
         self._graph: CUDAGraph | None = None
 
+    @property
+    def is_captured(self) -> bool:
+        return self._graph is not None
+
     def run(self, step: Step) -> None:
         self._calls += 1
         if self._calls == 2:

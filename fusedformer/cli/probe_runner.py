@@ -65,12 +65,10 @@ class _GraphedCall:
         self._evaluate = evaluate
         self._inputs = inputs
         self._results: Results = {}
-        self._was_captured = False
         self._graph = Graph(next(iter(inputs.values())).device)
         self._graph.run(self._step)
 
     def _step(self) -> None:
-        self._was_captured = torch.cuda.is_current_stream_capturing()
         self._results = self._evaluate(self._inputs)
 
     def capture_and_replay(self, values: dict[str, Tensor]) -> Results | None:
@@ -78,7 +76,7 @@ class _GraphedCall:
         for name, value in values.items():
             self._inputs[name].detach().copy_(value.detach())
         self._graph.run(self._step)
-        return self._results if self._was_captured else None
+        return self._results if self._graph.is_captured else None
 
 
 def _altered(tensor: Tensor) -> Tensor:

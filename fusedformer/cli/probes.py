@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 import fusedformer as ff
-from fusedformer.kernels.launching.tiles import FEW_ROWS
 
 SEED = 0
 """`torch.manual_seed` is given this before each call of ours, so that a reference can know the dropout mask."""
 
 _DROPOUT_P = 0.25
+_MANY_ROWS = 4133  # enough for the large tile of the feed-forward kernels on every card
 
 
 class Probe(NamedTuple):
@@ -94,9 +94,10 @@ def _norms(make: _Maker) -> Iterator[Probe]:
 
 
 def _feed_forwards(make: _Maker) -> Iterator[Probe]:
-    for name, rows in ("feed-forward", 37), ("feed-forward, many rows", FEW_ROWS + 37):
-        inputs = {"x": make.randn(rows, 96)} | make.two_projections(96, 160, 160)
-        yield _of_op(name, "feed_forward", inputs, activation="gelu")
+    inputs = {"x": make.randn(37, 96)} | make.two_projections(96, 160, 160)
+    yield _of_op("feed-forward", "feed_forward", inputs, activation="gelu")
+    inputs = {"x": make.randn(_MANY_ROWS, 64)} | make.two_projections(64, 128, 128)
+    yield _of_op("feed-forward, many rows", "feed_forward", inputs, activation="gelu")
 
 
 def _attentions(make: _Maker) -> Iterator[Probe]:

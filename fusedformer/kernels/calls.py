@@ -54,7 +54,7 @@ class NormGradients(NamedTuple):
     x_bias: Tensor | None  # that of a bias which `x` includes
 
 
-class Projection(NamedTuple):
+class MatmulOperands(NamedTuple):
     """`source @ weight.T + bias`, for the kernel to compute. With no weight, `source` is already the result."""
 
     source: Tensor | None = None

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fusedformer.kernels.activations import activate
 from fusedformer.kernels.addressing import Strided, constant, load_tile, rounded_to, store_tile, strided
-from fusedformer.kernels.calls import FeedForwardOptions, Hidden, HiddenGradients, Projection
+from fusedformer.kernels.calls import FeedForwardOptions, Hidden, HiddenGradients, MatmulOperands
 from fusedformer.kernels.column_sums import partial_sums
 from fusedformer.kernels.dropout import Dropout, drop, dropout_for, keep_mask
 from fusedformer.kernels.launching import runtime, tiles
@@ -26,7 +26,7 @@ _ROWS_PER_PARTIAL = tl.constexpr(tiles.FFN_ROWS_PER_PARTIAL)
 
 
 class Matmul(NamedTuple):
-    """A `Projection` as a kernel argument."""
+    """`MatmulOperands` as a kernel argument."""
 
     source: Strided | None = None
     weight: Strided | None = None
@@ -220,8 +220,8 @@ def ffn_backward(
             _write_gradient(grad_gate, gate_partials, first_row, row_count, cols, grad * values * gate_slope)
 
 
-def _matmul(projection: Projection) -> Matmul:
-    source, weight, bias = projection
+def _matmul(operands: MatmulOperands) -> Matmul:
+    source, weight, bias = operands
     if weight is None:
         return Matmul(strided(source))
     transposed = weight.stride(0) == 1
@@ -243,7 +243,12 @@ def _programs(hidden: Tensor, tile: tiles.Tile) -> int:
 
 
 def forward(
-    outputs: Hidden, up: Projection, gate: Projection, seed: Tensor | None, options: FeedForwardOptions, _keep: bool
+    outputs: Hidden,
+    up: MatmulOperands,
+    gate: MatmulOperands,
+    seed: Tensor | None,
+    options: FeedForwardOptions,
+    _keep: bool,
 ) -> None:
     hidden = outputs.hidden
     assert up.source is not None
@@ -297,7 +302,7 @@ def backward(
             _programs(kept_up, tile),
             tile,
             grad,
-            _matmul(Projection(grad, None if down_weight is None else down_weight.T)),
+            _matmul(MatmulOperands(grad, None if down_weight is None else down_weight.T)),
             strided(kept_up),
             strided(kept_gate),
             strided(outputs.hidden),

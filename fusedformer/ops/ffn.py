@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedformer.kernels.calls import FeedForwardOptions, Hidden, HiddenGradients, HiddenWanted, Linear, Projection
+from fusedformer.kernels.calls import FeedForwardOptions, Hidden, HiddenGradients, HiddenWanted, Linear, MatmulOperands
 from fusedformer.kernels.launching import runtime, tiles
 from fusedformer.ops.dropout import seed_for, torch_dropout
 from fusedformer.ops.projections import as_rows, column_sums, linear, matmul
@@ -27,13 +27,13 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     "relu2": lambda x: F.relu(x).square(),
 }
-_ABSENT = Projection()
+_ABSENT = MatmulOperands()
 _ROWS_THAT_FILL_A_CARD = 4096
 
 
 @kernel_op("ffn_forward", launcher="ffn:forward")
 def _forward_op(
-    up: Projection, gate: Projection, seed: Tensor | None, options: FeedForwardOptions, keep: bool
+    up: MatmulOperands, gate: MatmulOperands, seed: Tensor | None, options: FeedForwardOptions, keep: bool
 ) -> Hidden:
     x = up.source
     assert x is not None
@@ -109,7 +109,7 @@ def up_and_gate(layers: Sequence[Linear], gate_first: bool | None) -> tuple[Line
 
 def activation_forward(up: Tensor, gate: Tensor | None, seed: Tensor | None, options: FeedForwardOptions) -> Hidden:
     """Return the hidden layer, with the `up` and `gate` that `activation_backward` needs."""
-    hidden = _forward_op(Projection(up), Projection(gate), seed, options, False).hidden
+    hidden = _forward_op(MatmulOperands(up), MatmulOperands(gate), seed, options, False).hidden
     return Hidden(hidden, hidden if _keeps_hidden(options, gate is not None) else up, gate)
 
 
@@ -118,8 +118,8 @@ def matmul_and_activation_forward(
 ) -> Hidden:
     """As `activation_forward`, in the epilogue of the first matmuls. Without `keep` it writes only the hidden layer."""
     keeps_hidden = _keeps_hidden(options, gate is not None)
-    up_matmul = Projection(x, up.weight, up.bias)
-    gate_matmul = _ABSENT if gate is None else Projection(x, gate.weight, gate.bias)
+    up_matmul = MatmulOperands(x, up.weight, up.bias)
+    gate_matmul = _ABSENT if gate is None else MatmulOperands(x, gate.weight, gate.bias)
     hidden, ups, gates = _forward_op(up_matmul, gate_matmul, seed, options, keep and not keeps_hidden)
     return Hidden(hidden, hidden if keeps_hidden else ups, gates)
 
@@ -220,7 +220,7 @@ def _output_layer(hidden: Tensor, w_out: Tensor, b_out: Tensor | None, x: Tensor
 class Activation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, up: Tensor, gate: Tensor | None, seed: Tensor | None, options: FeedForwardOptions) -> Tensor:
-        hidden = _forward_op(Projection(up), Projection(gate), seed, options, False).hidden
+        hidden = _forward_op(MatmulOperands(up), MatmulOperands(gate), seed, options, False).hidden
         ctx.options = options
         ctx.save_for_backward(hidden if _keeps_hidden(options, gate is not None) else up, gate, seed)
         return hidden

@@ -64,7 +64,7 @@ def interpret(arch: str = "sm_90") -> Iterator[list[Launch]]:
         memory = interpreter.run(kernel, programs, args, kwargs)
         launches.append(Launch(kernel.__name__, programs, memory.bytes_read, memory.bytes_written, memory.flops))
 
-    with simulating(GPUS[arch]), _launching_with(run), _nan_in_fresh_buffers():
+    with simulating(GPUS[arch]), launching_with(run), _nan_in_fresh_buffers():
         yield launches
 
 
@@ -82,7 +82,7 @@ def compile_for(arch: str) -> Iterator[list[CompiledLaunch]]:
         compiled = offline.compile_kernel(kernel, GPUS[arch], args, kwargs)
         launches.append(CompiledLaunch(kernel.__name__, programs, compiled, stages_dropped=len(attempts) - 1))
 
-    with simulating(GPUS[arch]), _launching_with(run):
+    with simulating(GPUS[arch]), launching_with(run):
         yield launches
 
 
@@ -98,7 +98,7 @@ def record_launches() -> Iterator[list[Launch]]:
         real_run(kernel, programs, args, kwargs)
         launches.append(Launch(kernel.__name__, programs))
 
-    with _launching_with(run), _nan_in_fresh_buffers():
+    with launching_with(run), _nan_in_fresh_buffers():
         yield launches
 
 
@@ -116,7 +116,8 @@ def record_replays() -> Iterator[list[BoundLaunch]]:
         yield replays
 
 
-def _launching_with(run: Callable[..., None]) -> contextlib.AbstractContextManager[Any]:
+def launching_with(run: Callable[..., None]) -> contextlib.AbstractContextManager[Any]:
+    """Sends each Triton launch to `run(kernel, programs, args, options)`, which also switches replay off."""
     return mock.patch("fusedformer.kernels.launching.launch.run_kernel", run)
 
 

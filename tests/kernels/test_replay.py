@@ -113,6 +113,25 @@ def test_a_replay_on_other_tensors_sends_the_bytes_that_triton_would(name):
 
 
 @on_the_mock
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in EXAMPLES]
+)
+def test_a_capture_launches_the_kernels_that_its_eager_warm_up_has_loaded(name):
+    """A driver may refuse to load a kernel during a capture."""
+    op = EXAMPLES[name] if name == "decode" else EXAMPLES[name].with_dropout()
+    inputs = op.make_inputs(torch.float16)
+
+    def kernels_of(scope):
+        with scope, driver.recording() as launches:
+            step(op, inputs)
+        return [(x.name, x.grid, x.threads, x.shared_memory) for x in launches if x.kind == "Triton"]
+
+    stream = torch.cuda.Stream()
+    warm_up = kernels_of(torch.cuda.stream(stream))
+    assert kernels_of(torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream)) == warm_up
+
+
+@on_the_mock
 @pytest.mark.slow
 def test_a_replay_under_autocast_repeats_the_casts_and_matmuls():
     op = torch.autocast("cuda", torch.bfloat16)(EXAMPLES["feed-forward block"].__call__)

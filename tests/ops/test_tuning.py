@@ -70,6 +70,18 @@ def test_a_gain_within_the_noise_keeps_the_shipped_tile(launched):
     assert tune(NORM, counting(lambda launch: launch.programs / 1000, launched))[0].choice == shipped
 
 
+def test_a_candidate_that_won_by_luck_is_not_stored(monkeypatch):
+    shipped = tiles.for_norm("norm_forward", GPU, 2, 256)
+    monkeypatch.setattr(tuner, "candidates", lambda kernel, current: [Tile(8, 256, 2)])
+    finding = next(tuner.tune([NORM], CPU, mock.Mock(side_effect=[1.0, 0.5, 1.0, 1.0])))
+    assert (finding.choice, finding.gain) == (shipped, 1)
+
+
+def test_attention_is_tuned_first():
+    names = [workload.name.split()[0] for workload in all_workloads()]
+    assert set(names[: names.index("ffn")]) == {"ragged", "attention", "decode"}
+
+
 def test_cublas_is_chosen_where_it_is_faster(launched):
     findings = tune(FFN, counting(lambda launch: launch.flops, launched))
     assert [finding.choice for finding in findings] == [tiles.ELEMENTWISE] * 2
@@ -143,7 +155,8 @@ def test_a_bad_file_is_ignored_with_one_warning(spoil, caplog, launched):
 def test_the_command(launched):
     replaced = {
         "_gpu": lambda: CPU,
-        "_time_on_gpu": counting(lambda launch: launch.flops, launched),
+        "_time_in_a_graph": counting(lambda launch: launch.flops, launched),
+        "_screen": lambda steps: {},
         "all_workloads": lambda: [NORM, FFN],
     }
     with mock.patch.multiple("fusedformer.cli.tune", **replaced):
@@ -152,6 +165,23 @@ def test_the_command(launched):
     assert "ffn_forward, 16-bit, width 32: cuBLAS, then an elementwise kernel" in result.output
     assert str(tuned.path_for(GPU)) in result.output
     assert "norm" not in "".join(tuned.load(GPU))
+
+
+def test_a_run_that_is_out_of_time_keeps_its_choices_and_resumes():
+    replaced = {
+        "_gpu": lambda: CPU,
+        "_time_in_a_graph": lambda step: 1.0,
+        "_screen": lambda steps: dict.fromkeys(steps, "screened out"),
+        "all_workloads": lambda: [NORM],
+    }
+    with mock.patch.multiple("fusedformer.cli.tune", **replaced):
+        first = CliRunner().invoke(app, ["tune", "--minutes=0"]).output
+        assert list(tuned.load(GPU)) == ["norm_forward, 16-bit, width 256"]
+        second = CliRunner().invoke(app, ["tune", "--resume"]).output
+    assert "--resume" in first
+    assert "screened out" in first
+    assert "norm_forward" not in second
+    assert len(tuned.load(GPU)) == 2
 
 
 @pytest.mark.parametrize(("arguments", "message"), [([], "There is no GPU"), (["softmax"], "no workload's name")])

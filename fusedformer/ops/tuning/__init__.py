@@ -1,1 +1,1 @@
-"""`fusedformer tune`: the calls that it times, the tiles that it tries, and the search."""
+"""`fusedformer tune`: the calls that it times, the tiles that it tries, and the tuner."""

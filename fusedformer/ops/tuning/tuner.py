@@ -1,8 +1,8 @@
 """The search behind `fusedformer tune`. It runs only on request, never inside a user's call."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,8 +13,11 @@ from fusedformer.ops.support.backends import backend
 from fusedformer.ops.tuning.candidates import candidates
 from fusedformer.ops.tuning.workloads import Workload
 
+Result = TypeVar("Result")
 Step = Callable[[], list[Tensor]]
 Timer = Callable[[Step], float]
+Screen = Callable[[Mapping[Tile, Step]], dict[Tile, str]]
+"""Given a step for each candidate, it returns those that must not be run, and why."""
 
 _LEAST_GAIN = 1.02  # less could be noise
 
@@ -26,36 +29,40 @@ class Finding(NamedTuple):
     rejected: dict[Tile, str]  # candidates, and why
 
 
-def tune(workloads: Iterable[Workload], device: torch.device, timer: Timer) -> Iterator[Finding]:
-    """Choose a tile for each slot that the workloads use, and store each choice as it is made."""
+def tune(
+    workloads: Iterable[Workload],
+    device: torch.device,
+    timer: Timer,
+    screen: Screen = lambda steps: {},
+    skip: Collection[str] = (),
+) -> Iterator[Finding]:
+    """Choose a tile for each slot that the workloads use and `skip` lacks. Each is stored, and then yielded."""
     gpu = runtime.gpu_of(torch.empty(0, device=device))
-    tuning = tuned.load(gpu)
-    done = set()
+    done = set(skip)
     for workload in workloads:
         torch.manual_seed(0)
-        inputs = workload.make_inputs(device)
-        step = functools.partial(_run_kernels, workload.function, inputs)
+        step = functools.partial(_forward_and_backward, workload.function, workload.make_inputs(device))
         with tiles.recording() as in_use:
             expected = _seeded(step)
         for (kernel, slot), current in in_use.items():
-            if slot not in done:
-                done.add(slot)
-                finding = _best_tile(kernel, slot, current, step, expected, timer)
-                tuning = tuning | {slot: finding.choice}
-                tuned.save(gpu, tuning)
-                yield finding
+            if slot in done:
+                continue
+            done.add(slot)
+            rivals = [tile for tile in candidates(kernel, current) if tile != current]
+            rejected = _rejections({tile: _with_tile(kernel, tile, step) for tile in rivals}, expected, screen)
+            sound = [tile for tile in rivals if tile not in rejected]
+            choice, gain = _fastest(kernel, current, sound, functools.partial(timer, step))
+            tuned.save(gpu, tuned.load(gpu) | {slot: choice})
+            yield Finding(slot, choice, gain, rejected)
 
 
-def _run(function: Callable[..., Tensor], inputs: dict[str, Any]) -> list[Tensor]:
-    """The output and the gradients."""
-    out = function(**inputs)
-    trainable = [value for value in inputs.values() if isinstance(value, Tensor) and value.requires_grad]
-    return [out, *(torch.autograd.grad(out, trainable, out) if trainable else ())]
-
-
-def _run_kernels(function: Callable[..., Tensor], inputs: dict[str, Any]) -> list[Tensor]:
+def _forward_and_backward(function: Callable[..., Tensor], inputs: dict[str, Any]) -> list[Tensor]:
+    """Returns the output and the gradients, detached: a live autograd node would tie the inputs to its stream."""
     with backend("kernels"):
-        return _run(function, inputs)
+        out = function(**inputs)
+    trainable = [value for value in inputs.values() if isinstance(value, Tensor) and value.requires_grad]
+    gradients = torch.autograd.grad(out, trainable, out) if trainable else ()
+    return [out.detach(), *gradients]
 
 
 def _seeded(step: Step) -> list[Tensor]:
@@ -64,28 +71,42 @@ def _seeded(step: Step) -> list[Tensor]:
     return step()
 
 
-def _best_tile(kernel: str, slot: str, current: Tile, step: Step, expected: list[Tensor], timer: Timer) -> Finding:
-    def step_with(tile: Tile) -> list[Tensor]:
+def _with_tile(kernel: str, tile: Tile, function: Callable[[], Result]) -> Callable[[], Result]:
+    def call() -> Result:
         with tiles.override(**{kernel: tile}):
-            return step()
+            return function()
 
-    rivals = {tile: functools.partial(step_with, tile) for tile in candidates(kernel, current) if tile != current}
-    return _contest(slot, current, functools.partial(step_with, current), rivals, expected, timer)
+    return call
 
 
-def _contest(
-    slot: str, holder: Tile, step: Step, rivals: Mapping[Tile, Step], expected: list[Tensor], timer: Timer
-) -> Finding:
-    """The holder stays unless a rival is right, and clearly faster."""
-    rejected = {rival: fault for rival, attempt in rivals.items() if (fault := _fault(attempt, expected))}
-    before = timer(step)
-    gains = {rival: before / timer(attempt) for rival, attempt in rivals.items() if rival not in rejected}
-    gains = {holder: 1.0} | {rival: gain for rival, gain in gains.items() if gain >= _LEAST_GAIN}
-    winner = max(gains, key=gains.__getitem__)
-    return Finding(slot, winner, gains[winner], rejected)
+def _rejections(steps: Mapping[Tile, Step], expected: list[Tensor], screen: Screen) -> dict[Tile, str]:
+    rejected = screen(steps)
+    for tile, step in steps.items():
+        if tile not in rejected and (fault := _fault(step, expected)):
+            rejected[tile] = fault
+    return rejected
+
+
+def _fastest(kernel: str, current: Tile, rivals: list[Tile], time_step: Callable[[], float]) -> tuple[Tile, float]:
+    """Returns the tile to use, and its gain. `current` stays unless a rival is clearly faster, twice."""
+
+    def time_with(tile: Tile) -> float:
+        return _with_tile(kernel, tile, time_step)()
+
+    if not rivals:
+        return current, 1.0
+    before = time_with(current)
+    times = {tile: time_with(tile) for tile in rivals}
+    best = min(times, key=times.__getitem__)
+    if before / times[best] < _LEAST_GAIN:
+        return current, 1.0
+    # The best of many timings owes something to luck, so it must win again.
+    gain = time_with(current) / time_with(best)
+    return (best, gain) if gain >= _LEAST_GAIN else (current, 1.0)
 
 
 def _fault(step: Step, expected: list[Tensor]) -> str | None:
+    """Returns what is wrong with the step's results, if anything."""
     try:
         actual = _seeded(step)
     except Exception as error:  # whatever Triton or its assembler raises for a shape that it cannot do
@@ -95,7 +116,7 @@ def _fault(step: Step, expected: list[Tensor]) -> str | None:
 
 def _agrees(actual: Tensor, expected: Tensor) -> bool:
     """Within a few roundings, at the worst element and overall. NaN never agrees."""
-    error = actual.detach().float() - expected.detach().float()
+    error = actual.float() - expected.float()
     allowed = 4 * torch.finfo(expected.dtype).eps
     norm = functools.partial(torch.linalg.vector_norm, dtype=torch.float32)
-    return all(norm(error, order) <= allowed * norm(expected.detach(), order) for order in (2, torch.inf))
+    return all(norm(error, order) <= allowed * norm(expected, order) for order in (2, torch.inf))

@@ -77,7 +77,7 @@ def _rope_inputs(device: torch.device, size: int, normed: bool) -> dict[str, Any
     return heads | {"cos": angles.cos(), "sin": angles.sin(), "weight": _random(device, size) if normed else None}
 
 
-def _turned_queries(weight: Tensor | None, **inputs: Any) -> Tensor:
+def _rotated_queries(weight: Tensor | None, **inputs: Any) -> Tensor:
     norm = None if weight is None else Norm(weight, rms=True)
     return rope(**inputs, q_norm=norm, k_norm=norm)[0]
 
@@ -88,22 +88,24 @@ def _embed_inputs(device: torch.device) -> dict[str, Any]:
 
 
 def all_workloads() -> Iterator[Workload]:
+    """Attention comes first: its tiles matter most, and time may run out."""
     bind = functools.partial
-    for width in 512, 1024, 2048, 4096:
-        yield Workload(f"norm {width}", add_layer_norm, bind(_norm_inputs, width=width))
-        yield Workload(f"ffn {width}", feed_forward, bind(_ffn_inputs, width=width, gated=False))
-        yield Workload(f"ffn {width} gated", feed_forward, bind(_ffn_inputs, width=width, gated=True))
     for size in 64, 128:
+        for name, rate in (" dropout", 0.1), ("", 0.0):
+            ragged = bind(_ragged_inputs, size=size, dropout_p=rate)
+            yield Workload(f"ragged {size}{name}", varlen_attention, ragged)
+            yield Workload(f"ragged {size}{name} short", varlen_attention, bind(ragged, longest=64))
         for name, causal in ("causal", True), ("dense", False):
             inputs = bind(_attention_inputs, size=size, causal=causal)
             yield Workload(f"attention {size} {name}", attention, inputs)
         yield Workload(f"attention {size} biased", attention, bind(_biased_inputs, size=size))
         yield Workload(f"attention {size} T5", attention, bind(_biased_inputs, size=size, by_position=True))
-        for name, rate in ("", 0.0), (" dropout", 0.1):
-            ragged = bind(_ragged_inputs, size=size, dropout_p=rate)
-            yield Workload(f"ragged {size}{name}", varlen_attention, ragged)
-            yield Workload(f"ragged {size}{name} short", varlen_attention, bind(ragged, longest=64))
         yield Workload(f"decode {size}", decode_attention, bind(_decode_inputs, size=size))
-        yield Workload(f"rope {size}", _turned_queries, bind(_rope_inputs, size=size, normed=False))
-        yield Workload(f"rope {size} normed", _turned_queries, bind(_rope_inputs, size=size, normed=True))
+    for width in 512, 1024, 2048, 4096:
+        yield Workload(f"ffn {width}", feed_forward, bind(_ffn_inputs, width=width, gated=False))
+        yield Workload(f"ffn {width} gated", feed_forward, bind(_ffn_inputs, width=width, gated=True))
+        yield Workload(f"norm {width}", add_layer_norm, bind(_norm_inputs, width=width))
+    for size in 64, 128:
+        yield Workload(f"rope {size}", _rotated_queries, bind(_rope_inputs, size=size, normed=False))
+        yield Workload(f"rope {size} normed", _rotated_queries, bind(_rope_inputs, size=size, normed=True))
     yield Workload("embedding", embed, _embed_inputs)
