@@ -228,6 +228,28 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
+_VARLEN_KERNELS = "torch.ops.aten._flash_attention_forward", "torch.ops.aten._efficient_attention_forward"
+
+
+@_uses(*_VARLEN_KERNELS, otherwise=_answering(False), costs="long or fp32 packed attention some speed")
+def has_varlen_attention() -> bool:
+    return True
+
+
+@_uses(*_VARLEN_KERNELS, otherwise=_answering(None), costs="long or fp32 packed attention some speed")
+def varlen_attention(
+    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, longest: int, causal: bool, scale: float
+) -> Tensor:
+    """Differentiable self-attention on packed [T, H, D] heads, by the kernels that nested tensors use."""
+    if q.dtype != torch.float32:
+        flash = torch.ops.aten._flash_attention_forward
+        return flash(q, k, v, offsets, offsets, longest, longest, 0.0, causal, False, scale=scale)[0]
+    efficient = torch.ops.aten._efficient_attention_forward
+    is_training = q.requires_grad or k.requires_grad or v.requires_grad
+    sizes = offsets, offsets, longest, longest
+    return efficient(q[None], k[None], v[None], None, *sizes, 0.0, int(causal), is_training, scale=scale)[0].squeeze(0)
+
+
 def _softmax_by_masking(scores: Tensor) -> Tensor:
     is_hidden = (scores == -math.inf).all(-1, keepdim=True)
     return scores.masked_fill(is_hidden, 0).softmax(-1).masked_fill(is_hidden, 0)

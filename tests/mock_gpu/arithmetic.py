@@ -9,6 +9,7 @@ address or value shows.
 import collections
 import contextlib
 import functools
+import itertools
 import math
 import re
 import weakref
@@ -31,7 +32,7 @@ aten = torch.ops.aten
 
 _NO_ARITHMETIC = re.compile(
     r"(new_)?empty.*|resize_.*|set_|record_stream|_?pin_memory|_unsafe_view|lift_fresh|sym_.*|is_.*|_has_.*"
-    r"|_fused_sdp_choice|_nested_(view|get).*|_efficientzerotensor|_(flash|efficient|cudnn)_attention_.*"
+    r"|_fused_sdp_choice|_nested_(view|get).*|_efficientzerotensor|_cudnn_attention_.*"
 )
 # CUDA sums these in fp32, and takes mixed dtypes that the CPU refuses.
 _IN_FP32 = {"mm", "addmm", "bmm", "native_layer_norm", "native_layer_norm_backward"}
@@ -77,6 +78,27 @@ def _attention(op, args, kwargs):
     """Any of SDPA's CUDA kernels, forward or backward, without dropout."""
     given = {argument.name: argument.default_value for argument in op._schema.arguments}
     given |= dict(zip(given, _widened(args), strict=False)) | kwargs
+    grad_out = _widened(args[0]) if "backward" in op.name() else None
+    is_packed = not op.overloadpacket.__name__.startswith("_scaled_dot_product")
+    return _packed_attention(given, grad_out) if is_packed else _dense_attention(given, grad_out)
+
+
+def _packed_attention(given, grad_out):
+    """Self-attention. Rows past the last offset, which the real kernels leave unwritten, get NaN."""
+    offsets = given.get("cum_seq_q", given.get("cu_seqlens_q")).tolist()
+    operands = [given[name].flatten(0, -3) for name in ("query", "key", "value")]
+    results = [torch.full_like(x, math.nan) for x in (operands[:1] if grad_out is None else operands)]
+    causal = bool(given.get("is_causal", given.get("custom_mask_type")))
+    for start, end in itertools.pairwise(offsets):
+        q, k, v = (x[None, start:end].transpose(1, 2) for x in operands)
+        grad = None if grad_out is None else grad_out.flatten(0, -3)[None, start:end].transpose(1, 2)
+        found = _dense_attention({"query": q, "key": k, "value": v, "scale": given["scale"], "is_causal": causal}, grad)
+        for result, heads in zip(results, found, strict=False):
+            result[start:end] = heads[0].transpose(0, 1)
+    return results
+
+
+def _dense_attention(given, grad_out):
     q = given["query"]
     group = given["query"].shape[1] // given["key"].shape[1]
     k, v = (given[name].repeat_interleave(group, 1) for name in ("key", "value"))
@@ -85,9 +107,8 @@ def _attention(op, args, kwargs):
     if given["is_causal"]:
         scores = scores.masked_fill(torch.ones(scores.shape[-2:], dtype=torch.bool, device=CPU).triu(1), -math.inf)
     weights = aten._safe_softmax(scores, -1)
-    if "backward" not in op.name():
+    if grad_out is None:
         return (weights @ v,)
-    grad_out = _widened(args[0])
     grad_weights = grad_out @ v.mT
     grad_scores = weights * (grad_weights - (weights * grad_weights).sum(-1, keepdim=True))
     grad_k, grad_v = (x.unflatten(1, (-1, group)).sum(2) for x in (grad_scores.mT @ q * scale, weights.mT @ grad_out))
@@ -97,7 +118,7 @@ def _attention(op, args, kwargs):
 def _on_cpu(op, args, kwargs):
     """The op's result, also where only CUDA has a kernel for these arguments."""
     name = op.overloadpacket.__name__
-    if name.startswith("_scaled_dot_product"):
+    if name.startswith(("_scaled_dot_product", "_flash_attention", "_efficient_attention")):
         return _attention(op, args, kwargs)
     if name in ("mm", "addmm", "bmm") and op._overloadname.startswith("dtype"):
         factors = {key: value for key, value in kwargs.items() if key in ("alpha", "beta")}

@@ -2,7 +2,6 @@
 
 from fusedformer.kernels.attn.interface import Gradients, Inputs, Options, Wanted, unstack
 from fusedformer.ops.attn.arguments import Sizes, Window, checked_options
-from fusedformer.ops.attn.drop_in import torch_is_faster
 from fusedformer.ops.attn.function import (
     LARGEST_HEAD,
     attend,
@@ -11,6 +10,7 @@ from fusedformer.ops.attn.function import (
     for_kernels,
     runs_kernels,
 )
+from fusedformer.ops.attn.routes import torch_is_faster
 from fusedformer.ops.torch_path.attention.padded import attention_weights
 
 __all__ = [

@@ -15,26 +15,13 @@ from fusedformer.ops.attn.arguments import (
     with_rank,
 )
 from fusedformer.ops.attn.function import attend
+from fusedformer.ops.attn.routes import torch_is_faster
 from fusedformer.ops.support.backends import KERNEL_DTYPES, forced_backend
 from fusedformer.ops.support.checks import check_broadcasts, check_tensor
 from fusedformer.ops.support.precision import autocast_inputs, cast
 from fusedformer.ops.torch_path.attention.direct import torch_sdpa
 
 _OP = "scaled_dot_product_attention"
-_LONGEST_PLAIN = 128  # beyond this, FlashAttention and cuDNN beat our kernels at plain attention
-
-
-def torch_is_faster(q: Tensor, k: Tensor, *, masked: bool = False, dropout_p: float = 0.0) -> bool:
-    """Whether to leave a [..., H, L, D] call on a GPU to torch's `scaled_dot_product_attention`.
-
-    It is the faster at plain long attention, causal or not, and in fp32, where only it uses tensor cores. `masked`
-    says that the call has a mask or a bias. Forced kernels keep every call, as do deterministic algorithms.
-    """
-    if not q.is_cuda or forced_backend() == "kernels" or torch.are_deterministic_algorithms_enabled():
-        return False
-    if q.dtype == torch.float32:  # its fused fp32 kernel has no GQA, and reads 16 bytes at a time
-        return q.shape[-3] == k.shape[-3] and q.shape[-1] % 4 == 0
-    return not masked and not dropout_p and min(q.shape[-2], k.shape[-2]) > _LONGEST_PLAIN
 
 
 def scaled_dot_product_attention(

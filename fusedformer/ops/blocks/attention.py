@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fusedformer.ops import rotary
-from fusedformer.ops.attn import LARGEST_HEAD, attend, unstack
+from fusedformer.ops.attn import LARGEST_HEAD, unstack
 from fusedformer.ops.blocks import projection
 from fusedformer.ops.blocks.attention_batch import OP, AttentionBatch, Heads
 from fusedformer.ops.blocks.fused import residual as fused_residual
@@ -103,7 +103,7 @@ class AttentionSublayer(Sublayer):
         """Of the projection with this name."""
         return sum([self.num_heads if letter == "q" else self.num_kv_heads for letter in name])
 
-    def _head_size(self, widths: Sequence[int]) -> int:
+    def _checked_head_size(self, widths: Sequence[int]) -> int:
         """Check the projections' output widths, and return the head size. Only the values' may be another."""
         head_size = 0
         for name, width in zip(_PROJECTION_NAMES[len(self.qkv)], widths, strict=False):
@@ -131,7 +131,7 @@ class AttentionSublayer(Sublayer):
         if projections is None or residual is None:
             return Checked(dtype)
         *qkv, out = projections
-        head_size = self._head_size([each.out_features for each in qkv])
+        head_size = self._checked_head_size([each.out_features for each in qkv])
         values_match = len(qkv) < 3 or qkv[1].out_features == qkv[2].out_features
         if head_size > LARGEST_HEAD or not values_match or out.in_features != self.num_heads * head_size:
             return Checked(dtype)
@@ -146,10 +146,10 @@ class AttentionSublayer(Sublayer):
 
     def _compose(self, x: Tensor, batch: AttentionBatch, dtype: torch.dtype, seed: Tensor | None) -> Tensor:
         """Return the output projection's result, from the single ops."""
-        batch.check_layout(x, self._heads(0))
+        batch.check_layout(x.shape, self._heads(0))
         if self.qkv[-1] is None and batch.attend is None:
             raise TypeError(f"{OP}: kv must be an ff.Linear or a module, not NoneType")
-        q, k, v, head_size = self._project_heads(self.residual.branch_input(x, dtype), batch.memory, dtype)
+        q, k, v = self._project_heads(self.residual.branch_input(x, dtype), batch.memory, dtype)
 
         has_norms = self.q_norm is not None or self.k_norm is not None
         if (batch.rope is not None or has_norms or batch.attend is not None) and self.qkv[-1] is not None:
@@ -163,8 +163,9 @@ class AttentionSublayer(Sublayer):
             k = None if k is None else _normed("k_norm", k, self.k_norm)
 
         if batch.attend is None:
-            inputs, options = batch.checked(x, self._heads(head_size), dtype)
-            attended = attend(OP, inputs._replace(q=q, k=k, v=v, seed=seed), options)[0]
+            attended = batch.attention(
+                q, k, v, scale=self.scale, dropout_p=self.attention_dropout_p, kv_heads=self.num_kv_heads, seed=seed
+            )
         else:
             attended = batch.attend(q, k, v)
         attended = (attended if attended.dim() == 3 else attended.transpose(1, 2)).flatten(-2)
@@ -172,22 +173,22 @@ class AttentionSublayer(Sublayer):
             check_projection(OP, "out", self.out, x, attended.shape[-1], x.shape[-1])
         return project(self.out, attended)
 
-    def _project_heads(self, x: Tensor, memory: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Any, Any, int]:
-        """Return q, k and v, side by side as they were projected (see `Inputs`), and the head size."""
+    def _project_heads(self, x: Tensor, memory: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Any, Any]:
+        """Return q, k and v, side by side as they were projected (see `Inputs`)."""
         named = self._named_projections()
         projections = [each for _, each in named]
         if memory is None:
             projected = project_each(projections, x)
         else:
             projected = [project(projections[0], x), *project_each(projections[1:], memory)]
-        head_size = self._head_size([each.shape[-1] for each in projected])
+        self._checked_head_size([each.shape[-1] for each in projected])
         heads = [
             split_heads(cast(each, dtype), each.shape[:-1], each.shape[-1] // self._head_count(name))
             for (name, _), each in zip(named, projected, strict=True)
         ]
         k = heads[1] if len(heads) > 1 else None
         v = heads[2] if len(heads) > 2 else None
-        return heads[0], k, v, head_size
+        return heads[0], k, v
 
 
 def _checked_memory_width(memory: Tensor, x: Tensor) -> int:

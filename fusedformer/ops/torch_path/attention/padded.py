@@ -39,7 +39,7 @@ def _fuses_in_linear_memory(inputs: Inputs, options: Options, diagonal: Tensor |
     return can_fuse(inputs, options, return_lse) and (needs_no_new_mask or is_plain_causal(inputs, options, diagonal))
 
 
-def _without_key_mask(inputs: Inputs, options: Options) -> Any:
+def without_key_mask(inputs: Inputs, options: Options) -> Any:
     """Unstacked inputs, with the key mask moved into the mask, and zeros for what it hid, which may be NaN."""
     inputs = inputs.unstacked(options.kv_heads)
     if inputs.key_mask is None:
@@ -50,12 +50,12 @@ def _without_key_mask(inputs: Inputs, options: Options) -> Any:
 
 
 def padded_attention(inputs: Any, options: Options, return_lse: bool) -> tuple[Tensor, Any]:
-    inputs = _without_key_mask(inputs, options)
+    inputs = without_key_mask(inputs, options)
     return masked_attention(inputs, options, inputs.k.shape[2] - inputs.q.shape[2], return_lse)
 
 
 def attention_weights(inputs: Any, options: Options) -> Tensor:
     """A padded call's [B, H, Lq, Lk] softmax weights before dropout, in fp32 at least. Values are not read."""
-    inputs = _without_key_mask(inputs, options)
+    inputs = without_key_mask(inputs, options)
     with without_autocast(inputs.q):
         return softmax_weights(inputs, options, inputs.k.shape[2] - inputs.q.shape[2] if options.bottom_right else 0)[0]
