@@ -1,16 +1,21 @@
 """What a layer is told about the call that it is part of."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fusedformer.ops.blocks import AttentionBatch, AttentionSublayer, FeedForwardSublayer
 from fusedformer.ops.dropout import draw_seeds
 from fusedformer.transformer.batch import Batch
+from fusedformer.transformer.config import TransformerConfig
+
+Stream = tuple[Tensor, Tensor | None]  # x and the residual
+Outputs = dict[int, Tensor]  # of a stack's layers, by index; the last layer's is at -1
 
 
 class Seeds(NamedTuple):
@@ -28,25 +33,65 @@ class Attend(NamedTuple):
     cross_attention: Callable[..., Tensor] | None = None
 
 
+class Sublayers(NamedTuple):
+    """A layer's sublayers as values. None stands for one that it lacks, or whose module has to work out its own."""
+
+    self_attention: AttentionSublayer | None = None
+    cross_attention: AttentionSublayer | None = None
+    cached_cross_attention: AttentionSublayer | None = None  # for keys and values that a KV cache holds already
+    feed_forward: FeedForwardSublayer | None = None
+
+
+class AttentionBatches(NamedTuple):
+    """All layers of a stack share these, so each is checked once."""
+
+    causal: AttentionBatch
+    bidirectional: AttentionBatch
+    cross: AttentionBatch
+
+    @classmethod
+    def of(
+        cls, batch: Batch, source: Batch | None, memory: Tensor | None, rope: tuple[Tensor, Tensor] | None
+    ) -> "AttentionBatches":
+        offsets = batch.kernel_offsets
+        longest = batch.max_length
+        return cls(
+            AttentionBatch(cu_seqlens=offsets, max_seqlen=longest, rope=rope, causal=True),
+            AttentionBatch(cu_seqlens=offsets, max_seqlen=longest, rope=rope),
+            AttentionBatch(
+                cu_seqlens=offsets,
+                max_seqlen=longest,
+                memory=memory,
+                memory_cu_seqlens=None if source is None else source.kernel_offsets,
+                memory_max_seqlen=None if source is None else source.max_length,
+            ),
+        )
+
+
 class Context(NamedTuple):
+    """Layers do not know their index, so that they can be copied, moved, and compiled once for all."""
+
     batch: Batch
     source: Batch | None = None  # the encoder's batch, for cross-attention
     dropout: bool = True  # False overrides training mode, which other threads may rely on
-    # A layer's own:
-    rope: tuple[Tensor, Tensor] | None = None
+    # Set by the stack:
+    attention: AttentionBatches | None = None
     seeds: Seeds = Seeds()
     attend: Attend = Attend()
+    # Set by the layer:
+    sublayers: Sublayers = Sublayers()
 
-    def for_layer(
-        self,
-        index: int,
-        rope: tuple[Tensor, Tensor] | None,
-        seeds: Sequence[Seeds] | None,
-        attend: Sequence[Attend] | None,
-    ) -> "Context":
-        """Layers do not know their index, so that they can be copied, moved, and compiled once for all."""
-        own_seeds, own_attend = seeds[index] if seeds else self.seeds, attend[index] if attend else self.attend
-        return Context(self.batch, self.source, self.dropout, rope, own_seeds, own_attend)
+    def for_self_attention(self, causal: bool) -> AttentionBatch:
+        assert self.attention is not None
+        if self.attend.self_attention is not None:
+            return AttentionBatch(attend=self.attend.self_attention, rope=self.attention.causal.rope)
+        return self.attention.causal if causal else self.attention.bidirectional
+
+    def for_cross_attention(self, memory: Tensor | None) -> AttentionBatch:
+        assert self.attention is not None
+        if self.attend.cross_attention is not None:
+            return AttentionBatch(attend=self.attend.cross_attention, memory=memory)
+        return self.attention.cross.with_memory(memory)
 
 
 class ModelSeeds(NamedTuple):
@@ -56,14 +101,16 @@ class ModelSeeds(NamedTuple):
     decoder: list[Seeds] | None = None
 
 
-def draw_seeds_for(model: Any) -> ModelSeeds:
-    """Every dropout seed of a forward pass, in one launch."""
-    config = model.config
+def draw_seeds_for(model: nn.Module) -> ModelSeeds:
+    """Return every dropout seed of a forward pass, in one launch."""
+    config = cast(TransformerConfig, model.config)
     if not (model.training and (config.dropout or config.attention_dropout or config.activation_dropout)):
         return ModelSeeds()
     depths = [len(getattr(model, name).layers) if hasattr(model, name) else 0 for name in ("encoder", "decoder")]
     per_layer = len(Seeds._fields)
-    source, target, *rest = draw_seeds(2 + sum(depths) * per_layer, model.embedding.weight.device).unbind()
+    source, target, *rest = draw_seeds(
+        2 + sum(depths) * per_layer, cast(nn.Embedding, model.embedding).weight.device
+    ).unbind()
     layers = [Seeds(*rest[start : start + per_layer]) for start in range(0, len(rest), per_layer)]
     return ModelSeeds(source, target, layers[: depths[0]], layers[depths[0] :])
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fusedformer.ops.dropout import torch_dropout
 from fusedformer.ops.embedding import embed
-from fusedformer.ops.support.modules import is_plain
+from fusedformer.ops.support.guard import is_plain
 from fusedformer.ops.support.precision import matmul_dtype
 from fusedformer.transformer.batch import Batch
 from fusedformer.transformer.config import TransformerConfig

@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 from fusedformer import _torch_compat
 from fusedformer.graphs import Graph
 from fusedformer.log import log_once
-from fusedformer.ops.support.modules import has_hooks
 from fusedformer.transformer.fingerprint import fingerprint
 from fusedformer.transformer.packing import Capacity, Packed
 
@@ -73,7 +72,7 @@ class GraphedStep:
         return self._loss.clone()
 
     def _has_hooks(self, modules: Sequence[nn.Module]) -> bool:
-        found = any(map(has_hooks, modules)) or _torch_compat.update_has_hooks(self._optimizer)
+        found = any(map(_torch_compat.has_hooks, modules)) or _torch_compat.update_has_hooks(self._optimizer)
         if found:
             log_once(
                 "GraphedStep: running eagerly, because a CUDA graph would skip the model's or the optimiser's hooks"

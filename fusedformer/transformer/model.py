@@ -6,48 +6,41 @@ its output to `residual`. In a post-norm model that is `x` itself, and None stan
 sum before the norm, and one more norm stands at the foot of the stack.
 """
 
+import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from fusedformer.ops.blocks import attention_block, feed_forward_block
+from fusedformer.ops.blocks import AttentionSublayer, FeedForwardSublayer
 from fusedformer.ops.support.checks import check_integer
+from fusedformer.ops.support.guard import Guarded
 from fusedformer.ops.support.precision import matmul_dtype
 from fusedformer.transformer import generation
 from fusedformer.transformer.attention_weights import AttentionWeights, record_attention
 from fusedformer.transformer.batch import Batch
 from fusedformer.transformer.config import TransformerConfig
-from fusedformer.transformer.context import Attend, Context, Seeds, draw_seeds_for
+from fusedformer.transformer.context import (
+    Attend,
+    AttentionBatches,
+    Context,
+    Outputs,
+    Seeds,
+    Stream,
+    Sublayers,
+    draw_seeds_for,
+)
 from fusedformer.transformer.embedding import Embedder, TokenEmbedding, position_embedding_for, source_embedding_for
 from fusedformer.transformer.head import logits_or_loss
 from fusedformer.transformer.inputs import Input, check_same_size, read_ids, read_source
 from fusedformer.transformer.positions import rope_for
 from fusedformer.transformer.saving import Pretrained
 from fusedformer.transformer.sharding import like_forward
-
-Stream = tuple[Tensor, Tensor | None]  # x and the residual
-Outputs = dict[int, Tensor]  # of a stack's layers, by index; the last layer's is at -1
+from fusedformer.transformer.sublayers import SublayerModule, as_stream, runs_our_forward
 
 
-class Sublayer(nn.Module):
-    def __init__(self, config: TransformerConfig) -> None:
-        super().__init__()
-        self.config = config
-
-    def reset_parameters(self) -> None:
-        for projection in self.children():
-            if isinstance(projection, nn.Linear):
-                nn.init.xavier_uniform_(projection.weight)
-                nn.init.zeros_(projection.bias)
-
-    def stream(self, result: Any) -> Stream:
-        return result if self.config.norm_first else (result, None)
-
-
-class SelfAttention(Sublayer):
+class SelfAttention(SublayerModule):
     def __init__(self, config: TransformerConfig, causal: bool) -> None:
         super().__init__(config)
         self.causal = causal
@@ -55,30 +48,16 @@ class SelfAttention(Sublayer):
         self.out = nn.Linear(config.d_model, config.d_model)
         self.reset_parameters()
 
+    def describe(self, norm: nn.Module, dropout: bool) -> AttentionSublayer:
+        return self.attention_sublayer([self.qkv], self.out, norm, dropout)
+
     def forward(self, x: Tensor, residual: Tensor | None, norm: nn.Module, context: Context) -> Stream:
-        config, drops, batch = self.config, self.training and context.dropout, context.batch
-        core: dict[str, Any] = {"attend": context.attend.self_attention}
-        if core["attend"] is None:
-            core = {"cu_seqlens": batch.kernel_offsets, "max_seqlen": batch.max_length, "causal": self.causal}
-        result = attention_block(
-            x,
-            self.qkv,
-            self.out,
-            num_heads=config.num_heads,
-            num_kv_heads=config.kv_heads,
-            rope=context.rope,
-            **core,
-            attention_dropout_p=config.attention_dropout * drops,
-            dropout_p=config.dropout * drops,
-            residual=residual,
-            post_norm=norm,
-            return_sum=config.norm_first,
-            seed=context.seeds.self_attention,
-        )
-        return self.stream(result)
+        sublayer = context.sublayers.self_attention or self.describe(norm, context.dropout)
+        batch = context.for_self_attention(self.causal)
+        return as_stream(sublayer.run(x, batch, residual, context.seeds.self_attention))
 
 
-class CrossAttention(Sublayer):
+class CrossAttention(SublayerModule):
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__(config)
         self.q = nn.Linear(config.d_model, config.d_model)
@@ -86,34 +65,21 @@ class CrossAttention(Sublayer):
         self.out = nn.Linear(config.d_model, config.d_model)
         self.reset_parameters()
 
+    def describe(self, norm: nn.Module, dropout: bool, is_cached: bool = False) -> AttentionSublayer:
+        return self.attention_sublayer([self.q, None if is_cached else self.kv], self.out, norm, dropout)
+
     def forward(
         self, x: Tensor, residual: Tensor | None, memory: Tensor | None, norm: nn.Module, context: Context
     ) -> Stream:
         """`memory` is the encoder's output, or None once a KV cache holds its keys and values."""
-        config, drops, batch, source = self.config, self.training and context.dropout, context.batch, context.source
-        core: dict[str, Any] = {"attend": context.attend.cross_attention}
-        if core["attend"] is None and source is not None:
-            core = {"cu_seqlens": batch.kernel_offsets, "max_seqlen": batch.max_length}
-            core |= {"memory_cu_seqlens": source.kernel_offsets, "memory_max_seqlen": source.max_length}
-        result = attention_block(
-            x,
-            (self.q, None if memory is None else self.kv),
-            self.out,
-            memory=memory,
-            num_heads=config.num_heads,
-            num_kv_heads=config.kv_heads,
-            **core,
-            attention_dropout_p=config.attention_dropout * drops,
-            dropout_p=config.dropout * drops,
-            residual=residual,
-            post_norm=norm,
-            return_sum=config.norm_first,
-            seed=context.seeds.cross_attention,
-        )
-        return self.stream(result)
+        is_cached = memory is None
+        known = context.sublayers.cached_cross_attention if is_cached else context.sublayers.cross_attention
+        sublayer = known or self.describe(norm, context.dropout, is_cached)
+        batch = context.for_cross_attention(memory)
+        return as_stream(sublayer.run(x, batch, residual, context.seeds.cross_attention))
 
 
-class FeedForward(Sublayer):
+class FeedForward(SublayerModule):
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__(config)
         self.up = nn.Linear(config.d_model, config.d_ff)
@@ -121,22 +87,12 @@ class FeedForward(Sublayer):
         self.down = nn.Linear(config.d_ff, config.d_model)
         self.reset_parameters()
 
+    def describe(self, norm: nn.Module, dropout: bool) -> FeedForwardSublayer:
+        return self.feed_forward_sublayer(self.up, self.gate, self.down, norm, dropout)
+
     def forward(self, x: Tensor, residual: Tensor | None, norm: nn.Module, context: Context) -> Stream:
-        config, drops = self.config, self.training and context.dropout
-        result = feed_forward_block(
-            x,
-            self.up,
-            self.down,
-            gate=self.gate,
-            activation=config.activation,
-            activation_dropout_p=config.activation_dropout * drops,
-            dropout_p=config.dropout * drops,
-            residual=residual,
-            post_norm=norm,
-            return_sum=config.norm_first,
-            seed=context.seeds.feed_forward,
-        )
-        return self.stream(result)
+        sublayer = context.sublayers.feed_forward or self.describe(norm, context.dropout)
+        return as_stream(sublayer.run(x, residual, context.seeds.feed_forward))
 
 
 def _norm(config: TransformerConfig) -> nn.Module:
@@ -148,32 +104,58 @@ class Layer(nn.Module):
 
     def __init__(self, config: TransformerConfig, causal: bool = False, attends_source: bool = False) -> None:
         super().__init__()
-        self.self_attention, self.self_attention_norm = SelfAttention(config, causal), _norm(config)
         self.attends_source = attends_source
+        self.self_attention = SelfAttention(config, causal)
+        self.self_attention_norm = _norm(config)
         if attends_source:
-            self.cross_attention, self.cross_attention_norm = CrossAttention(config), _norm(config)
-        self.feed_forward, self.feed_forward_norm = FeedForward(config), _norm(config)
+            self.cross_attention = CrossAttention(config)
+            self.cross_attention_norm = _norm(config)
+        self.feed_forward = FeedForward(config)
+        self.feed_forward_norm = _norm(config)
 
     def forward(self, x: Tensor, residual: Tensor | None, memory: Tensor | None, context: Context) -> Stream:
+        if not torch.compiler.is_compiling():  # the compiler has each module describe itself, once for each trace
+            context = context._replace(sublayers=self.sublayers(context.dropout))
         x, residual = self.self_attention(x, residual, self.self_attention_norm, context)
         if self.attends_source:
             x, residual = self.cross_attention(x, residual, memory, self.cross_attention_norm, context)
         return self.feed_forward(x, residual, self.feed_forward_norm, context)
+
+    def sublayers(self, dropout: bool) -> Sublayers:
+        """Return the sublayers as values, which are kept for as long as nothing in the layer changes."""
+        return _SUBLAYERS[dropout].get(self)
+
+
+def _describe(layer: Layer, dropout: bool) -> Sublayers:
+    """A module with hooks or patches is left out: they may change its weights or its arguments when it is called."""
+    found = Sublayers()
+    if runs_our_forward(layer.self_attention):
+        found = found._replace(self_attention=layer.self_attention.describe(layer.self_attention_norm, dropout))
+    if layer.attends_source and runs_our_forward(layer.cross_attention):
+        describe = functools.partial(layer.cross_attention.describe, layer.cross_attention_norm, dropout)
+        found = found._replace(cross_attention=describe(), cached_cross_attention=describe(is_cached=True))
+    if runs_our_forward(layer.feed_forward):
+        found = found._replace(feed_forward=layer.feed_forward.describe(layer.feed_forward_norm, dropout))
+    return found
+
+
+_SUBLAYERS = {dropout: Guarded(functools.partial(_describe, dropout=dropout)) for dropout in (False, True)}
 
 
 class Stack(nn.Module):
     """The encoder or the decoder."""
 
     def __init__(
-        self, config: TransformerConfig, depth: int, causal: bool = False, attends_source: bool = False
+        self, config: TransformerConfig, layer_count: int, causal: bool = False, attends_source: bool = False
     ) -> None:
         super().__init__()
         is_decoder = causal or attends_source
-        check_integer("TransformerConfig", "num_decoder_layers" if is_decoder else "num_encoder_layers", depth, 1)
-        self.config, self.is_decoder = config, is_decoder
+        check_integer("TransformerConfig", "num_decoder_layers" if is_decoder else "num_encoder_layers", layer_count, 1)
+        self.config = config
+        self.is_decoder = is_decoder
         self.positions = position_embedding_for(config)
         self.input_norm = _norm(config) if config.norm_first else None
-        self.layers = nn.ModuleList(Layer(config, causal, attends_source) for _ in range(depth))
+        self.layers = nn.ModuleList(Layer(config, causal, attends_source) for _ in range(layer_count))
 
     def forward(
         self,
@@ -184,24 +166,44 @@ class Stack(nn.Module):
         seeds: Sequence[Seeds] | None = None,
         attend: Sequence[Attend] | None = None,
     ) -> Outputs:
-        """The last layer's output, and those that a decoder attends to. `seeds` and `attend` have one per layer."""
-        config, depth, residual = self.config, len(self.layers), None
-        attended = config.attended_layers(depth)
-        outputs: Outputs = {}
-        rope = rope_for(config, context.batch, x)
-        if self.input_norm is not None:
-            x, residual = self.input_norm(x).to(matmul_dtype(x)), x
+        """Return the last layer's output, and those that a decoder attends to.
 
+        `seeds` and `attend` have an entry for each layer.
+        """
+        config = self.config
+        layer_count = len(self.layers)
+        attended = config.attended_layers(layer_count)
+        last_memory = None if encoded is None else encoded[-1]
+        attention = AttentionBatches.of(context.batch, context.source, last_memory, rope_for(config, context.batch, x))
+        residual = None
+        if self.input_norm is not None:
+            residual = x
+            x = self.input_norm(x).to(matmul_dtype(x))
+
+        outputs: Outputs = {}
         for index, layer in enumerate(self.layers):
             memory = None if encoded is None else encoded[attended[index]]
-            own = context.for_layer(index, rope, seeds, attend)
+            own_seeds = seeds[index] if seeds else context.seeds
+            own_attend = attend[index] if attend else context.attend
+            own = Context(context.batch, context.source, context.dropout, attention, own_seeds, own_attend)
             if config.checkpoint_activations and torch.is_grad_enabled():
                 x, residual = checkpoint(layer, x, residual, memory, own, use_reentrant=False)
             else:
                 x, residual = layer(x, residual, memory, own)
             if not self.is_decoder:
-                outputs |= {name: x for name in (index, index - depth) if name in attended}
+                outputs |= {name: x for name in (index, index - layer_count) if name in attended}
         return outputs | {-1: x}
+
+
+class WithDecoder(Pretrained):
+    """What generation needs of a model."""
+
+    embedding: TokenEmbedding
+    decoder: Stack
+
+    def release_cache(self) -> None:
+        """Free the KV caches and CUDA graphs that `generate` keeps on a GPU between calls."""
+        generation.release(self)
 
 
 class WithEncoder(Pretrained):
@@ -221,7 +223,7 @@ class WithEncoder(Pretrained):
         return sources.as_given(encoded[-1])
 
 
-class Transformer(WithEncoder):
+class Transformer(WithEncoder, WithDecoder):
     """The encoder-decoder model. Padding is dropped before the embedding, so no layer spends work on it."""
 
     unused_fields = ("output_length", "max_output_length")
@@ -292,10 +294,6 @@ class Transformer(WithEncoder):
             cuda_graph,
         )
         return generation.generate(self, read_source(self, source, source_lengths), options)
-
-    def release_cache(self) -> None:
-        """Free the KV caches and CUDA graphs that `generate` keeps on a GPU between calls."""
-        generation.release(self)
 
     @like_forward
     def attention_weights(

@@ -11,12 +11,12 @@ from fusedformer.ops.packing import longest, offsets_of
 from fusedformer.ops.support.checks import INDEX_DTYPES, check_choice, check_tensor, check_values
 from fusedformer.transformer.batch import Batch
 from fusedformer.transformer.config import TransformerConfig
-from fusedformer.transformer.context import Context, Seeds, draw_seeds_for, inferring
+from fusedformer.transformer.context import Context, Outputs, Seeds, draw_seeds_for, inferring
 from fusedformer.transformer.embedding import Embedder
 from fusedformer.transformer.generation import MOST_TOKENS, check_finite
 from fusedformer.transformer.head import logits_of, reduced, token_loss
 from fusedformer.transformer.inputs import IGNORED_LABEL, Input, check_length, check_same_size, read_ids, read_source
-from fusedformer.transformer.model import Outputs, Stack, WithEncoder
+from fusedformer.transformer.model import Stack, WithEncoder
 from fusedformer.transformer.packing import Packed
 from fusedformer.transformer.positions import sinusoids
 from fusedformer.transformer.sharding import like_forward

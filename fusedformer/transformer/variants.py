@@ -12,8 +12,7 @@ from fusedformer.transformer.context import Context, draw_seeds_for
 from fusedformer.transformer.embedding import Embedder, TokenEmbedding
 from fusedformer.transformer.head import logits_or_loss
 from fusedformer.transformer.inputs import Input, read_ids, read_source
-from fusedformer.transformer.model import Stack, Transformer, WithEncoder
-from fusedformer.transformer.saving import Pretrained
+from fusedformer.transformer.model import Stack, Transformer, WithDecoder, WithEncoder
 from fusedformer.transformer.sharding import like_forward
 
 
@@ -41,7 +40,7 @@ class EncoderOnlyTransformer(WithEncoder):
         return record_attention(self, read_source(self, source, source_lengths), None)
 
 
-class DecoderOnlyTransformer(Pretrained):
+class DecoderOnlyTransformer(WithDecoder):
     """A causal language model. The label at a position is the token that follows it."""
 
     unused_fields = (*EncoderOnlyTransformer.unused_fields, "source_vocab_size", "source_features")
@@ -89,10 +88,6 @@ class DecoderOnlyTransformer(Pretrained):
             cuda_graph,
         )
         return generation.generate(self, read_ids(self, "prompt", prompt), options)
-
-    def release_cache(self) -> None:
-        """Free the KV caches and CUDA graphs that `generate` keeps on a GPU between calls."""
-        generation.release(self)
 
     @like_forward
     def attention_weights(self, ids: Input) -> AttentionWeights:

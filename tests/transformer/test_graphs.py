@@ -10,7 +10,7 @@ import torch
 import fusedformer as ff
 from fusedformer.graphs import Graph
 from fusedformer.ops.support.backends import log_once
-from fusedformer.transformer.generation import loop, workspace
+from fusedformer.transformer.generation import loop, steps, workspace
 from tests.helpers import graphs_captured
 from tests.mock_gpu import driver
 from tests.transformer.models import EOS, build, packed_batch, padded, sentences, talkative
@@ -211,7 +211,7 @@ def test_a_replayed_graph_gives_the_same_tokens(variant, options):
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"do_sample": True}], ids=str)
 def test_graphs_follow_a_batch_that_shrinks_and_a_cache_that_grows(quickly, options, monkeypatch):
-    monkeypatch.setattr(loop, "_FEWEST_ROWS_WORTH_A_NEW_GRAPH", 1)
+    monkeypatch.setattr(steps, "_FEWEST_ROWS_WORTH_A_NEW_GRAPH", 1)
     monkeypatch.setattr(loop, "_FIRST_NEW_SLOTS", 7)
     monkeypatch.setattr(workspace, "_FEWEST_SLOTS", 8)
     model, source = endless(num_decoder_layers=1), padded(sentences([4, 2, 3]))

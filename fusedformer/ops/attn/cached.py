@@ -10,7 +10,7 @@ from fusedformer.ops.attn.function import empty_like_heads, runs_kernels
 from fusedformer.ops.support.checks import INDEX_DTYPES, check_tensor
 from fusedformer.ops.support.library import kernel_op, needs_gradient
 from fusedformer.ops.support.precision import autocast_dtype, autocast_inputs, cast
-from fusedformer.ops.torch_path.attention.decode import CacheReader, check_indices
+from fusedformer.ops.torch_path.attention.decode import check_indices, reader_for
 
 _OP = "decode_attention"
 
@@ -46,10 +46,10 @@ def _attend_cache(
 ) -> Tensor:
     """`decode_attention` for checked input."""
     if not runs_kernels(_OP, q, v):
-        reader = CacheReader(q.shape[1], q.shape[2], k, v, lengths, ancestors, options, appends=new_k is not None)
+        reader = reader_for(q.shape[1], q.shape[2], k, v, lengths, ancestors, options, appends=new_k is not None)
         if new_k is not None and new_v is not None:
-            reader.append(k, new_k)
-            reader.append(v, new_v)
+            reader.slots.append(k, new_k)
+            reader.slots.append(v, new_v)
         return reader.attend(q, k, v)
     if q.is_cpu:  # interpreted; on a GPU the kernel gives NaN
         check_indices(k, lengths, ancestors, 0 if new_k is None else q.shape[2])

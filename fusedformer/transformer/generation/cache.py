@@ -8,9 +8,9 @@ from torch import Tensor
 
 from fusedformer.ops.attn.cached import decode_attention
 from fusedformer.ops.attn.packed import varlen_attention
-from fusedformer.ops.torch_path.decoding import Decoder, DecodingStep
 from fusedformer.transformer.batch import Batch
 from fusedformer.transformer.context import Attend
+from fusedformer.transformer.generation.cpu_decoder import CpuDecoder, CpuStep, KeysAndValues
 
 
 class Sizes(NamedTuple):
@@ -56,7 +56,7 @@ class KVCache(NamedTuple):
         self.source_lengths[places] = self.source_lengths[origins]
 
     def for_prompts(self, prompts: Batch, sources: Batch | None) -> list[Attend]:
-        """For each layer: attend as usual, and store the keys and values, in each sentence's first beam."""
+        """Return, for each layer, functions that attend as usual and store keys and values in the first beams."""
         prompt_places = _places(prompts)
         source_places = prompt_places if sources is None else _places(sources)  # if None, no layer will ask
         return [
@@ -68,7 +68,7 @@ class KVCache(NamedTuple):
         ]
 
     def for_steps(self, lengths: Tensor, ancestors: Tensor | None) -> list[Attend]:
-        """For each layer: attend from one new token of each beam, whose `lengths` count it."""
+        """Return, for each layer, functions that attend from one new token of each beam. `lengths` count it."""
         return [
             Attend(
                 partial(_append_and_attend, *past, lengths, ancestors),
@@ -77,28 +77,26 @@ class KVCache(NamedTuple):
             for past, source in zip(_by_layer(self.past), _by_layer(self.source), strict=True)
         ]
 
-    def cpu_step(self, decoder: Decoder, lengths: Tensor, ancestors: Tensor | None) -> DecodingStep:
+    def cpu_step(self, decoder: CpuDecoder, lengths: Tensor, ancestors: Tensor | None) -> CpuStep:
         """As `for_steps`, but with the layers too."""
-        return DecodingStep(
-            decoder, _by_layer(self.past), lengths, ancestors, _by_layer(self.source), self.source_lengths
-        )
+        return CpuStep(decoder, _by_layer(self.past), lengths, ancestors, _by_layer(self.source), self.source_lengths)
 
-    def first_cpu_step(self, decoder: Decoder, sources: Batch, memories: list[Tensor]) -> DecodingStep:
+    def first_cpu_step(self, decoder: CpuDecoder, sources: Batch, memories: list[Tensor]) -> CpuStep:
         """Store the sources' keys and values, and return the step that reads the start token, for the first beam."""
         places = _places(sources)
-        for layer, (keys, values), memory in zip(decoder.layers, _by_layer(self.source), memories, strict=True):
-            _store(keys, values, places, *layer.project_source(memory, keys.shape[3]))
+        for index, (keys, values) in enumerate(_by_layer(self.source)):
+            _store(keys, values, places, *decoder.project_source(index, memories[index], keys.shape[3]))
         return self._replace(past=self.past[:, :1]).cpu_step(decoder, torch.ones_like(self.source_lengths), None)
 
 
-def _by_layer(cache: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """Each layer's keys and values, [S * K, Hkv, slots, D]."""
+def _by_layer(cache: Tensor) -> list[KeysAndValues]:
+    """Return each layer's keys and values, [S * K, Hkv, slots, D]."""
     keys, values = cache.flatten(0, 1).permute(3, 2, 0, 4, 1, 5).unbind()
     return list(zip(keys.unbind(), values.unbind(), strict=True))
 
 
 def _places(batch: Batch) -> tuple[Tensor, Tensor]:
-    """Each token's sentence and slot. Generation's batches have unused rows only past those that were given."""
+    """Return each token's sentence and slot. Generation's batches have unused rows only past those that were given."""
     return batch.owners()[: batch.given_rows], batch.positions()[: batch.given_rows]
 
 
@@ -111,7 +109,8 @@ def _store_and_attend_prompts(
     keys: Tensor, values: Tensor, prompts: Batch, places: tuple[Tensor, Tensor], q: Tensor, k: Tensor, v: Tensor
 ) -> Tensor:
     _store(keys, values, places, k, v)
-    offsets, longest = prompts.offsets, prompts.max_length
+    offsets = prompts.offsets
+    longest = prompts.max_length
     if longest == 1:  # a lone token attends to itself
         return v.repeat_interleave(q.shape[1] // v.shape[1], 1)
     return varlen_attention(q, k, v, offsets, offsets, longest, longest, causal=True)
@@ -127,7 +126,7 @@ def _store_and_attend_source(
 def _append_and_attend(
     keys: Tensor, values: Tensor, lengths: Tensor, ancestors: Tensor | None, q: Tensor, k: Tensor, v: Tensor
 ) -> Tensor:
-    q, k, v = q.unsqueeze(2), k.unsqueeze(2), v.unsqueeze(2)
+    q, k, v = (heads.unsqueeze(2) for heads in (q, k, v))
     return decode_attention(q, keys, values, lengths, new_k=k, new_v=v, ancestors=ancestors).squeeze(2)
 
 

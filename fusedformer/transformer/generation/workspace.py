@@ -4,23 +4,27 @@ import contextlib
 import copy
 import weakref
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fusedformer import _torch_compat
 from fusedformer.graphs import Graph
+from fusedformer.ops.blocks import read_norm, read_projection
 from fusedformer.ops.support.backends import use_kernels
-from fusedformer.ops.support.modules import is_plain, read_linear, read_norm
-from fusedformer.ops.support.precision import cast, matmul_dtype
-from fusedformer.ops.torch_path import decoding
+from fusedformer.ops.support.guard import is_plain
+from fusedformer.ops.support.precision import matmul_dtype
 from fusedformer.transformer.config import TransformerConfig
 from fusedformer.transformer.embedding import TokenEmbedding, is_lookup
 from fusedformer.transformer.fingerprint import fingerprint
 from fusedformer.transformer.generation.cache import Sizes
 from fusedformer.transformer.generation.options import Options
 from fusedformer.transformer.generation.state import State
+from fusedformer.transformer.sublayers import runs_our_forward
+
+if TYPE_CHECKING:
+    from fusedformer.transformer.model import Stack, WithDecoder
 
 _MOST_KEPT_STATES = 8
 _KEPT_SHARE_OF_MEMORY = 1 / 16
@@ -45,48 +49,44 @@ class Workspace:
         settings: all that its graphs have built in, or None if it records none.
     """
 
-    def __init__(self, model: Any, as_built: bool, settings: object = None) -> None:
-        self.as_built, self.settings = as_built, settings
+    def __init__(self, model: "WithDecoder", as_built: bool, settings: object = None) -> None:
         weight = model.embedding.weight
+        self.settings = settings
+        self.is_graphed = settings is not None
+        self.suits_cpu_decoder = as_built and weight.is_cpu and not use_kernels("generate", weight)
+        self.banned = torch.zeros(weight.shape[0], dtype=torch.bool, device=weight.device)
+        self.cast_decoder: Stack | None = None
+        self.cast_output_weight: Tensor | None = None
         self._like = weight.new_empty(0, dtype=matmul_dtype(weight))
         self._buffers: dict[object, Buffers] = {}  # the most recently used last
         self._copies: list[Tensor] = []
-        self.banned = torch.zeros(weight.shape[0], dtype=torch.bool, device=weight.device)
-        self.cast_decoder: nn.Module | None = None
-        self.cast_output_weight: Tensor | None = None
-        self.cpu_weights: decoding.Decoder | None = None
-        if as_built and weight.is_cpu and not use_kernels("generate", weight):
-            self.cpu_weights = _read_weights(model.decoder, weight, self._like.dtype)
-            self.cast_output_weight = weight.to(self._like.dtype)
-        elif as_built and self._like.dtype != weight.dtype:  # autocast would cast each weight again for each token
+        if as_built and self._like.dtype != weight.dtype:  # autocast would cast each weight again for each token
             self._copy_decoder(model)
 
-    @property
-    def graphed(self) -> bool:
-        return self.settings is not None
-
-    def _copy_decoder(self, model: Any) -> None:
+    def _copy_decoder(self, model: "WithDecoder") -> None:
         weights = _matmul_weights(model)
         self._copies = [nn.Parameter(torch.empty_like(weight, dtype=self._like.dtype), False) for weight in weights]
         replacements = {id(parameter): parameter for parameter in model.decoder.parameters()}
         replacements |= {id(weight): copied for weight, copied in zip(weights, self._copies, strict=True)}
-        self.cast_decoder, self.cast_output_weight = copy.deepcopy(model.decoder, replacements), self._copies[0]
+        self.cast_decoder = copy.deepcopy(model.decoder, replacements)
+        self.cast_output_weight = self._copies[0]
 
-    def refresh_copies(self, model: Any) -> None:
+    def refresh_copies(self, model: "WithDecoder") -> None:
         """At every call, since nothing tells reliably whether a weight has changed."""
         if self._copies:
             _torch_compat.copy_each(self._copies, _matmul_weights(model))
 
     def rounded(self, sizes: Sizes) -> Sizes:
-        """So that calls of like sizes share a graph."""
-        if not self.graphed:
+        """Return sizes that like calls share, so that they share a graph too."""
+        if not self.is_graphed:
             return sizes
         sentences, beams, slots, source_slots = sizes
-        slots, source_slots = (count and round_up(max(count, _FEWEST_SLOTS)) for count in (slots, source_slots))
-        return Sizes(round_up(sentences), beams, slots, source_slots)
+        if source_slots:
+            source_slots = round_up(max(source_slots, _FEWEST_SLOTS))
+        return Sizes(round_up(sentences), beams, round_up(max(slots, _FEWEST_SLOTS)), source_slots)
 
-    def buffers(self, model: Any, sizes: Sizes, options: Options) -> Buffers:
-        """Cleared, and of at least these sizes."""
+    def buffers(self, model: "WithDecoder", sizes: Sizes, options: Options) -> Buffers:
+        """Return cleared buffers of at least these sizes."""
         sizes = self.rounded(sizes)
         key = sizes, options.of_a_step()
         buffers = self._buffers.pop(key, None)
@@ -94,7 +94,7 @@ class Workspace:
             state = State.empty(sizes, model.config, len(model.decoder.layers), self._like, options.do_sample)
             buffers = Buffers(state, {})
         buffers.state.clear(model.config.pad_id)
-        if self.graphed:
+        if self.is_graphed:
             self.trim()
             self._buffers[key] = buffers
         return buffers
@@ -111,12 +111,12 @@ class Workspace:
 
 
 def round_up(count: int) -> int:
-    """To 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, ..."""
+    """Round up to 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, ..."""
     power = 1 << (count - 1).bit_length()
     return power * 3 // 4 if 16 < count <= power * 3 // 4 else power
 
 
-def _matmul_weights(model: Any) -> list[Tensor]:
+def _matmul_weights(model: "WithDecoder") -> list[Tensor]:
     projections = (module for module in model.decoder.modules() if isinstance(module, nn.Linear))
     return [model.embedding.weight, *(weight for projection in projections for weight in projection.parameters())]
 
@@ -125,49 +125,26 @@ def _is_as_built(module: nn.Module, config: TransformerConfig) -> bool:
     """Whether it runs no code of the user's, which a graph would skip and whose settings we would not know."""
     kind = type(module)
     if kind in (nn.Linear, nn.LayerNorm, nn.RMSNorm):
-        return (read_linear(module) or read_norm(module)) is not None
+        return (read_projection(module) or read_norm(module)) is not None
     if isinstance(module, nn.Embedding):
         return is_lookup(module, nn.Embedding)
-    defined_in = getattr(kind.forward, "__globals__", {}).get("__name__", "")  # also shows a patch on the class
-    is_known = kind is nn.ModuleList or defined_in == "fusedformer.transformer.model"
     has_own_config = vars(module).get("config", config) is not config and module.config != config
-    return is_known and not has_own_config and is_plain(module) and not _torch_compat.is_compiled(module)
-
-
-def _read_weights(decoder: Any, embedding: Tensor, dtype: torch.dtype) -> decoding.Decoder:
-    """Of a decoder that is as built."""
-    norm: Any = read_norm
-
-    def linear(projection: Any) -> Any:
-        tensors: Any = read_linear(projection)
-        return tensors and tensors._make([cast(tensor, dtype) for tensor in tensors])
-
-    def of_layer(layer: Any) -> decoding.Layer:
-        own, mlp, cross = layer.self_attention, layer.feed_forward, None
-        if layer.attends_source:
-            q, kv, out = map(linear, (layer.cross_attention.q, layer.cross_attention.kv, layer.cross_attention.out))
-            cross = decoding.Attention(q, out, norm(layer.cross_attention_norm), kv)
-        return decoding.Layer(
-            decoding.Attention(linear(own.qkv), linear(own.out), norm(layer.self_attention_norm)),
-            cross,
-            decoding.FeedForward(linear(mlp.up), linear(mlp.gate), linear(mlp.down), norm(layer.feed_forward_norm)),
-        )
-
-    config, layers = decoder.config, [of_layer(layer) for layer in decoder.layers]
-    return decoding.Decoder(embedding, norm(decoder.input_norm), layers, config.num_heads, config.activation)
+    return not has_own_config and (runs_our_forward(module) or (kind is nn.ModuleList and is_plain(module)))
 
 
 _kept: weakref.WeakKeyDictionary[nn.Module, Workspace] = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
-def workspace_for(model: Any, options: Options) -> Iterator[Workspace]:
+def workspace_for(model: "WithDecoder", options: Options) -> Iterator[Workspace]:
     """A call takes the kept workspace away while it runs, so a call from another thread makes its own."""
-    modules, device = [*model.embedding.modules(), *model.decoder.modules()], model.embedding.weight.device
-    settings, as_built = None, is_lookup(model.embedding, TokenEmbedding)
+    device = model.embedding.weight.device
+    modules = [*model.embedding.modules(), *model.decoder.modules()]
+    as_built = is_lookup(model.embedding, TokenEmbedding)
     as_built = as_built and all(_is_as_built(module, model.config) for module in modules[1:])
     graphed = as_built and options.cuda_graph and device.type == "cuda"
     workspace = _kept.pop(model, None) if options.cuda_graph else None
+    settings = None
     if graphed:
         settings = fingerprint(modules, device, modes=False), matmul_dtype(model.embedding.weight)
     # What outlives the call must not be an inference tensor. Elsewhere that mode saves host time.

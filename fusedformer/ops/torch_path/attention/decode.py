@@ -8,6 +8,7 @@ That is several times as fast, and following `ancestors` copies nothing.
 import functools
 import math
 import warnings
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -32,97 +33,157 @@ def check_indices(k: Tensor, lengths: Tensor, ancestors: Tensor | None, new_toke
         check_values(_OP, unread | ((ancestors >= 0) & (ancestors < len(k))), _BAD_ANCESTOR)
 
 
-class CacheReader:
-    """Works out, and checks, which slots each query reads. That holds for all layers whose caches are laid out alike.
+class UsedSlots:
+    """Works out, and checks, which slots each sequence reads. That holds for every cache that is laid out like `k`."""
 
-    Args:
-        heads, query_count: of the queries, which also append their keys and values if `appends`.
-        k, v: one layer's cache.
-    """
-
-    def __init__(
-        self,
-        heads: int,
-        query_count: int,
-        k: Tensor,
-        v: Tensor,
-        lengths: Tensor,
-        ancestors: Tensor | None,
-        options: Options,
-        appends: bool,
-    ) -> None:
-        self._lengths, self._options = lengths, options
-        self._can_look = k.is_cpu and can_read_values(k) and lengths.shape[0] > 0
-        new_tokens, shortest, longest = query_count * appends, 0, k.shape[2]
-        if self._can_look:
-            shortest, longest = _range_within(lengths, longest, _BAD_LENGTH)
+    def __init__(self, k: Tensor, lengths: Tensor, ancestors: Tensor | None, new_tokens: int) -> None:
+        self.lengths = lengths
+        self.is_on_host = k.is_cpu and can_read_values(k) and lengths.shape[0] > 0
+        if self.is_on_host:
+            self.shortest, self.longest = _range_within(lengths, k.shape[2], _BAD_LENGTH)
         else:
             check_indices(k, lengths, ancestors, new_tokens)
-        self._longest, self._slots = longest, torch.arange(longest, device=k.device)
-        self._used = None if shortest == longest else self._slots < lengths.unsqueeze(1)
-        self._rows = None if ancestors is None else self._rows_to_read(ancestors, new_tokens)
-        if self._rows is not None and self._can_look and longest:
-            _range_within(self._rows, len(k) - 1, _BAD_ANCESTOR)
-
-        last_sees_all = options.bottom_right and query_count == 1
-        self._sees_all = options.left is None and (options.right is None or last_sees_all)
-        group, self._table = heads // k.shape[1], None
-        if shortest and _are_tables(k, v):
-            is_worth_it = self._rows is not None or group * query_count <= _MOST_QUERIES_IN_PLACE
-            is_plain = self._sees_all and options.softcap is None and k.dtype in (torch.float32, torch.float64)
-            if is_worth_it and is_plain and query_count:
-                self._table = _Table(k, self._rows, self._used, len(lengths), self._slots, group, query_count)
-            elif self._rows is not None:
-                self._table = _Table(k, self._rows, self._used, len(lengths), self._slots, None, 1)
+            self.shortest = 0
+            self.longest = k.shape[2]
+        self.indices = torch.arange(self.longest, device=k.device)
+        self.mask = None if self.shortest == self.longest else self.indices < lengths.unsqueeze(1)  # [B, slots]
+        self.rows = None if ancestors is None else self._rows_to_read(ancestors, new_tokens)
+        if self.rows is not None and self.is_on_host and self.longest:
+            _range_within(self.rows, len(k) - 1, _BAD_ANCESTOR)
 
     def _rows_to_read(self, ancestors: Tensor, new_tokens: int) -> Tensor:
-        """[B, slots]: the cache row of each. New tokens lie in a sequence's own row; unused slots read row 0."""
+        """Return each slot's cache row, [B, slots]. New tokens lie in a sequence's own row; unused slots read row 0."""
         own = torch.arange(len(ancestors), device=ancestors.device).unsqueeze(1)
-        is_old = self._slots < self._lengths.unsqueeze(1) - new_tokens
-        rows = torch.where(is_old, ancestors.narrow(1, 0, self._longest), own)
-        return rows if self._used is None else rows * self._used
+        is_old = self.indices < self.lengths.unsqueeze(1) - new_tokens
+        rows = torch.where(is_old, ancestors.narrow(1, 0, self.longest), own)
+        return rows if self.mask is None else rows * self.mask
 
     def append(self, cache: Tensor, new: Tensor) -> None:
         """Write [B, Hkv, Lq, D] to each sequence's last used slots. What would come before slot 0 is left out."""
         batch_size, _, count, _ = new.shape
-        if self._used is None and count <= self._longest and cache.shape[0] == batch_size:
-            cache.narrow(2, self._longest - count, count).copy_(new)
+        if self.mask is None and count <= self.longest and cache.shape[0] == batch_size:
+            cache.narrow(2, self.longest - count, count).copy_(new)
             return
         rows = torch.arange(batch_size, device=cache.device)
-        for age in reversed(range(count if self._longest else 0)):
-            slots, fits = (self._lengths - 1 - age).clamp(min=0), (self._lengths > age).view(-1, 1, 1)
+        for age in reversed(range(count if self.longest else 0)):
+            slots = (self.lengths - 1 - age).clamp(min=0)
+            fits = (self.lengths > age).view(-1, 1, 1)
             cache[rows, :, slots] = torch.where(fits, new[:, :, -1 - age], cache[rows, :, slots])
 
+
+class CacheReader(Protocol):
+    slots: UsedSlots
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor: ...
+
+
+def reader_for(
+    heads: int,
+    query_count: int,
+    k: Tensor,
+    v: Tensor,
+    lengths: Tensor,
+    ancestors: Tensor | None,
+    options: Options,
+    appends: bool,
+) -> CacheReader:
+    """Return the quickest reader for these queries, which serves all layers whose caches are laid out like `k`, `v`.
+
+    `appends` says that the queries' own keys and values will be written first.
+    """
+    slots = UsedSlots(k, lengths, ancestors, query_count if appends else 0)
+    if not (slots.shortest and _are_tables(k, v)):
+        return _DenseReader(slots, options)
+    group = heads // k.shape[1]
+    is_worth_it = slots.rows is not None or group * query_count <= _MOST_QUERIES_IN_PLACE
+    is_plain = _sees_all(options, query_count) and options.softcap is None and k.dtype in (torch.float32, torch.float64)
+    if is_worth_it and is_plain and query_count:
+        return _SparseReader(slots, _Table(k, slots, group, query_count), options.scale)
+    return (
+        _DenseReader(slots, options) if slots.rows is None else _GatheringReader(slots, options, _Table(k, slots, 1, 1))
+    )
+
+
+def _sees_all(options: Options, query_count: int) -> bool:
+    """Whether every query sees every used slot."""
+    is_last = options.bottom_right and query_count == 1
+    return options.left is None and (options.right is None or is_last)
+
+
+class _DenseReader:
+    """Hands the used part of the cache to ordinary attention. It works on any device, and with every option."""
+
+    def __init__(self, slots: UsedSlots, options: Options) -> None:
+        self.slots = slots
+        self._options = options
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if self._table is not None and self._table.attends:
-            return self._table.attend(q, k, v, self._options.scale)
-        k, v = self._gather(k), self._gather(v)
+        k = self._used_part(k)
+        v = self._used_part(v)
         batch_size, heads, query_count, size = q.shape
-        if not self._sees_all:
-            return self._attend_to_used(q, k, v, self._lengths.view(-1, 1, 1, 1) - query_count, self._options)
+        if not _sees_all(self._options, query_count):
+            return self._attend(q, k, v, self.slots.lengths.view(-1, 1, 1, 1) - query_count, self._options)
         # A group of heads can be the queries of one, and so read its keys once.
         grouped = q.reshape(batch_size, k.shape[1], heads // k.shape[1] * query_count, size)
-        out = self._attend_to_used(grouped, k, v, 0, self._options._replace(right=None, bottom_right=False))
+        out = self._attend(grouped, k, v, 0, self._options._replace(right=None, bottom_right=False))
         return out.reshape(batch_size, heads, query_count, v.shape[3])
 
-    def _gather(self, cache: Tensor) -> Tensor:
-        """[B, Hkv, slots, D]"""
-        if self._table is not None:
-            return self._table.gather(cache)
-        if self._rows is None:
-            return cache.narrow(2, 0, self._longest)
-        return cache.transpose(1, 2)[self._rows, self._slots].transpose(1, 2)
+    def _used_part(self, cache: Tensor) -> Tensor:
+        """Return [B, Hkv, slots, D]."""
+        if self.slots.rows is None:
+            return cache.narrow(2, 0, self.slots.longest)
+        return cache.transpose(1, 2)[self.slots.rows, self.slots.indices].transpose(1, 2)
 
-    def _attend_to_used(self, q: Tensor, k: Tensor, v: Tensor, length_gap: Tensor | int, options: Options) -> Tensor:
-        if self._used is None:
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, length_gap: Tensor | int, options: Options) -> Tensor:
+        if self.slots.mask is None:
             return masked_attention(Inputs(q, k, v), options, k.shape[2] - q.shape[2])[0]
-        visible = self._used[:, None, None]
-        if self._can_look:  # unused slots can only turn the result into NaN, so copy the cache only if they did
+        visible = self.slots.mask[:, None, None]
+        if self.slots.is_on_host:  # unused slots can only turn the result into NaN, so copy the cache only if they did
             out = masked_attention(Inputs(q, k, v, mask=visible), options, length_gap)[0]
             if not out.sum().isnan():
                 return out
-        k, v = (torch.where(visible.mT, cache, 0) for cache in (k, v))
+        k = torch.where(visible.mT, k, 0)
+        v = torch.where(visible.mT, v, 0)
         return masked_attention(Inputs(q, k, v, mask=visible), options, length_gap)[0]
+
+
+class _GatheringReader(_DenseReader):
+    """Follows `ancestors` a whole vector at a time, where indexing would copy one element at a time."""
+
+    def __init__(self, slots: UsedSlots, options: Options, table: "_Table") -> None:
+        super().__init__(slots, options)
+        self._table = table
+
+    def _used_part(self, cache: Tensor) -> Tensor:
+        return torch.embedding(self._table.vectors(cache), self._table.index)
+
+
+class _SparseReader:
+    """Reads the cache where it lies: a sampled matmul gives the scores, and an embedding bag weighs the values."""
+
+    def __init__(self, slots: UsedSlots, table: "_Table", scale: float) -> None:
+        self.slots = slots
+        self._table = table
+        self._scale = scale
+        self._flat_index = table.index.view(-1)
+        self._bags = torch.arange(0, len(self._flat_index) + 1, slots.longest, device="cpu")
+        scores = torch.zeros(len(self._flat_index), dtype=table.dtype, device="cpu")
+        self._sampled = _sparse_rows(self._bags, self._flat_index, scores, table.shape[0])
+        self._bias = (
+            None if slots.mask is None else torch.where(slots.mask, scores.new_zeros(()), -math.inf).unsqueeze(1)
+        )
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        batch_size, heads, query_count, size = q.shape
+        queries = q.transpose(1, 2).reshape(-1, size)
+        keys = self._table.vectors(k)
+        values = self._table.vectors(v)
+        with without_autocast(q):
+            torch.sparse.sampled_addmm(self._sampled, queries, keys.T, beta=0, alpha=self._scale, out=self._sampled)
+            scores = self._sampled.values().view_as(self._table.index)
+            weights = _softmax(scores if self._bias is None else scores + self._bias)
+            out = torch.embedding_bag(values, self._flat_index, self._bags, False, 0, False, weights, True)[0]
+        return out.view(batch_size, query_count, heads, size).transpose(1, 2)
 
 
 def _range_within(integers: Tensor, most: int, problem: str) -> tuple[int, int]:
@@ -139,56 +200,30 @@ def _are_tables(k: Tensor, v: Tensor) -> bool:
 
 
 class _Table:
-    """The index of each vector that is read. With the `group` of query heads that share a key head, it `attends`."""
+    """A cache as a table of [D] vectors, and the index of each that is read: [B, queries * heads, slots].
 
-    def __init__(
-        self,
-        cache: Tensor,
-        rows: Tensor | None,
-        used: Tensor | None,
-        batch_size: int,
-        slots: Tensor,
-        group: int | None,
-        query_count: int,
-    ) -> None:
+    `group` query heads share a key head.
+    """
+
+    def __init__(self, cache: Tensor, slots: UsedSlots, group: int, query_count: int) -> None:
         *counts, size = cache.shape
-        row_step, head_step, slot_step = steps = [stride // size for stride in cache.stride()[:3]]
-        self._shape = 1 + sum((count - 1) * step for count, step in zip(counts, steps, strict=True)), size
-        rows = torch.arange(batch_size, device="cpu").unsqueeze(1) if rows is None else rows
-        starts = torch.add(slots * slot_step, rows, alpha=row_step)
-        if used is not None:  # an unused slot may hold NaN, which a weight of 0 would not hide
-            starts = starts.where(used, starts[:, :1])
-        head_offsets = [head * head_step for head in range(counts[1]) for _ in range(group or 1)] * query_count
-        self._index = starts.unsqueeze(1) + torch.tensor(head_offsets, device="cpu").unsqueeze(1)  # [B, Lq * H, slots]
-        self.attends = group is not None
-        if self.attends:
-            self._flat_index = self._index.view(-1)
-            self._bags = torch.arange(0, len(self._flat_index) + 1, len(slots), device="cpu")
-            scores = cache.new_zeros(len(self._flat_index))
-            self._sampled = _sparse_rows(self._bags, self._flat_index, scores, self._shape[0])
-            self._hidden = None if used is None else torch.where(used, cache.new_zeros(()), -math.inf).unsqueeze(1)
+        steps = [stride // size for stride in cache.stride()[:3]]
+        row_step, head_step, slot_step = steps
+        self.shape = 1 + sum((count - 1) * step for count, step in zip(counts, steps, strict=True)), size
+        self.dtype = cache.dtype
+        rows = torch.arange(len(slots.lengths), device="cpu").unsqueeze(1) if slots.rows is None else slots.rows
+        starts = torch.add(slots.indices * slot_step, rows, alpha=row_step)
+        if slots.mask is not None:  # an unused slot may hold NaN, which a weight of 0 would not hide
+            starts = starts.where(slots.mask, starts[:, :1])
+        head_offsets = [head * head_step for head in range(counts[1]) for _ in range(group)] * query_count
+        self.index = starts.unsqueeze(1) + torch.tensor(head_offsets, device="cpu").unsqueeze(1)
 
-    def _vectors(self, cache: Tensor) -> Tensor:
-        return cache.as_strided(self._shape, (self._shape[1], 1))
-
-    def gather(self, cache: Tensor) -> Tensor:
-        return torch.embedding(self._vectors(cache), self._index)
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        batch_size, heads, query_count, size = q.shape
-        queries = q.transpose(1, 2).reshape(-1, size)
-        with without_autocast(q):
-            torch.sparse.sampled_addmm(
-                self._sampled, queries, self._vectors(k).T, beta=0, alpha=scale, out=self._sampled
-            )
-            scores = self._sampled.values().view_as(self._index)
-            weights = _softmax(scores if self._hidden is None else scores + self._hidden)
-            out = torch.embedding_bag(self._vectors(v), self._flat_index, self._bags, False, 0, False, weights, True)[0]
-        return out.view(batch_size, query_count, heads, size).transpose(1, 2)
+    def vectors(self, cache: Tensor) -> Tensor:
+        return cache.as_strided(self.shape, (self.shape[1], 1))
 
 
 def _softmax(scores: Tensor) -> Tensor:
-    """Along the last axis, flattened. There torch's is slow for less than one vector, so many short rows are turned."""
+    """Along the last axis, flattened. Torch's is slow for less than one vector, so short rows are transposed."""
     slots = scores.shape[2]
     if slots >= VECTOR_WIDTH or scores.numel() < 64 * slots:
         return scores.softmax(2).view(-1)
