@@ -11,7 +11,7 @@ from fusedformer.ops.attn.padded import attention
 from fusedformer.ops.beams import beam_step
 from fusedformer.ops.blocks import attention_block, feed_forward_block
 from fusedformer.ops.embedding import embed
-from fusedformer.ops.ffn import feed_forward
+from fusedformer.ops.feed_forward import feed_forward
 from fusedformer.ops.loss import cross_entropy, linear_cross_entropy
 from fusedformer.ops.norm import add_layer_norm, add_rms_norm
 from fusedformer.ops.rotary import rope

@@ -14,7 +14,8 @@ from fusedformer.adapters.known_code import is_own_code
 from fusedformer.adapters.norms import Dropout, drop, dropout_rate
 from fusedformer.adapters.symbols import Symbol, Untraceable
 from fusedformer.adapters.tracing import ALL_DTYPES, Path, Recogniser, Trace, follow
-from fusedformer.ops.ffn import ACTIVATIONS, FeedForwardOptions, activate, feed_forward
+from fusedformer.ops.feed_forward import feed_forward
+from fusedformer.ops.ffn import ACTIVATIONS, FeedForwardOptions, activate
 from fusedformer.ops.support.backends import KERNEL_DTYPES
 from fusedformer.ops.support.library import run_at_trace_time
 from fusedformer.ops.support.modules import read_linear

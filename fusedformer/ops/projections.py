@@ -15,8 +15,8 @@ def as_rows(tensor: Tensor) -> Tensor:
 
 
 def in_shape_of(tensor: Tensor, rows: Tensor) -> Tensor:
-    """Undo `as_rows`."""
-    return rows if len(tensor.shape) == 2 else rows.view(tensor.shape)
+    """Return `rows` with the leading axes of `tensor`."""
+    return rows if len(tensor.shape) == 2 else rows.view(*tensor.shape[:-1], rows.shape[1])
 
 
 def _is_transposed(matrix: Tensor) -> bool:

@@ -1,12 +1,12 @@
 """The MLP, and the feed-forward sublayer around it."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fusedformer.kernels.calls import FeedForwardOptions, Linear
+from fusedformer.kernels.calls import FeedForwardOptions
 from fusedformer.ops import ffn
 from fusedformer.ops.blocks import projection
 from fusedformer.ops.blocks.fused import residual as fused_residual
@@ -16,11 +16,13 @@ from fusedformer.ops.blocks.projection import Projection, ProjectionLike, check_
 from fusedformer.ops.blocks.residual import Dropout, Residual, Result, drop, rate_of
 from fusedformer.ops.blocks.sublayer import Checked, Sublayer
 from fusedformer.ops.dropout import seed_for
+from fusedformer.ops.projections import in_shape_of
 from fusedformer.ops.support.backends import use_kernels
 from fusedformer.ops.support.checks import check_choice, check_probability
 from fusedformer.ops.support.precision import autocast_dtype, cast, matmul_dtype
 from fusedformer.ops.support.trees import flatten
 
+_OP = "feed_forward"
 _DENSE = Tensor, nn.Parameter
 
 
@@ -36,16 +38,24 @@ class Mlp(NamedTuple):
 
     def run(self, x: Tensor) -> Tensor:
         """Return the MLP of `x`, with no residual: fused where it can be."""
-        op = "feed_forward"
         dtype = matmul_dtype(x)
-        self.check(op, x, dtype, "out")
-        if not use_kernels(op, x) or torch.compiler.is_compiling():
-            return self.compose(x, dtype)
-        checked = self.fuse(dtype, None)
+        self.check(_OP, x, dtype, "out")
+        return self.run_checked(x, dtype)
+
+    def run_checked(self, x: Tensor, dtype: torch.dtype, seed: Tensor | None = None) -> Tensor:
+        if not use_kernels(_OP, x):
+            return self.compose(x)
+        mlp = self
+        if torch.compiler.is_compiling():  # which fuses casts and LoRA's small ops with their neighbours itself
+            if any(isinstance(each, Projection) and each.lora is not None for each in self._layers()):
+                return self.compose(x, seed)
+            mlp = self._replace(up=_cast(self.up), down=_cast(self.down), gate=_cast(self.gate))
+            x = cast(x, dtype)
+        checked = mlp.fuse(dtype, None)
         if checked.fused is None:
-            return self.compose(x, dtype)
-        out, _ = self.run_fused(checked, x, None, seed_for(rate_of(self.dropout), x))
-        return out.view(*x.shape[:-1], out.shape[1])
+            return self.compose(x, seed)
+        out, _ = mlp.run_fused(checked, x, None, seed_for(rate_of(self.dropout), x, seed))
+        return in_shape_of(x, out)
 
     def check(self, op: str, x: Tensor, dtype: torch.dtype, out_features: int | str) -> None:
         width = x.shape[-1]
@@ -89,11 +99,8 @@ class Mlp(NamedTuple):
         call = checked.call(x, residual, None, seed)
         return run_fused(FEED_FORWARD, checked.dtype, call, structure, checked.fused.tensors)
 
-    def compose(self, x: Tensor, dtype: torch.dtype, seed: Tensor | None = None) -> Tensor:
+    def compose(self, x: Tensor, seed: Tensor | None = None) -> Tensor:
         """Return the checked MLP of `x`, from the single ops."""
-        layers = projection.as_fused(self._layers(), dtype)
-        if layers and all(each.lora is None for each in layers) and self._has_kernel():
-            return self._run_as_one_op(layers, cast(x, dtype), seed)
         gates = None if self.gate is None else project(self.gate, x)
         ups = project(self.up, x)
         if self.gate_first is not None:
@@ -112,11 +119,6 @@ class Mlp(NamedTuple):
             hidden = drop(self.dropout, function(ups) if gates is None else function(gates) * ups)
         return project(self.down, cast(hidden, _wider_weight_dtype(self.down, x) or hidden.dtype))
 
-    def _run_as_one_op(self, layers: Sequence[Projection], x: Tensor, seed: Tensor | None) -> Tensor:
-        *first, down = [Linear(cast(each.matrix, x.dtype), cast(each.bias, x.dtype)) for each in layers]
-        up, gate = ffn.up_and_gate(first, self.gate_first)
-        return ffn.run_feed_forward(x, up, down, gate, self._options(), seed)
-
     def _layers(self) -> tuple[ProjectionLike, ...]:
         return (self.up, self.down) if self.gate is None else (self.gate, self.up, self.down)
 
@@ -126,6 +128,14 @@ class Mlp(NamedTuple):
 
     def _options(self) -> FeedForwardOptions:
         return FeedForwardOptions(str(self.activation), rate_of(self.dropout))
+
+
+def _cast(layer: Any) -> Any:
+    """Return a projection as autocast would pass it to a matmul, and anything else as it is."""
+    if not isinstance(layer, Projection):
+        return layer
+    dtype = matmul_dtype(layer.weight)
+    return Projection(cast(layer.weight, dtype), cast(layer.bias, dtype), None, layer.transposed)
 
 
 def _wider_weight_dtype(down: ProjectionLike, x: Tensor) -> torch.dtype | None:
@@ -152,7 +162,7 @@ class FeedForwardSublayer(Sublayer):
             seed = seed_for(rate_of(self.residual.dropout) or rate_of(self.mlp.dropout), x, seed)
             if checked.fused is not None:
                 return self._fused_result(*self.mlp.run_fused(checked, x, residual, seed))
-        branch = self.mlp.compose(self.residual.branch_input(x, checked.dtype), checked.dtype, seed)
+        branch = self.mlp.run_checked(self.residual.branch_input(x, checked.dtype), checked.dtype, seed)
         return self._composed_result(branch, x, residual, seed)
 
     def _check(self, x: Tensor, dtype: torch.dtype, memory_width: int | None) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from fusedformer.ops.blocks.fused.function import Call, run_fused
 from fusedformer.ops.blocks.fused.projections import PROJECTIONS
 from fusedformer.ops.dropout import draw_seeds, torch_dropout
+from fusedformer.ops.projections import in_shape_of
 from fusedformer.ops.support.backends import use_kernels
 from fusedformer.ops.support.checks import check_probability, check_tensor
 from fusedformer.ops.support.precision import autocast_dtype, cast, matmul_dtype
@@ -156,4 +157,4 @@ def _project_fused(group: Sequence[Projection], x: Tensor) -> Tensor | None:
     dropouts = count_lora_dropouts(group)
     call = Call(x, lora_seeds=draw_seeds(dropouts, x.device) if dropouts else None)
     out, _ = run_fused(PROJECTIONS, dtype, call, *flatten((tuple(group),)))
-    return out.view(*x.shape[:-1], out.shape[1])
+    return in_shape_of(x, out)

@@ -12,7 +12,7 @@ from fusedformer.ops.attn.cached import decode_attention
 from fusedformer.ops.attn.packed import varlen_attention
 from fusedformer.ops.attn.padded import attention
 from fusedformer.ops.embedding import embed
-from fusedformer.ops.ffn import feed_forward
+from fusedformer.ops.feed_forward import feed_forward
 from fusedformer.ops.norm import Norm, add_layer_norm
 from fusedformer.ops.rotary import rope
 

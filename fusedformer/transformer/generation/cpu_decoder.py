@@ -109,7 +109,7 @@ class CpuStep:
             if cross is not None:
                 attended = self._attend_source(project(_projection(cross, 0), x), *source)
                 x, residual = self._add_and_norm(cross.residual, project(cross.out, attended), residual)
-            x, residual = self._add_and_norm(feed_forward.residual, feed_forward.mlp.compose(x, x.dtype), residual)
+            x, residual = self._add_and_norm(feed_forward.residual, feed_forward.mlp.compose(x), residual)
         return x
 
     def _add_and_norm(self, around: Residual, branch: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:

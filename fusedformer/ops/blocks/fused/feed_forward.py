@@ -29,7 +29,7 @@ from fusedformer.ops.blocks.fused.residual import (
     input_backward,
     pre_norm_forward,
 )
-from fusedformer.ops.projections import as_rows
+from fusedformer.ops.projections import as_rows, linear
 
 if TYPE_CHECKING:
     from fusedformer.ops.blocks.projection import Projection
@@ -83,14 +83,23 @@ def _forward(
 
 
 def _up_and_gate(first: Group, block: FusedFeedForward) -> tuple[Linear, Linear | None]:
-    layers = [Linear(weight, bias) for weight, bias in zip(first.weights, first.biases, strict=True)]
-    holds_both = block.is_gated and len(layers) == 1
-    return ffn.up_and_gate(layers, block.options.gate_first if holds_both else None)
+    weight = first.weights[-1]
+    bias = first.biases[-1]
+    if not block.is_gated:
+        return Linear(weight, bias), None
+    if len(first.weights) == 2:
+        return Linear(weight, bias), Linear(first.weights[0], first.biases[0])
+    up_weight, gate_weight = ffn.halves(weight, 0, block.options.gate_first)
+    up_bias, gate_bias = (None, None) if bias is None else ffn.halves(bias, 0, block.options.gate_first)
+    return Linear(up_weight, up_bias), Linear(gate_weight, gate_bias)
 
 
 def _project_up_and_gate(
     first: Group, rows: Tensor, block: FusedFeedForward
 ) -> tuple[Tensor, Tensor | None, SavedGroup]:
+    if len(first.weights) == 2 and not first.has_lora:  # cuBLAS adds a bias only to a matrix of its own
+        gates = linear(rows, first.weights[0], first.biases[0])
+        return linear(rows, first.weights[1], first.biases[1]), gates, first.saved()
     projected, saved = first.project(rows)
     if not block.is_gated:
         return projected, None, saved
@@ -119,7 +128,9 @@ def _backward(
         )
 
     down = GroupBackward([block.down], saved.down, grad_branch)
-    wanted = HiddenWanted(hidden=needs_source([block.down]), bias=has_trainable_bias(block.first))
+    # A bare MLP may be compiled, and there the number of partial sums would tie the graph to the number of rows.
+    sum_dtype = block.first[0].weight.dtype if block.residual is None else None
+    wanted = HiddenWanted(needs_source([block.down]), has_trainable_bias(block.first), sum_dtype)
     if (
         block.down.lora is not None
         or prefers_cublas

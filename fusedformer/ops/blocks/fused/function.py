@@ -61,7 +61,11 @@ class ColumnSums:
 
     def add(self, matrix: Tensor | None, parameters: Sequence[Tensor | None], widths: Sequence[int] = ()) -> None:
         """The sum of the rows of `matrix` is the gradient of `parameters`, which lie side by side in these widths."""
-        if matrix is not None and any(is_trainable(parameter) for parameter in parameters):
+        if matrix is None or not any(is_trainable(parameter) for parameter in parameters):
+            return
+        if matrix.dim() == 1:  # its kernel has summed it already
+            _hand_out(matrix, parameters, widths)
+        else:
             self._pending.append((matrix, parameters, widths))
 
     def finish(self) -> None:
@@ -71,10 +75,14 @@ class ColumnSums:
         dtype = common_dtype([each.dtype for each in everything if each is not None and each.requires_grad])
         totals = column_sums([matrix for matrix, _, _ in self._pending], dtype)
         for (_, parameters, widths), total in zip(self._pending, totals, strict=True):
-            pieces = [total] if len(parameters) == 1 else total.split_with_sizes(widths)
-            for parameter, piece in zip(parameters, pieces, strict=True):
-                if parameter is not None:
-                    parameter.grad = piece
+            _hand_out(total, parameters, widths)
+
+
+def _hand_out(total: Tensor, parameters: Sequence[Tensor | None], widths: Sequence[int]) -> None:
+    pieces = [total] if len(parameters) == 1 else total.split_with_sizes(widths)
+    for parameter, piece in zip(parameters, pieces, strict=True):
+        if parameter is not None:
+            parameter.grad = piece
 
 
 class _Program(NamedTuple):
@@ -153,7 +161,7 @@ class Block(torch.autograd.Function):
         incoming = grad_summed if grad_out is None else grad_out
         if incoming is None:
             return (None,) * len(ctx.needs_input_grad)
-        is_fp16 = ctx.program.program.dtype == torch.float16
+        is_fp16 = not torch.compiler.is_compiling() and ctx.program.program.dtype == torch.float16
         fp16_accumulation = is_fp16 and torch.backends.cuda.matmul.allow_fp16_accumulation
         with without_autocast(incoming):
             return None, *_backward(ctx.program, fp16_accumulation, grad_out, grad_summed, *ctx.saved_tensors)
