@@ -59,6 +59,7 @@ class _Recorder:
 
     They share cuBLAS's workspaces, whose addresses they hold, but which torch may free when any graph is dropped.
     So the workspaces are allocated just before each capture, in a memory pool that lasts and serves nothing else.
+    Torch 2.16 keeps none: there each graph has one in its own pool.
     """
 
     def __init__(self) -> None:
@@ -73,12 +74,13 @@ class _Recorder:
         workspaces = self._capture(_use_cublas, self._workspace_pool)
         self._pool_owner = self._pool_owner or workspaces
         torch.cuda.empty_cache()  # a new pool cannot use what eager calls left cached
-        pool, reserved = torch.cuda.graph_pool_handle(), torch.cuda.memory_reserved()
+        pool = torch.cuda.graph_pool_handle()
         try:
-            return self._capture(step, pool), max(torch.cuda.memory_reserved() - reserved, 0)
+            graph = self._capture(step, pool)
         except RuntimeError:
             self._capture(_use_cublas, self._workspace_pool)  # torch 2.11 refuses random ops until a capture succeeds
             raise
+        return graph, sum(segment["total_size"] for segment in torch.cuda.memory_snapshot(pool, include_traces=False))
 
     def _capture(self, step: Step, pool: Any) -> CUDAGraph:
         graph = CUDAGraph()

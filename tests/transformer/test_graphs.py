@@ -78,7 +78,11 @@ def test_dropping_a_graph_frees_nothing_that_another_uses():
     before, own = reserved_bytes(), first.reserved_bytes
     del first
     assert reserved_bytes() == before - own
-    assert 0 < second.reserved_bytes == own <= 2**21
+
+    torch.cuda.reset_peak_memory_stats()
+    result = square @ square
+    workspace_of_each_call = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()  # 0 if torch keeps one
+    assert result.nbytes <= second.reserved_bytes == own <= 2**21 + workspace_of_each_call
 
 
 # A training step
