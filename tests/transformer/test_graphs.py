@@ -10,6 +10,7 @@ import torch
 import fusedformer as ff
 from fusedformer.graphs import Graph
 from fusedformer.ops.support.backends import log_once
+from fusedformer.ops.torch_path.attention import packed
 from fusedformer.transformer.generation import loop, steps, workspace
 from tests.helpers import graphs_captured
 from tests.mock_gpu import driver
@@ -301,6 +302,8 @@ def test_generation_calls_a_hook_for_every_token(quickly):
 
 
 def test_what_is_kept_is_bounded_and_can_be_released(quickly, monkeypatch):
+    # The torch path keeps the indices of its last few batches, which are no part of generation's cache.
+    monkeypatch.setattr(packed, "_bucketed_paddings", packed._bucketed_paddings.__wrapped__)
     model = endless(num_decoder_layers=1)
 
     def held_after(count):
@@ -318,7 +321,7 @@ def test_what_is_kept_is_bounded_and_can_be_released(quickly, monkeypatch):
     assert held_after(2) == for_two
     monkeypatch.setattr(workspace, "_KEPT_SHARE_OF_MEMORY", 1e-9)
     assert held_after(2) == 0
-    monkeypatch.undo()
+    monkeypatch.setattr(workspace, "_KEPT_SHARE_OF_MEMORY", 1)
     assert held_after(2) == for_two
     model.release_cache()
     assert torch.cuda.memory_allocated() == nothing_kept
