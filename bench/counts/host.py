@@ -3,17 +3,20 @@
 There the host's side of a call is real, down to Triton's launcher and the allocator, and the device does nothing.
 """
 
+import contextlib
 import dataclasses
 import itertools
 import json
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+from torch import Tensor, nn
 
 import fusedformer as ff
 from bench import hf_models, sentences
@@ -23,7 +26,10 @@ from fusedformer.timing import peak_memory
 from tests.mock_gpu import arithmetic, driver
 
 SETTING = Setting(torch.device("cuda"))
-_ROUNDS, _SECONDS_PER_TURN = 15, 0.01
+_ROUNDS = 15
+_SECONDS_PER_TURN = 0.01
+_LENGTH = 128
+_STEPS_TO_SETTLE = 3  # a swapped model is observed, and its graphs are captured, in its first steps
 
 
 class Work(NamedTuple):
@@ -39,30 +45,74 @@ def _of_case(name: str, case: Case, peer: str) -> Work:
     return Work(name, peer, lambda: ours().step, lambda: {**case.peers, **case.equipped}[peer]().step)
 
 
-def _hf_step(family: str, swapped: bool) -> Step:
-    """Forward and backward. With no mask, since the mock holds no values for transformers to read from one."""
-    from transformers.initialization import no_init_weights
+class FineTuning(NamedTuple):
+    """A step of a Hugging Face model, under bf16 autocast: forward and backward, or in inference forward alone."""
 
-    with no_init_weights():  # a truncated normal draws until its values fit, and the mock holds none
-        model = hf_models.build(family, SETTING).train()
-    if swapped:
-        ff.swap(model)
-    if model.main_input_name == "pixel_values":
-        model.vit.embeddings.patch_embeddings.projection.forward = _patches  # a convolution would need cuDNN
-        inputs = {"pixel_values": torch.empty(16, 3, 224, 224, device="cuda")}
-    else:
-        inputs = {"input_ids": torch.full((16, 128), 3).cuda()}
+    family: str
+    batch_size: int
+    options: Mapping[str, bool] = {}  # of `ff.swap`. With `unpad` the batches are half full, and otherwise have no mask
+    lora_dropout: float | None = None  # of rank-16 adapters on every linear layer, if there are any
+    is_training: bool = True
 
-    def run() -> None:
-        with torch.autocast("cuda", torch.bfloat16):
-            logits = model(**inputs).logits
-        logits.sum().backward()
-        model.zero_grad()
+    def work(self, name: str) -> Work:
+        peer = "transformers" if self.lora_dropout is None else "transformers + PEFT"
+        return Work(name, peer, partial(self._step, swapped=True), partial(self._step, swapped=False))
 
-    return run
+    def _step(self, swapped: bool) -> Step:
+        model = self._model(swapped)
+        inputs: dict[str, Tensor] = {"input_ids": torch.full((self.batch_size, _LENGTH), 3).cuda()}
+        reading_the_mask: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
+        if self.family.startswith("ViT"):
+            inputs = {"pixel_values": torch.empty(self.batch_size, 3, 224, 224, device="cuda")}
+        elif self.options.get("unpad"):
+            mask = torch.arange(_LENGTH) < torch.linspace(0, _LENGTH, self.batch_size + 1)[1:, None]
+            inputs["attention_mask"] = mask.long().cuda()
+            reading_the_mask = partial(_host_reads_give, mask)
+
+        def run() -> None:
+            with reading_the_mask(), torch.set_grad_enabled(self.is_training), torch.autocast("cuda", torch.bfloat16):
+                logits = model(**inputs).logits
+            if self.is_training:
+                logits.sum().backward()
+                model.zero_grad()
+
+        for _ in range(_STEPS_TO_SETTLE):
+            run()
+        return run
+
+    def _model(self, swapped: bool) -> nn.Module:
+        from transformers.initialization import no_init_weights
+
+        with no_init_weights():  # a truncated normal draws until its values fit, and the mock holds none
+            model: Any = hf_models.build(self.family, SETTING)
+        if self.family.startswith("ViT"):
+            model.vit.embeddings.patch_embeddings.projection.forward = _patches  # a convolution would need cuDNN
+        if self.lora_dropout is not None:
+            import peft
+
+            config = peft.LoraConfig(r=16, target_modules="all-linear", lora_dropout=self.lora_dropout)
+            model = peft.get_peft_model(model, config)
+        if swapped:
+            ff.swap(model, **self.options)
+        return model.train(self.is_training)
 
 
-def _patches(pixels: torch.Tensor) -> torch.Tensor:
+@contextlib.contextmanager
+def _host_reads_give(mask: Tensor) -> Iterator[None]:
+    """The mock computes nothing, so when booleans come back from the device, `mask` and then zeros fill them."""
+    copy_to_host = Tensor.cpu
+
+    def cpu(tensor: Tensor) -> Tensor:
+        copy = copy_to_host(tensor)
+        if tensor.is_cuda and copy.dtype == torch.bool and copy.numel() >= mask.numel():
+            copy.zero_().view(-1)[: mask.numel()] = mask.flatten()
+        return copy
+
+    with mock.patch.object(Tensor, "cpu", cpu):
+        yield
+
+
+def _patches(pixels: Tensor) -> Tensor:
     return pixels.view(-1, 768, 14, 14)
 
 
@@ -103,8 +153,12 @@ def works() -> Iterator[Work]:
         for peer in "nn.Transformer", "nn.Transformer + our loss":
             yield _of_case(f"Transformer-base step with AdamW, {tokens:,} tokens", case, peer)
     for family in "BERT-base", "ViT-base", "Llama, width 2048":
-        swapped, stock = (partial(_hf_step, family, swapped) for swapped in (True, False))
-        yield Work(f"Swapped {family}, batch 16", "transformers", swapped, stock)
+        yield FineTuning(family, 16).work(f"Swapped {family}, batch 16")
+    unpad = {"unpad": True}
+    yield FineTuning("BERT-base", 32, unpad).work("Unpadded BERT-base, 32 x 128")
+    yield FineTuning("BERT-base", 8, unpad, is_training=False).work("Unpadded BERT-base, 8 x 128, inference")
+    yield FineTuning("BERT-base", 32, unpad, 0.0).work("Unpadded BERT-base with LoRA, 32 x 128")
+    yield FineTuning("BERT-base", 32, unpad, 0.05).work("Unpadded BERT-base with LoRA and its dropout, 32 x 128")
 
 
 def _counted(run: Step) -> driver.Counts:
@@ -121,16 +175,17 @@ def _cpu_seconds(run: Step, calls: int) -> float:
     return (time.process_time() - start) / calls
 
 
-def _all_indices(mask: torch.Tensor) -> torch.Tensor:
+def _all_indices(mask: Tensor) -> Tensor:
     """In the place of `nonzero`, by which the loss finds the tokens that have a label: the mock holds no labels."""
     torch.cuda.current_stream().synchronize()
     return torch.arange(len(mask), device=mask.device)[:, None]
 
 
-@mock.patch.object(torch.Tensor, "nonzero", _all_indices)
+@mock.patch.object(Tensor, "nonzero", _all_indices)
 def count(work: Work, rounds: int = _ROUNDS) -> dict[str, Any]:
     """Forward and backward. A host time is the best of several rounds, taken in turn."""
-    steps, sides = {"ours": work.ours(), "stock": work.stock()}, {}
+    steps = {"ours": work.ours(), "stock": work.stock()}
+    sides = {}
     for side, run in steps.items():
         run()  # compiles
         peak_bytes = peak_memory(run, SETTING.device)
@@ -162,4 +217,6 @@ def count_decoding(num_beams: int) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    json.dump([*map(count, works()), count_decoding(1), count_decoding(4)], sys.stdout)
+    chosen = sys.argv[1:]  # parts of the names of the rows to count; by default, all
+    rows = [count(work) for work in works() if not chosen or any(part in work.name for part in chosen)]
+    json.dump(rows if chosen else [*rows, count_decoding(1), count_decoding(4)], sys.stdout)

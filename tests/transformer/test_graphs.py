@@ -308,12 +308,12 @@ def test_what_is_kept_is_bounded_and_can_be_released(quickly, monkeypatch):
 
     def held_after(count):
         model.generate(padded(sentences([2] * count)), max_new_tokens=1)
-        gc.collect()  # the mock's arithmetic leaves cycles that hold tensors
+        packed._bucketed_paddings.cache_clear()  # the torch path's indices for the latest batches
         return torch.cuda.memory_allocated() - nothing_kept
 
     model.generate(padded([[3]]), max_new_tokens=1)
     model.release_cache()
-    gc.collect()
+    packed._bucketed_paddings.cache_clear()
     nothing_kept = torch.cuda.memory_allocated()
     for_two = held_after(2)
     assert 0 < for_two < held_after(4)
