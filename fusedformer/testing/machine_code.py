@@ -47,7 +47,11 @@ class CompiledLaunch:
     @property
     def serialised(self) -> bool:
         """Whether ptxas gave up overlapping sm_90's tensor core instructions, which it says only in its log."""
-        return "are serialized" in self._run_tool("ptxas", "ptx", "-v", "--gpu-name=sm_90a", "-o", "kernel.o")
+        from triton.backends.nvidia.compiler import get_ptxas  # Triton ships two
+
+        return "are serialized" in self._run_tool(
+            get_ptxas(90).path, "ptx", "-v", "--gpu-name=sm_90a", "-o", "kernel.o"
+        )
 
     @property
     def miscompiles(self) -> list[str]:
@@ -56,17 +60,20 @@ class CompiledLaunch:
 
     @functools.cached_property
     def _instructions(self) -> list[sass.Instruction]:
-        return sass.parse(self._run_tool("cuobjdump", "cubin", "-sass"))
+        return sass.parse(self._dump("-sass"))
 
     def _resource(self, name: str) -> int:
-        return int(re.findall(rf"{name}:(\d+)", self._run_tool("cuobjdump", "cubin", "-res-usage"))[0])
+        return int(re.findall(rf"{name}:(\d+)", self._dump("-res-usage"))[0])
 
-    def _run_tool(self, tool: str, stage: str, *flags: str) -> str:
-        """Run one of the NVIDIA tools that Triton ships on one stage of the compilation."""
+    def _dump(self, flag: str) -> str:
         from triton import knobs
 
+        return self._run_tool(knobs.nvidia.cuobjdump.path, "cubin", flag)
+
+    def _run_tool(self, tool: str, stage: str, *flags: str) -> str:
+        """Returns what one of the NVIDIA tools that Triton ships prints for one stage of the compilation."""
         code = self.kernel.asm[stage]
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, f"kernel.{stage}").write_bytes(code.encode() if isinstance(code, str) else code)
-            command = [getattr(knobs.nvidia, tool).path, *flags, f"kernel.{stage}"]
+            command = [tool, *flags, f"kernel.{stage}"]
             return subprocess.check_output(command, cwd=folder, stderr=subprocess.STDOUT, text=True)

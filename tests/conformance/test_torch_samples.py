@@ -102,7 +102,7 @@ def with_known_dropout(ours, sample):
         ("layer_norm", layer_norm, 5, 1),
         ("rms_norm", rms_norm, 5, 1),
         ("cross_entropy", ff.cross_entropy, 11, 10),
-        ("linear_cross_entropy", ff.linear_cross_entropy, 36, 83),
+        ("linear_cross_entropy", ff.linear_cross_entropy, *((20, 33) if torch.__version__ >= "2.16" else (36, 83))),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
