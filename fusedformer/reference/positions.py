@@ -26,7 +26,7 @@ def embed(
     used = sum(lengths)
     out = scale * weight.to(wide)[ids[..., :used]]
     if padding_idx is not None:
-        out = torch.where(ids[..., :used, None] == padding_idx, out.detach(), out)
+        out = torch.where(ids[..., :used, None] == padding_idx % len(weight), out.detach(), out)
     if position_table is not None:
         if positions is None:
             counted = [position for length in lengths for position in range(length)]
