@@ -33,7 +33,7 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _normal_distribution(x: tl.tensor) -> tuple:
-    """(cumulative, density), sharing one exponential, to 7.5e-8 (Abramowitz and Stegun, 26.2.17)."""
+    """Returns (cumulative, density), sharing one exponential, to 7.5e-8 (Abramowitz and Stegun, 26.2.17)."""
     density = tl.exp2(x * x * (-0.5 * LOG2_E)) * _NORMAL_PEAK
     t = _reciprocal(1 + 0.2316419 * tl.abs(x))
     tail = density * t * (0.31938153 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))))
@@ -42,7 +42,7 @@ def _normal_distribution(x: tl.tensor) -> tuple:
 
 @triton.jit
 def activate(x: tl.tensor, NAME: tl.constexpr) -> tuple:
-    """(activation, derivative). The compiler drops whichever the caller ignores.
+    """Returns (activation, derivative). The compiler drops whichever the caller ignores.
 
     Every activation but ReLU and its square is x times a smooth step.
     """

@@ -182,7 +182,7 @@ def embed_backward(
 
 
 def _indices(indices: Tensor | None, shape: torch.Size) -> Strided | None:
-    """Broadcast to `shape`, and seen as [B, L]."""
+    """Returns the indices broadcast to `shape`, and seen as [B, L]."""
     if indices is None:
         return None
     return strided(indices.expand(shape).reshape(-1, shape[-1]), fixed_width=False, vectorise=False)

@@ -36,7 +36,7 @@ class Matmul(NamedTuple):
 
 @triton.jit
 def _find_tile(row_count: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr) -> tuple:
-    """(row tile, first column). Programs sweep a band of rows column by column, so that L2 serves both operands."""
+    """Returns (row tile, first column). Programs sweep a band of rows by columns, so that L2 serves both operands."""
     PER_BAND: tl.constexpr = _ROW_TILES_PER_BAND * ((WIDTH + COLS - 1) // COLS)
     band_start = tl.program_id(0) // PER_BAND * _ROW_TILES_PER_BAND
     height = tl.minimum(tl.cdiv(row_count, ROWS) - band_start, _ROW_TILES_PER_BAND)
@@ -56,7 +56,7 @@ def _project(
     PRECISION: tl.constexpr,
     BOTH: tl.constexpr,
 ) -> tuple:
-    """fp32 tiles of one projection or of BOTH, which then share one pass over their source."""
+    """Returns fp32 tiles of one projection or of BOTH, which then share one pass over their source."""
     tile = tl.zeros((rows.shape[0], cols.shape[1]), tl.float32)
     other = tile
     if first.weight is None:
@@ -97,7 +97,7 @@ def _load_weight(projection: Matmul, inner: tl.tensor, cols: tl.tensor, inside: 
 
 @triton.jit
 def _side_by_side(tile: tl.tensor, PARTS: tl.constexpr) -> tuple:
-    """A tile, or its two halves. A whole accumulator and its epilogue would not fit the registers."""
+    """Returns a tile, or its two halves. A whole accumulator and its epilogue would not fit the registers."""
     if PARTS == 2:
         parts = tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
     else:
@@ -136,6 +136,8 @@ def ffn_forward(
         start = first_col + part * (COLS // PARTS)
         cols = start + tl.arange(0, COLS // PARTS)[None, :]
         inside = (rows < row_count) & (cols < WIDTH)
+        if dropout is not None:  # drawn early, while there are registers for Philox
+            keep = keep_mask(dropout, 0, row_ids, start, COLS // PARTS, False)
         # Rounded first, so that backward recomputes the very same hidden layer.
         values = rounded_to(hidden, up_parts[part])
         gates = rounded_to(hidden, gate_parts[part])
@@ -146,7 +148,7 @@ def ffn_forward(
         else:
             result = activate(values, ACTIVATION)[0]
         if dropout is not None:
-            result = drop(result, keep_mask(dropout, 0, row_ids, start, COLS // PARTS, False), dropout)
+            result = drop(result, keep, dropout)
         store_tile(hidden, rows, cols, inside, result)
 
 
@@ -154,7 +156,7 @@ def ffn_forward(
 def _write_gradient(
     gradient: Strided, partials: Strided, first_row: tl.tensor, row_count: tl.tensor, cols: tl.tensor, tile: tl.tensor
 ) -> None:
-    """A tile of a projection's gradient, and its rows' share of the bias gradient."""
+    """Write a tile of a projection's gradient, and its rows' share of the bias gradient."""
     ROWS: tl.constexpr = tile.shape[0]
     rows = first_row + tl.arange(0, ROWS)[:, None]
     store_tile(gradient, rows, cols, (rows < row_count) & (cols < gradient.width), tile)

@@ -50,7 +50,7 @@ def _columns(
 
 @triton.jit
 def _load_parameter(vector: tl.tensor, like: tl.tensor, cols: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """In a tile's own shape. Loaded as one row, its layout would send the whole tile through shared memory."""
+    """Returns the vector in a tile's shape. As one row, its layout would send the whole tile through shared memory."""
     return tl.load(vector + tl.broadcast_to(cols, like.shape), cols < WIDTH, other=0.0).to(tl.float32)
 
 
@@ -166,7 +166,7 @@ def _load_for_backward(
     cols: tl.tensor,
     inside: tl.tensor,
 ) -> tuple:
-    """rstd, and tiles of the standardised input, of the incoming gradient, and of that gradient times the weight."""
+    """Returns rstd, and tiles of the standardised input, the incoming gradient, and that times the weight."""
     rstd = tl.load(norm.rstd + rows, rows < row_count, other=0.0)[:, None]
     centred = load_tile(summed, rows[:, None], cols, inside).to(tl.float32)
     if norm.mean is not None:

@@ -137,7 +137,7 @@ def _map_tuple(function: Callable[[Any], Any], values: tuple[Any, ...]) -> tuple
 @functools.cache
 def _as_python(function: Callable[..., Any]) -> Callable[..., Any]:
     lines, first_line = inspect.getsourcelines(function)
-    tree: Any = _Rewriter().visit(ast.parse(textwrap.dedent("".join(lines))))
+    tree = _Rewriter().visit(ast.parse(textwrap.dedent("".join(lines))))
     tree.body[0].decorator_list = []
     ast.increment_lineno(ast.fix_missing_locations(tree), first_line - 1)
     scope = {name: _unwrapped(value) for name, value in function.__globals__.items()}

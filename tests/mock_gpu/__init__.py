@@ -34,7 +34,7 @@ def _headers():
 
 
 def why_unavailable():
-    """Why the mock cannot run here, if it cannot."""
+    """Returns why the mock cannot run here, or None if it can."""
     if platform.system() != "Linux" or not shutil.which("g++"):
         return "the mock GPU needs Linux and g++"
     if not _site_packages("triton") or not all(folder.is_dir() for folder in _headers()):

@@ -36,7 +36,7 @@ _UNSPECIALISED = [
 
 @triton.jit
 def _unravel(flat: tl.tensor, sizes: tl.tuple) -> tuple:
-    """(what is left over, batch, head, row tile, key tile)"""
+    """Returns (what is left over, batch, head, row tile, key tile)"""
     batches, heads, row_tiles, key_tiles = sizes
     rest = flat // key_tiles // row_tiles
     return (

@@ -84,7 +84,7 @@ def attention_forward(
 ) -> None:
     """One program streams a head's `k` and `v` past ROWS queries of a long sequence."""
     sizes = batch_size, query_count, key_count
+    clear_unused_outputs(t, sizes, done_up_to)  # first, or what it needs would hold registers through the loops
     head, first_row, has_work = find_query_tile(t, sizes, done_up_to, ROWS)
     if has_work:
         attend_rows(t, head, first_row, scoring, ROWS, KEYS)
-    clear_unused_outputs(t, sizes, done_up_to)

@@ -69,7 +69,7 @@ def _delta_from_output(queries: Queries, t: Tensors, head: Head) -> tl.tensor:
 def weight_gradients(
     queries: Queries, keys: Keys, t: Tensors, head: Head, scoring: Scoring, EDGE: tl.constexpr
 ) -> tuple:
-    """[queries, keys] tiles: (P, P where dropout kept it, dP, the soft cap's derivative)."""
+    """Returns [queries, keys] tiles: (P, P where dropout kept it, dP, the soft cap's derivative)."""
     rows = queries.first + tl.arange(0, queries.q.shape[0])
     scores, slope = score_tile(queries.q, rows, keys, head, scoring, EDGE)
     weights = recover_weights(scores, queries.row_max[:, None], queries.log2_denominator[:, None], scoring)
@@ -92,7 +92,7 @@ def score_gradients(
     KEYS: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> tuple:
-    """For resident (queries, delta) and KEYS keys: (dS, the soft cap's derivative, k)."""
+    """Returns (dS, the soft cap's derivative, k), for the resident (queries, delta) and KEYS keys."""
     queries, delta = resident
     keys = load_keys(t, head.keys, head.index // t.group, first_key, scoring, KEYS, EDGE)
     weights, _, grad_weights, slope = weight_gradients(queries, keys, t, head, scoring, EDGE)

@@ -182,9 +182,8 @@ def backward(
         if grad_k is not None or grad_v is not None:
             launcher.launch_long(attention_backward_keys, over_keys=True)
     if gradients.bias is not None:
-        bias_gradient(
-            gradients.bias, launcher.tensors, launcher.scoring, launcher.sizes, launcher.tile("attention_backward_bias")
-        )
+        tile = launcher.tile("attention_backward_bias")
+        bias_gradient(gradients.bias, launcher.tensors, launcher.scoring, launcher.sizes, tile)
     if wanted.position_bias or wanted.sinks:
         tile = launcher.tile("attention_backward_per_head")
         per_head_gradients(gradients, launcher.tensors, launcher.scoring, launcher.sizes, tile)

@@ -149,7 +149,7 @@ def store_per_query(values: tl.tensor, t: Tensors, head: Head, first: tl.tensor,
 
 @triton.jit
 def store_statistics(t: Tensors, head: Head, first: tl.tensor, statistics: tl.tuple) -> None:
-    """Each query's largest score and the log2 of its softmax denominator.
+    """Store each query's largest score and the log2 of its softmax denominator.
 
     They stay apart because at large scores their sum, the logsumexp, rounds the denominator away. They share an
     int64 so that the backward loops read both with one instruction.
@@ -162,7 +162,7 @@ def store_statistics(t: Tensors, head: Head, first: tl.tensor, statistics: tl.tu
 
 @triton.jit
 def load_statistics(t: Tensors, head: Head, first: tl.tensor, ROWS: tl.constexpr) -> tuple:
-    """(row_max, log2_denominator). A row past the end has an infinite denominator, and so no weights."""
+    """Returns (row_max, log2_denominator). A row past the end has an infinite denominator, and so no weights."""
     both = load_per_query(t.statistics, t, head, first, ROWS, _INFINITY_BITS << 32)
     row_max = both.to(tl.int32).to(tl.float32, bitcast=True)
     log2_denominator = (both >> 32).to(tl.int32).to(tl.float32, bitcast=True)

@@ -39,7 +39,7 @@ def start_softmax(v: Strided, head: tl.tensor, scoring: Scoring, ROWS: tl.conste
 
 @triton.jit
 def finite(maximum: tl.tensor) -> tl.tensor:
-    """Something to subtract from a row's scores even when they are all -inf."""
+    """Returns something to subtract from a row's scores even when they are all -inf."""
     return tl.maximum(maximum, _LOWEST_FLOAT)
 
 
@@ -59,7 +59,7 @@ def add_tile(state: Softmax, scores: tl.tensor, v: tl.tensor, keep: tl.tensor, s
 
 @triton.jit
 def finish_softmax(state: Softmax, scoring: Scoring) -> tuple:
-    """(output, logsumexp). A row that saw no key gives (0, -inf)."""
+    """Returns (output, logsumexp). A row that saw no key gives (0, -inf)."""
     denominator = tl.where(state.denominator == 0, 1.0, state.denominator)
     factor = 1 / denominator
     if scoring.dropout is not None:
@@ -69,7 +69,7 @@ def finish_softmax(state: Softmax, scoring: Scoring) -> tuple:
 
 @triton.jit
 def statistics_of(state: Softmax) -> tuple:
-    """(row_max, log2_denominator), for `recover_weights`."""
+    """Returns (row_max, log2_denominator), for `recover_weights`."""
     return finite(state.running_max), tl.where(state.denominator == 0, float("inf"), tl.log2(state.denominator))
 
 

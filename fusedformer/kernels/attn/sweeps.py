@@ -22,7 +22,7 @@ def _reach(
     RESIDENT: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tuple:
-    """For RESIDENT positions that each see `before` back and `after` ahead: (start, inner start, inner end, end).
+    """Returns (start, inner start, inner end, end), for RESIDENT positions that see `before` back and `after` ahead.
 
     Some of them see into [start, end); all of them see all of the inner range. Only `end` may split a tile.
     """
@@ -81,9 +81,8 @@ def _steps(
         state = _loop(step, state, resident, t, head, scoring, start, end, STEP, HEADS, LOW_EDGE or HIGH_EDGE)
     else:
         if LOW_EDGE:
-            state = _loop(
-                step, state, resident, t, head, scoring, start, tl.minimum(inner_start, end), STEP, HEADS, True
-            )
+            edge_end = tl.minimum(inner_start, end)
+            state = _loop(step, state, resident, t, head, scoring, start, edge_end, STEP, HEADS, True)
         first = tl.maximum(start, inner_start)
         beyond = tl.minimum(inner_end, end)
         state = _loop(step, state, resident, t, head, scoring, first, beyond, STEP, HEADS, False)
@@ -94,7 +93,7 @@ def _steps(
 
 @triton.jit
 def _next_visible_run(keys: Span, start: tl.tensor, scoring: Scoring, KEYS: tl.constexpr) -> tuple:
-    """(start, inner end, end) of the next tiles that the key mask shows: first wholly, then in part."""
+    """Returns (start, inner end, end) of the next tiles that the key mask shows: first wholly, then in part."""
     visible = visible_keys(keys, start, scoring, _TILES_PER_SCAN * KEYS, True)
     shown = tl.sum(tl.reshape(visible, (_TILES_PER_SCAN, KEYS)).to(tl.int32), 1)
     first = _first_tile(shown > 0, 0)

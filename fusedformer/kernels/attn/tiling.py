@@ -33,7 +33,7 @@ def is_short_of_shared_memory(gpu: Gpu, element_size: int, head_size: int) -> bo
 
 
 def length_buckets(gpu: Gpu, element_size: int, head_size: int) -> tuple[int, ...]:
-    """The tile sizes that the short kernels have for this call."""
+    """Returns the tile sizes that the short kernels have for this call."""
     if is_short_of_shared_memory(gpu, element_size, head_size):
         return ()
     return (32, 64) if element_size == 2 and head_size <= 128 else (32,)
@@ -54,7 +54,7 @@ def packed_route(gpu: Gpu, buckets: tuple[int, ...], heads: int, batch_size: int
 
 
 def long_program_count(gpu: Gpu, heads: int, rows: int, bucket: int) -> int:
-    """Two for each SM, unless the batch is so small that its long sequences cannot have as many tiles."""
+    """Returns two for each SM, unless the batch is so small that its long sequences cannot have as many tiles."""
     return min(2 * gpu.sm_count, 2 * heads * ceil_div(rows, bucket))
 
 
@@ -124,7 +124,7 @@ def tile_for(
 
 
 def candidates(kernel: str, current: Tile) -> list[Tile]:
-    """The tiles that `fusedformer tune` tries in the place of `current`."""
+    """Returns the tiles that `fusedformer tune` tries in the place of `current`."""
     if kernel.endswith("with_long"):
         choices = itertools.product((32, 64), (1, 2), (128, 168, None))
         return [current._replace(cols=step, stages=stages, registers=cap) for step, stages, cap in choices]

@@ -38,7 +38,7 @@ def _why_not_loaded() -> str | None:
 
 @functools.cache
 def why_unusable(index: int) -> str | None:
-    """Why the extension cannot run on that GPU, if it cannot."""
+    """Returns why the extension cannot run on that GPU, or None if it can."""
     if torch.version.hip:
         return "the CUDA extension does not run on AMD GPUs"
     if reason := _why_not_loaded():
@@ -49,7 +49,7 @@ def why_unusable(index: int) -> str | None:
 
 
 def status() -> str:
-    """One line: that the extension is built and usable, or why not."""
+    """Returns one line: that the extension is built and usable, or why not."""
     if not torch.cuda.is_available():
         return _why_not_loaded() or f"built {_load().build}; unused, because there is no GPU"
     return why_unusable(torch.cuda.current_device()) or f"built {_load().build}; usable"

@@ -33,13 +33,13 @@ def launch(kernel: triton.JITFunction, programs: int, tile: Tile, on: Tensor, *a
 
 
 def run_kernel(kernel: triton.JITFunction, programs: int, args: tuple[Any, ...], options: dict[str, Any]) -> None:
-    """The step that `fusedformer.testing` replaces."""
+    """Hand one launch to Triton. `fusedformer.testing` replaces this step."""
     compiled = kernel.run(*args, grid=(programs,), warmup=False, **options)
     if runtime.current.trace is not None:
         runtime.current.trace.steps.append(runtime.TracedLaunch(compiled, programs, args))
 
 
 def dot_precision(dtype: torch.dtype) -> str:
-    """How `tl.dot` multiplies: fp32 follows torch's TF32 setting, which Triton's default would ignore."""
+    """Returns how `tl.dot` is to multiply: fp32 follows torch's TF32 setting, which Triton's default would ignore."""
     allows_tf32 = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return "tf32" if allows_tf32 and not torch.version.hip else "ieee"

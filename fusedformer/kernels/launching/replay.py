@@ -35,7 +35,7 @@ class _View(NamedTuple):
 
 
 def _resolve(values: Sequence[Any], memory: list[Tensor]) -> list[Any]:
-    """The values, with a tensor for each `_View`."""
+    """Returns the values, with a tensor for each `_View`."""
     resolved = []
     for value in values:
         if type(value) is _View:
@@ -75,7 +75,7 @@ class Recordings(threading.local):
         self._recordings: dict[Hashable, _Recording | None] = {}  # None where recording failed
 
     def replay(self, arguments: Sequence[Any]) -> Any:
-        """The function's result, or NOT_RECORDED."""
+        """Returns the function's result, or NOT_RECORDED if no recording serves this call."""
         if not self._recordings or not _may_replay():
             return NOT_RECORDED
         memory: list[Tensor] = []
@@ -111,7 +111,8 @@ class Recordings(threading.local):
         """Run the call the ordinary way, and record it if that is possible."""
         tensors: list[Tensor] = []
         key = key_of(arguments, tensors, []) if _may_replay() else None
-        if not (tensors and tensors[0].is_cuda) or self._recordings.get(key, True) is None:
+        failed_before = key in self._recordings and self._recordings[key] is None
+        if failed_before or not tensors or not tensors[0].is_cuda:
             return self._function(arguments)
         with runtime.tracing() as trace:
             outputs = self._function(arguments)
@@ -128,10 +129,11 @@ def _may_replay() -> bool:
 
 
 def key_of(arguments: Sequence[Any], tensors: list[Tensor], addresses: list[int]) -> Hashable:
-    """All that a launcher or Triton's specialisation can depend on. Also lists the tensors, and their addresses."""
+    """Returns all that a launch can depend on. Appends the arguments' tensors and their addresses to the two lists."""
     key = [runtime.tile_generation, _torch_compat.fp32_matmul_precision()]
     _describe(arguments, key, tensors, addresses)
-    return *key, tensors[0].get_device() if tensors else None
+    device = tensors[0].get_device() if tensors else None
+    return *key, device
 
 
 def _describe(values: Sequence[Any], key: list[Any], tensors: list[Tensor], addresses: list[int]) -> None:
@@ -157,6 +159,7 @@ def _describe(values: Sequence[Any], key: list[Any], tensors: list[Tensor], addr
 
 
 def _recording_of(trace: runtime.Trace, tensors: list[Tensor], outputs: Any) -> _Recording | None:
+    """Returns None for a call that cannot be replayed."""
     memory = _Memory([*tensors, *trace.buffers])
     listed, pack_outputs = _unpack(outputs)
     steps: list[BoundLaunch | _TorchCall] = []
@@ -229,7 +232,7 @@ def _extent_in_bytes(tensor: Tensor) -> int:
 
 
 def _unpack(outputs: Any) -> tuple[Sequence[Any], Callable[[list[Any]], Any]]:
-    """A function's outputs as a sequence, and what turns one back into their type."""
+    """Returns a function's outputs as a sequence, and what turns one back into their type."""
     if isinstance(outputs, tuple | list):
         return outputs, getattr(outputs, "_make", type(outputs))
     return [outputs], lambda listed: listed[0]

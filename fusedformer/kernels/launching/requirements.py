@@ -10,7 +10,7 @@ import torch
 
 @functools.cache
 def why_unmet(index: int) -> str | None:
-    """Why Triton kernels cannot run on that GPU, or None if they can. Imports Triton, if it is installed."""
+    """Returns why Triton kernels cannot run on that GPU, or None if they can. Imports Triton, if it is installed."""
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
     if not torch.version.hip and torch.cuda.get_device_capability(index) < (8, 0):

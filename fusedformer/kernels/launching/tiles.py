@@ -41,7 +41,7 @@ def recording() -> Iterator[dict[tuple[str, str], Tile]]:
 
 
 def choose(kernel: str, gpu: Gpu, shape_class: str, shipped: Tile) -> Tile:
-    """The tile in force for a kernel and shape class: an override, else the tuned one, else `shipped`."""
+    """Returns the tile in force for a kernel and shape class: an override, else the tuned one, else `shipped`."""
     slot = f"{kernel}, {shape_class}"
     tile = _overrides.get(kernel) or tuned.load(gpu).get(slot, shipped)
     if _recorded is not None:
@@ -60,7 +60,7 @@ def for_norm(kernel: str, gpu: Gpu, element_size: int, width: int) -> Tile:
 
 @functools.cache
 def _norm_class(kernel: str, element_size: int, width: int) -> tuple[str, Tile]:
-    """Several narrow rows per program; a row too wide for the registers is looped over."""
+    """Returns the shape class and its tile. A program takes several narrow rows, and loops over a very wide one."""
     cols = max(width, 32) if width <= _WIDEST_RESIDENT_ROW else 4096
     shape_class = f"{8 * element_size}-bit, width {width}"
     if kernel == "norm_forward" and cols <= 1024:
@@ -70,7 +70,7 @@ def _norm_class(kernel: str, element_size: int, width: int) -> tuple[str, Tile]:
 
 
 def norm_backward_programs(rows: int, width: int) -> int:
-    """About four for each SM of a large card, and so the rows of partial sums. Not by card: it sets the sums' order."""
+    """Returns about four for each SM of a large card, whatever the card in use: it sets the order of the sums."""
     return min(ceil_div(rows, 4), ceil_div(rows * width, 2048), 512)
 
 
@@ -116,7 +116,7 @@ ELEMENTWISE = Tile(64, 64, warps=8)
 
 
 def for_ffn(kernel: str, gpu: Gpu, element_size: int, in_features: int, gated: bool) -> Tile:
-    """The tile of our matmul with its epilogue. A `block_k` of 0 means cuBLAS, and then an elementwise kernel."""
+    """Returns the tile of our matmul and its epilogue. A `block_k` of 0 means cuBLAS, then an elementwise kernel."""
     return choose(kernel, gpu, *_ffn_class(gpu, element_size, next_power_of_2(in_features), gated))
 
 

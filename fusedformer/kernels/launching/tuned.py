@@ -24,7 +24,7 @@ def path_for(gpu: Gpu) -> Path:
 
 @functools.cache
 def load(gpu: Gpu) -> dict[str, Tile]:
-    """The card's tiles, by slot: a kernel's name and a shape class. With no usable file, the shipped tables apply."""
+    """Returns the card's tiles by slot, which is a kernel's name and a shape class. Empty with no usable file."""
     path = path_for(gpu)
     try:
         return _parse(path.read_text())
@@ -59,7 +59,7 @@ def _parse(text: str) -> dict[str, Tile]:
 
 @functools.cache
 def _source_digest() -> str:
-    """Of the kernels' code, whatever its comments and layout."""
+    """Returns a digest of the kernels' code, whatever its comments and layout."""
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     code = "".join(ast.unparse(ast.parse(source.read_bytes())) for source in sources)
     return hashlib.sha256(code.encode()).hexdigest()[:16]
