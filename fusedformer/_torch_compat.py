@@ -23,6 +23,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # These take a second to import, so their names are looked for at the first call, which only the compiler makes.
 _COMPILER_MODULES = "torch._dynamo", "torch._functorch", "torch.fx.experimental"
+_OWNERS_OF_A_FREE_GRADIENT = 2 if torch.__version__ < "2.12" else 1
 
 
 def mark_as_constant(function: Function) -> Function:
@@ -134,7 +135,7 @@ def running_node_number() -> int | None:
 @_uses("torch.Tensor._use_count", otherwise=_answering(True), costs="a copy of a tied embedding's gradient")
 def autograd_keeps(gradient: Tensor) -> bool:
     """In a backward: whether the engine holds an incoming gradient for something else too, such as its result."""
-    return gradient._use_count() > (2 if torch.__version__ < "2.12" else 1)  # type: ignore[attr-defined]
+    return gradient._use_count() > _OWNERS_OF_A_FREE_GRADIENT
 
 
 @_uses(

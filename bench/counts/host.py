@@ -211,7 +211,8 @@ def count_decoding(num_beams: int) -> dict[str, Any]:
         return {"launches": (long - short).launches / 2}
 
     with arithmetic.computing():
-        stock, ours = per_token(stock_model(model)), per_token(model, cuda_graph=False)
+        stock = per_token(stock_model(model))
+        ours = per_token(model, cuda_graph=False)
     search = "greedy search" if num_beams == 1 else f"beam {num_beams}"
     return {"work": f"A token of {search}, 6 layers", "peer": "transformers", "ours": ours, "stock": stock}
 

@@ -38,7 +38,8 @@ def _attention_least(elements: int, pairs: int, head: int, bias: int = 0) -> tup
 
 def ragged_attention(sequences: int = 64, heads: int = 2, head: int = 64) -> Work:
     lengths = 8 + torch.arange(sequences) * 17 % 41
-    offsets, longest = torch.cat([lengths[:1] * 0, lengths.cumsum(0)]).int(), int(lengths.max())
+    offsets = torch.cat([lengths[:1] * 0, lengths.cumsum(0)]).int()
+    longest = int(lengths.max())
     q, k, v = (_randn(int(offsets[-1]), heads, head) for _ in range(3))
     return Work(
         f"ragged attention, lengths 8 to {longest}, head {head}",
@@ -86,7 +87,8 @@ def norm(rows: int = 4096, width: int = 512) -> Work:
 def feed_forward(rows: int = 2048, width: int = 512, hidden: int = 2048) -> Work:
     """Only the product that each pass fuses with the activation; the others are cuBLAS's."""
     inputs = _randn(rows, width), _randn(hidden, width), _randn(hidden), _randn(width, hidden), _randn(width)
-    factors, flops = (rows + hidden) * width, 2 * rows * width * hidden
+    factors = (rows + hidden) * width
+    flops = 2 * rows * width * hidden
     return Work(
         f"FFN, {rows} x {width} x {hidden}",
         partial(ff.feed_forward, *inputs, dropout_p=0.1),
@@ -135,7 +137,7 @@ def count_extension(arch: str) -> Iterator[dict[str, Any]]:
 
     if not extension.is_built():
         return
-    command = [knobs.nvidia.cuobjdump.path, "-res-usage", "-arch", arch, extension.module().__file__]
+    command = [knobs.nvidia.cuobjdump.path, "-res-usage", "-arch", arch, str(extension.module().__file__)]
     pattern = r"\d([a-z_]+)_kernel\S*:\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)"
     variants: dict[str, list[list[int]]] = {}
     for name, *resources in re.findall(pattern, subprocess.check_output(command, text=True)):

@@ -88,12 +88,28 @@ class HiddenGradients(NamedTuple):
     bias: Tensor | None  # its column sums
 
 
+class RopeTables(NamedTuple):
+    cos: Tensor
+    sin: Tensor
+    q_weight: Tensor | None = None  # of the norms that come first
+    k_weight: Tensor | None = None
+
+
 class RopeOptions(NamedTuple):
     interleaved: bool = False
     q_eps: float | None = None  # None without a norm
     k_eps: float | None = None
     q_weight_offset: float = 0.0
     k_weight_offset: float = 0.0
+
+
+class EmbedInputs(NamedTuple):
+    weight: Tensor
+    position_table: Tensor | None
+    ids: Tensor
+    positions: Tensor | None
+    cu_seqlens: Tensor | None
+    seed: Tensor | None
 
 
 class EmbedOptions(NamedTuple):

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedformer.kernels.addressing import Strided, load_tile, store_tile, strided
-from fusedformer.kernels.calls import EmbedOptions
+from fusedformer.kernels.calls import EmbedInputs, EmbedOptions
 from fusedformer.kernels.dropout import Dropout, drop, dropout_for, keep_mask
 from fusedformer.kernels.launching import runtime, tiles
 from fusedformer.kernels.launching.launch import launch
@@ -190,16 +190,12 @@ def _indices(indices: Tensor | None, shape: torch.Size) -> Strided | None:
 
 def forward(
     outputs: tuple[Tensor, Tensor | None, Tensor | None],
-    weight: Tensor,
-    position_table: Tensor | None,
-    ids: Tensor,
-    positions: Tensor | None,
-    cu_seqlens: Tensor | None,
-    seed: Tensor | None,
+    inputs: EmbedInputs,
     options: EmbedOptions,
     *_allocation_options: object,
 ) -> None:
     out, words_read, places_read = outputs
+    weight, position_table, ids, positions, cu_seqlens, seed = inputs
     count = ids.numel()
     width = weight.shape[1]
     if count == 0:

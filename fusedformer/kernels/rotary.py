@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedformer.kernels.addressing import Strided, col_offset, constant, offset, strided
-from fusedformer.kernels.calls import RopeOptions
+from fusedformer.kernels.calls import RopeOptions, RopeTables
 from fusedformer.kernels.column_sums import partial_sums
 from fusedformer.kernels.launching import runtime, tiles
 from fusedformer.kernels.launching.launch import launch
@@ -264,14 +264,14 @@ def _heads(
 
 
 def _common_arguments(
-    kernel: str, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, options: RopeOptions
+    kernel: str, q: Tensor, k: Tensor, tables: RopeTables, options: RopeOptions
 ) -> tuple[runtime.Tile, int, tuple]:
     """Returns the tile, how many of them cover q and k, and the arguments that both kernels end with."""
     batch, length = (q.shape[0], q.shape[2]) if q.dim() == 4 else (1, q.shape[0])
     is_normed = options.q_eps is not None or options.k_eps is not None
     tile = tiles.for_rope(kernel, runtime.gpu_of(q), q.element_size(), q.shape[-1], is_normed)
-    cos = cos.expand(batch, -1, -1)
-    sin = sin.expand(batch, -1, -1)
+    cos = tables.cos.expand(batch, -1, -1)
+    sin = tables.sin.expand(batch, -1, -1)
     angles = Angles(strided(cos), strided(sin), constant(options.interleaved))
     tile_count = runtime.ceil_div(batch * length * max(q.shape[1], k.shape[1]), tile.rows)
     return tile, tile_count, (angles, batch * length, length, tile.rows, tile.cols)
@@ -281,18 +281,15 @@ def forward(
     outputs: tuple[Tensor, Tensor],
     q: Tensor,
     k: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    q_weight: Tensor | None,
-    k_weight: Tensor | None,
+    tables: RopeTables,
     options: RopeOptions,
     v: Tensor | None = None,
     v_out: Tensor | None = None,
 ) -> None:
     q_out, k_out = outputs
-    tile, programs, last_arguments = _common_arguments("rope_forward", q, k, cos, sin, options)
-    queries = _heads(q, q_out, None, q_weight, options.q_weight_offset, options.q_eps)
-    keys = _heads(k, k_out, None, k_weight, options.k_weight_offset, options.k_eps)
+    tile, programs, last_arguments = _common_arguments("rope_forward", q, k, tables, options)
+    queries = _heads(q, q_out, None, tables.q_weight, options.q_weight_offset, options.q_eps)
+    keys = _heads(k, k_out, None, tables.k_weight, options.k_weight_offset, options.k_eps)
     values = (None, None) if v is None or v_out is None else (_by_token(v), _by_token(v_out))
     launch(rope_forward, programs, tile, q, queries, keys, *values, *last_arguments)
 
@@ -301,16 +298,13 @@ def forward_stacked(
     out: Tensor,
     stacked: Tensor,
     kv_heads: int,
-    cos: Tensor,
-    sin: Tensor,
-    q_weight: Tensor | None,
-    k_weight: Tensor | None,
+    tables: RopeTables,
     options: RopeOptions,
 ) -> None:
     counts = stacked.shape[1] - 2 * kv_heads, kv_heads, kv_heads
     q, k, v = stacked.split(counts, 1)
     q_out, k_out, v_out = out.split(counts, 1)
-    forward((q_out, k_out), q, k, cos, sin, q_weight, k_weight, options, v, v_out)
+    forward((q_out, k_out), q, k, tables, options, v, v_out)
 
 
 def backward(
@@ -319,19 +313,16 @@ def backward(
     grad_k_out: Tensor,
     q: Tensor | None,
     k: Tensor | None,
-    cos: Tensor,
-    sin: Tensor,
-    q_weight: Tensor | None,
-    k_weight: Tensor | None,
+    tables: RopeTables,
     options: RopeOptions,
     *_allocation_options: object,
 ) -> None:
     grad_q, grad_k, grad_q_weight, grad_k_weight = outputs
-    tile, programs, last_arguments = _common_arguments("rope_backward", grad_q, grad_k, cos, sin, options)
+    tile, programs, last_arguments = _common_arguments("rope_backward", grad_q, grad_k, tables, options)
     if grad_q_weight is not None or grad_k_weight is not None:
         programs = min(programs, _PROGRAMS_PER_SM * runtime.gpu_of(grad_q).sm_count)
-    queries = _heads(grad_q_out, grad_q, q, q_weight, options.q_weight_offset, options.q_eps)
-    keys = _heads(grad_k_out, grad_k, k, k_weight, options.k_weight_offset, options.k_eps)
+    queries = _heads(grad_q_out, grad_q, q, tables.q_weight, options.q_weight_offset, options.q_eps)
+    keys = _heads(grad_k_out, grad_k, k, tables.k_weight, options.k_weight_offset, options.k_eps)
     with partial_sums([grad_q_weight, grad_k_weight], programs) as partials:
         launch(rope_backward, programs, tile, grad_q, queries, keys, *partials, *last_arguments)
 

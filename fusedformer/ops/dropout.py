@@ -10,7 +10,7 @@ from fusedformer.ops.support.library import run_at_trace_time
 
 
 def draw_seeds(count: int, device: torch.device) -> Tensor:
-    """[count, 2] seeds from torch's generator. A kernel reads a row's first; the second keeps rows aligned."""
+    """Return [count, 2] seeds from torch's generator. A kernel reads a row's first; the second keeps rows aligned."""
     if torch.compiler.is_compiling() and _has_memory_budget():
         # Backward may then draw again, and only for a checkpointed draw does the compiler restore the generator.
         return checkpoint(_random_words, count, device, use_reentrant=False)
@@ -27,14 +27,14 @@ def _has_memory_budget() -> bool:
 
 
 def seed_for(rate: float, like: Tensor, drawn: Tensor | None = None) -> Tensor | None:
-    """One op's seed: None without dropout, else `drawn` if the caller drew several at once."""
+    """Return one op's seed: None without dropout, else `drawn` if the caller drew several at once."""
     if rate == 0:
         return None
     return draw_seeds(1, like.device) if drawn is None else drawn
 
 
 def torch_dropout(x: Tensor, rate: float, residual: Tensor | None = None) -> Tensor:
-    """`F.dropout(x, rate) + residual`. On the CPU, where drawing dominates, each random int64 serves four elements."""
+    """Return `F.dropout(x, rate) + residual`. On the CPU drawing dominates, so a random int64 serves four elements."""
     threshold = round(rate * 2**16)
     if not 0 < threshold < 2**16 or not x.is_cpu or torch.compiler.is_compiling():
         dropped = F.dropout(x, rate) if rate else x

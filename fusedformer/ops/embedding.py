@@ -3,13 +3,12 @@
 from typing import Any, Literal, NamedTuple, overload
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer import _torch_compat
-from fusedformer.kernels.calls import EmbedOptions
+from fusedformer.kernels.calls import EmbedInputs, EmbedOptions
 from fusedformer.kernels.launching import runtime
-from fusedformer.ops.dropout import seed_for, torch_dropout
+from fusedformer.ops.dropout import seed_for
 from fusedformer.ops.support import tied
 from fusedformer.ops.support.backends import KERNEL_DTYPES, can_read_values, use_kernels
 from fusedformer.ops.support.checks import (
@@ -25,29 +24,27 @@ from fusedformer.ops.support.checks import (
     check_values,
 )
 from fusedformer.ops.support.library import apply, first_order_only, kernel_op, needs_gradient
-from fusedformer.ops.support.precision import cast
+from fusedformer.ops.torch_path.embedding import Located, locate, torch_embed
 
 _OP = "embed"
 _MOST_COUNTED = 8192  # our sort is one launch, but takes time in the square of the tokens
 
 
+class _Trains(NamedTuple):
+    weight: bool
+    position_table: bool
+
+
 @kernel_op("embed_forward", launcher="embedding:forward")
 def _forward_op(
-    weight: Tensor,
-    position_table: Tensor | None,
-    ids: Tensor,
-    positions: Tensor | None,
-    cu_seqlens: Tensor | None,
-    seed: Tensor | None,
-    options: EmbedOptions,
-    trains_weight: bool,
-    trains_positions: bool,
+    inputs: EmbedInputs, options: EmbedOptions, trains: _Trains
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The result and, for each table that trains, the row that each token read."""
+    """Return the result and, for each table that trains, the row that each token read."""
+    ids = inputs.ids
     return (
-        runtime.empty((*ids.shape, weight.shape[1]), weight, options.out_dtype),
-        runtime.empty((ids.numel(),), ids, torch.int32) if trains_weight else None,
-        runtime.empty((ids.numel(),), ids, torch.int32) if trains_positions else None,
+        runtime.empty((*ids.shape, inputs.weight.shape[1]), inputs.weight, options.out_dtype),
+        runtime.empty((ids.numel(),), ids, torch.int32) if trains.weight else None,
+        runtime.empty((ids.numel(),), ids, torch.int32) if trains.position_table else None,
     )
 
 
@@ -80,32 +77,25 @@ def _add_gradient(
 
 class Embed(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        weight: Tensor,
-        position_table: Tensor | None,
-        ids: Tensor,
-        positions: Tensor | None,
-        cu_seqlens: Tensor | None,
-        seed: Tensor | None,
-        options: EmbedOptions,
-        trains: tuple[bool, bool],
-        hands_weight_on: bool,
-    ) -> tuple[Tensor, Tensor | None]:
-        out, words_read, places_read = _forward_op(
-            weight, position_table, ids, positions, cu_seqlens, seed, options, *trains
-        )
-        ctx.save_for_backward(words_read, places_read, seed)
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
+        """Takes the fields of `EmbedInputs`, and then its settings: `tied` needs the weight to come first."""
+        *tensors, options, trains, hands_weight_on = arguments
+        inputs = EmbedInputs(*tensors)
+        out, words_read, places_read = _forward_op(inputs, options, trains)
+        ctx.save_for_backward(words_read, places_read, inputs.seed)
         ctx.set_materialize_grads(False)
-        ctx.options, ctx.hands_weight_on = options, hands_weight_on
-        ctx.tables = [None if table is None else (table.shape, table.dtype) for table in (weight, position_table)]
-        return out, weight if hands_weight_on else None
+        ctx.options = options
+        ctx.hands_weight_on = hands_weight_on
+        tables = inputs.weight, inputs.position_table
+        ctx.tables = [None if table is None else (table.shape, table.dtype) for table in tables]
+        return out, inputs.weight if hands_weight_on else None
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, grad_out: Tensor | None, grad_later: Tensor | None) -> tuple[Tensor | None, ...]:
         words_read, places_read, seed = ctx.saved_tensors
-        grad_weight, grad_places = None if grad_later is None else tied.take(grad_later), None
+        grad_weight = None if grad_later is None else tied.take(grad_later)
+        grad_places = None
         if grad_out is not None:
             grad_out = grad_out.reshape(-1, grad_out.shape[-1])
             words, places = ctx.tables
@@ -122,26 +112,6 @@ def _zeros(like: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
     return like.new_zeros(shape, dtype=dtype)
 
 
-class _Tokens(NamedTuple):
-    """What the kernel works out for itself. Tokens past the last offset read row 0, and are not `live`."""
-
-    ids: Tensor
-    positions: Tensor | None
-    live: Tensor | None
-
-
-def _locate(ids: Tensor, positions: Tensor | None, cu_seqlens: Tensor | None, has_positions: bool) -> _Tokens:
-    if cu_seqlens is None:
-        if has_positions and positions is None:
-            positions = torch.arange(ids.shape[-1], device=ids.device)
-        return _Tokens(ids, positions, None)
-    index = torch.arange(ids.shape[0], device=ids.device)
-    live = index < cu_seqlens[-1]
-    if has_positions and positions is None:
-        positions = index - cu_seqlens[torch.bucketize(index, cu_seqlens[1:].contiguous(), right=True)]
-    return _Tokens(ids * live, None if positions is None else positions * live, live)
-
-
 def _check_rows(name: str, indices: Tensor | None, table_name: str, table: Tensor | None) -> None:
     if indices is not None and table is not None and indices.numel():
         lowest, highest = map(int, indices.aminmax())
@@ -150,23 +120,12 @@ def _check_rows(name: str, indices: Tensor | None, table_name: str, table: Tenso
             raise ValueError(f"{_OP}: {name} reach {stray}, but {table_name} has rows 0 to {len(table) - 1}")
 
 
-def _check_contents(tokens: _Tokens, weight: Tensor, position_table: Tensor | None, cu_seqlens: Tensor | None) -> None:
+def _check_contents(tokens: Located, weight: Tensor, position_table: Tensor | None, cu_seqlens: Tensor | None) -> None:
     if cu_seqlens is not None:
         rises = (cu_seqlens[0] == 0) & (cu_seqlens.diff() >= 0).all() & (cu_seqlens[-1] <= len(tokens.ids))
         check_values(_OP, rises, "cu_seqlens must start at 0, never fall, and end within ids")
     _check_rows("ids", tokens.ids, "weight", weight)
     _check_rows("positions", tokens.positions, "position_table", position_table)
-
-
-def _torch_embed(tokens: _Tokens, weight: Tensor, position_table: Tensor | None, options: EmbedOptions) -> Tensor:
-    out = F.embedding(tokens.ids, weight, options.padding_idx)
-    if position_table is not None and tokens.positions is not None:
-        out = torch.add(F.embedding(tokens.positions, position_table), out, alpha=options.scale)
-    elif options.scale != 1:
-        out = out * options.scale
-    if tokens.live is not None:
-        out = torch.where(tokens.live[:, None], out, 0)
-    return cast(torch_dropout(out, options.dropout_p), options.out_dtype)
 
 
 def _check_shapes(
@@ -243,7 +202,8 @@ def embed(
     Args:
         ids: [..., L], or packed [T] with `cu_seqlens`. Out of range, an id or a position raises on the CPU, and on a
             GPU gives NaN or a device-side assertion.
-        padding_idx: a row of `weight` that gets no gradient from this lookup, as in `nn.Embedding`.
+        padding_idx: a row of `weight` that gets no gradient from this lookup, as in `nn.Embedding`. A negative one
+            counts from the end.
         positions: broadcast to `ids`. By default they count from 0 along each sequence.
         cu_seqlens: [B + 1] offsets. Tokens past the last give zeros and no gradient, whatever their ids.
         out_dtype: by default that of `weight`.
@@ -263,19 +223,19 @@ def embed(
     options = EmbedOptions(padding_idx, float(scale), float(dropout_p), out_dtype or weight.dtype)
     kernels = use_kernels(_OP, weight, None if options.out_dtype in KERNEL_DTYPES else "out_dtype is torch.float64")
     if ids.is_cpu or not kernels:
-        tokens = _locate(ids, positions, cu_seqlens, position_table is not None)
+        tokens = locate(ids, positions, cu_seqlens, position_table is not None)
         if ids.is_cpu and can_read_values(ids) and not _torch_compat.dispatcher_has_listeners():  # fakes, vmap
             _check_contents(tokens, weight, position_table, cu_seqlens)
         if not kernels:
-            out = _torch_embed(tokens, weight, position_table, options)
+            out = torch_embed(tokens, weight, position_table, options)
             return (out, weight) if return_weight else out
 
-    seed = seed_for(options.dropout_p, weight, seed)
-    trains = needs_gradient(weight), needs_gradient(position_table)
-    if not any(trains):
-        out = _forward_op(weight, position_table, ids, positions, cu_seqlens, seed, options, False, False)[0]
-        return (out, weight) if return_weight else out
-    hands_weight_on = return_weight and trains[0] and not torch.compiler.is_compiling()
-    inputs = weight, position_table, ids, positions, cu_seqlens, seed
-    out, handed_on = apply(Embed, *inputs, options, trains, hands_weight_on)
-    return (out, handed_on if hands_weight_on else weight) if return_weight else out
+    inputs = EmbedInputs(weight, position_table, ids, positions, cu_seqlens, seed_for(options.dropout_p, weight, seed))
+    trains = _Trains(needs_gradient(weight), needs_gradient(position_table))
+    if any(trains):
+        hands_weight_on = return_weight and trains.weight and not torch.compiler.is_compiling()
+        out, handed_on = apply(Embed, *inputs, options, trains, hands_weight_on)
+        weight = handed_on if hands_weight_on else weight
+    else:
+        out = _forward_op(inputs, options, trains)[0]
+    return (out, weight) if return_weight else out

@@ -3,30 +3,22 @@
 `blocks/` builds the whole network from these.
 """
 
-import functools
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer.kernels.calls import FeedForwardOptions, Hidden, HiddenGradients, HiddenWanted, Linear, MatmulOperands
 from fusedformer.kernels.launching import runtime, tiles
-from fusedformer.ops.dropout import seed_for, torch_dropout
-from fusedformer.ops.projections import as_rows
+from fusedformer.ops.dropout import seed_for
 from fusedformer.ops.support.backends import forced_backend, use_kernels
 from fusedformer.ops.support.library import apply, first_order_only, kernel_op, run_at_trace_time
+from fusedformer.ops.support.matmuls import as_rows
+from fusedformer.ops.torch_path.ffn import ACTIVATIONS, keeps_hidden, torch_activate
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
-    "silu": F.silu,
-    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
-    "relu2": lambda x: F.relu(x).square(),
-}
+__all__ = ["ACTIVATIONS", "FeedForwardOptions", "activate"]
+
 _ABSENT = MatmulOperands()
 _ROWS_THAT_FILL_A_CARD = 4096
 
@@ -55,7 +47,8 @@ def _backward_op(
     options: FeedForwardOptions,
     wanted: HiddenWanted,
 ) -> HiddenGradients:
-    rows, width = up.shape[0], up.shape[1] * (1 if gate is None else 2)
+    rows = up.shape[0]
+    width = up.shape[1] * (1 if gate is None else 2)
     sums = (width,) if wanted.sum_dtype else (runtime.ceil_div(rows, tiles.FFN_ROWS_PER_PARTIAL), width)
     return HiddenGradients(
         runtime.empty(up.shape, grad) if wanted.hidden else None,
@@ -64,20 +57,15 @@ def _backward_op(
     )
 
 
-def _keeps_hidden(options: FeedForwardOptions, gated: bool) -> bool:
-    """Whether backward needs only the hidden layer, and not what entered the activation."""
-    return options.activation == "relu" and not gated
-
-
 def fuses_matmul(kernel: str, source: Tensor, gated: bool) -> bool:
     """Whether our kernel does the matmul too, at this width. Otherwise it follows cuBLAS."""
     device = source.device.index if source.is_cuda else -1
-    return _tile_has_depth(kernel, device, source.element_size(), operator.index(source.shape[1]), gated)
+    return _tile_has_matmul(kernel, device, source.element_size(), operator.index(source.shape[1]), gated)
 
 
 @run_at_trace_time
-def _tile_has_depth(kernel: str, device: int, element_size: int, depth: int, gated: bool) -> bool:
-    return tiles.for_ffn(kernel, runtime.gpu_at(device), element_size, depth, gated).block_k > 0
+def _tile_has_matmul(kernel: str, device: int, element_size: int, width: int, gated: bool) -> bool:
+    return tiles.for_ffn(kernel, runtime.gpu_at(device), element_size, width, gated).block_k > 0
 
 
 def prefers_cublas(x: Tensor, activation: str) -> bool:
@@ -100,18 +88,18 @@ def halves(both: Tensor, axis: int, gate_first: bool) -> tuple[Tensor, Tensor]:
 def activation_forward(up: Tensor, gate: Tensor | None, seed: Tensor | None, options: FeedForwardOptions) -> Hidden:
     """Return the hidden layer, with the `up` and `gate` that `activation_backward` needs."""
     hidden = _forward_op(MatmulOperands(up), MatmulOperands(gate), seed, options, False).hidden
-    return Hidden(hidden, hidden if _keeps_hidden(options, gate is not None) else up, gate)
+    return Hidden(hidden, hidden if keeps_hidden(options, gate is not None) else up, gate)
 
 
 def matmul_and_activation_forward(
     x: Tensor, up: Linear, gate: Linear | None, seed: Tensor | None, options: FeedForwardOptions, keep: bool
 ) -> Hidden:
     """As `activation_forward`, in the epilogue of the first matmuls. Without `keep` it writes only the hidden layer."""
-    keeps_hidden = _keeps_hidden(options, gate is not None)
+    hidden_is_enough = keeps_hidden(options, gate is not None)
     up_matmul = MatmulOperands(x, up.weight, up.bias)
     gate_matmul = _ABSENT if gate is None else MatmulOperands(x, gate.weight, gate.bias)
-    hidden, ups, gates = _forward_op(up_matmul, gate_matmul, seed, options, keep and not keeps_hidden)
-    return Hidden(hidden, hidden if keeps_hidden else ups, gates)
+    hidden, ups, gates = _forward_op(up_matmul, gate_matmul, seed, options, keep and not hidden_is_enough)
+    return Hidden(hidden, hidden if hidden_is_enough else ups, gates)
 
 
 def activation_backward(
@@ -124,7 +112,7 @@ def activation_backward(
     wanted: HiddenWanted,
 ) -> HiddenGradients:
     """`grad` is that of the hidden layer or, if the kernel is to multiply it by `down_weight`, of the output."""
-    if not _keeps_hidden(options, gate is not None):
+    if not keeps_hidden(options, gate is not None):
         return _backward_op(grad, down_weight, up, gate, seed, options, wanted)
     found = _backward_op(grad, down_weight, up, gate, seed, options, HiddenWanted(False, wanted.bias, wanted.sum_dtype))
     return HiddenGradients(up, found.projected, found.bias)
@@ -149,19 +137,12 @@ class Activation(torch.autograd.Function):
         return grad_up, grad_gate, None, None
 
 
-def _torch_activate(up: Tensor, gate: Tensor | None, options: FeedForwardOptions) -> Tensor:
-    activation = ACTIVATIONS[options.activation]
-    if _keeps_hidden(options, gate is not None):
-        return activation(torch_dropout(up, options.dropout_p))  # in this order, one tensor is saved
-    return torch_dropout(activation(up) if gate is None else activation(gate) * up, options.dropout_p)
-
-
 def activate(up: Tensor, gate: Tensor | None, options: FeedForwardOptions, seed: Tensor | None = None) -> Tensor:
     """The elementwise part alone, for callers that must run the projections themselves.
 
-    It gives `dropout(act(up))` or, with a `gate` of the same shape and dtype, `dropout(act(gate) * up)`.
+    It returns `dropout(act(up))` or, with a `gate` of the same shape and dtype, `dropout(act(gate) * up)`.
     """
     if not use_kernels("feed_forward", up):
-        return _torch_activate(up, gate, options)
+        return torch_activate(up, gate, options)
     seed = seed_for(options.dropout_p, up, seed)
     return apply(Activation, as_rows(up), None if gate is None else as_rows(gate), seed, options).view(up.shape)

@@ -9,11 +9,11 @@ from torch import Tensor
 from fusedformer.kernels.calls import Norm, NormGradients, NormOptions, NormOutputs, NormWanted
 from fusedformer.kernels.launching import runtime, tiles
 from fusedformer.ops.dropout import seed_for, torch_dropout
-from fusedformer.ops.projections import common_dtype
 from fusedformer.ops.support.backends import use_kernels
 from fusedformer.ops.support.checks import check_choice, check_constant, check_probability, check_rows, check_tensor
 from fusedformer.ops.support.library import apply, first_order_only, kernel_op, needs_gradient, recorded
-from fusedformer.ops.support.precision import at_least_fp32, cast
+from fusedformer.ops.support.matmuls import common_dtype
+from fusedformer.ops.torch_path.norm import torch_add_norm
 
 NormLike = Norm | Callable[[Tensor], Tensor]
 NO_NORM = Norm(None)
@@ -46,7 +46,9 @@ def norm_backward(
     like = grad_summed if grad_out is None else grad_out
     assert like is not None
     width = like.shape[-1]
-    sums = (width,) if wanted.sum_dtype else (tiles.norm_backward_programs(like.numel() // width, width), width)
+    sums: tuple[int, ...] = (width,)
+    if wanted.sum_dtype is None:
+        sums = tiles.norm_backward_programs(like.numel() // width, width), width
     sum_dtype = wanted.sum_dtype or torch.float32
     return NormGradients(
         None if wanted.x is None else runtime.empty(like.shape, like, wanted.x),
@@ -82,7 +84,7 @@ def _forward(
     bias: Tensor | None,
     seed: Tensor | None,
 ) -> tuple[Any, ...]:
-    """`NormOutputs`, with the sum that backward needs, and then the inputs' dtypes."""
+    """Return `NormOutputs`, with the sum that backward needs, and then the inputs' dtypes."""
     eps, rms, weight_offset, (dropout_p, out_dtype, keep_sum) = settings
     options = NormOptions(dropout_p, out_dtype, keep_sum or residual is not None or seed is not None)
     outputs = norm_forward(x, residual, Norm(weight, bias, eps, rms, weight_offset), seed, options)
@@ -101,7 +103,7 @@ def _backward(
     statistics: Tensor,
     seed: Tensor | None,
 ) -> tuple[Tensor | None, ...]:
-    """The gradients of x, the residual, the weight and the bias."""
+    """Return the gradients of x, the residual, the weight and the bias."""
     x_dtype, residual_dtype, weight_dtype, bias_dtype = (
         dtype if needs else None for dtype, needs in zip(dtypes, needs_grad, strict=True)
     )
@@ -149,7 +151,8 @@ class DropoutAdd(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, residual: Tensor, seed: Tensor, dropout_p: float) -> Tensor:
         ctx.save_for_backward(seed)
-        ctx.dropout_p, ctx.dtype = dropout_p, x.dtype
+        ctx.dropout_p = dropout_p
+        ctx.dtype = x.dtype
         return dropout_forward(x, residual, seed, dropout_p)
 
     @staticmethod
@@ -160,28 +163,10 @@ class DropoutAdd(torch.autograd.Function):
         return norm_backward(None, grad, None, None, NO_NORM, seed, ctx.dropout_p, wanted).x, grad, None, None
 
 
-def torch_add_norm(x: Tensor, residual: Tensor | None, norm: Norm, options: NormOptions) -> Any:
-    summed = torch_dropout(x, options.dropout_p, residual)
-    # In 16 bits, torch's CPU kernels also sum the parameters' gradients in 16 bits.
-    dtype = at_least_fp32(summed.dtype)
-    rows, weight, bias = cast(summed, dtype), cast(norm.weight, dtype), cast(norm.bias, dtype)
-    if norm.weight_offset and weight is not None:
-        weight = weight + norm.weight_offset
-    if norm.rms:
-        normed = torch.rms_norm(rows, x.shape[-1:], weight, norm.eps)
-        normed = normed if bias is None else normed + bias
-    else:
-        normed = torch.layer_norm(rows, x.shape[-1:], weight, bias, norm.eps)
-    normed = cast(normed, options.out_dtype or x.dtype)
-    if not options.keep_sum:
-        return normed
-    return normed, x.clone() if summed is x else summed
-
-
 def add_norm(
     op: str, x: Tensor, residual: Tensor | None, norm: Norm, options: NormOptions, seed: Tensor | None = None
 ) -> Any:
-    """Either norm, for checked input: the result or, if the options keep the sum, (result, sum)."""
+    """Return either norm of checked input or, if the options keep the sum, (result, sum)."""
     if not use_kernels(op, x):
         return torch_add_norm(x, residual, norm, options)
     seed = seed_for(options.dropout_p, x, seed)
@@ -193,19 +178,21 @@ def add_norm(
 
 
 def normalise(op: str, norm: NormLike, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """A checked `Norm` of the rows of `x`, in `dtype` or else that of `x`. Anything else is called."""
-    return add_norm(op, x, None, norm, NormOptions(0.0, dtype or x.dtype, False)) if isinstance(norm, Norm) else norm(x)
+    """Return a checked `Norm` of the rows of `x`, in `dtype` or else that of `x`. Anything else is called."""
+    if not isinstance(norm, Norm):
+        return norm(x)
+    return add_norm(op, x, None, norm, NormOptions(0.0, dtype or x.dtype, False))
 
 
 def dropout_add(op: str, x: Tensor, residual: Tensor, dropout_p: float, seed: Tensor | None = None) -> Tensor:
-    """`dropout(x) + residual`, with the mask that a norm would draw."""
+    """Return `dropout(x) + residual`, with the mask that a norm would draw."""
     if dropout_p == 0 or not use_kernels(op, x):
         return torch_dropout(x, dropout_p, residual)
     return apply(DropoutAdd, x, residual, seed_for(dropout_p, x, seed), dropout_p)
 
 
 def dtypes_beside(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
-    """What a residual or a norm's parameter may be: under autocast, fp32 meets 16 bits either way round."""
+    """Return what a residual or a norm's parameter may be: under autocast, fp32 meets 16 bits either way round."""
     return (dtype, torch.float16, torch.bfloat16) if dtype == torch.float32 else (dtype, torch.float32)
 
 
@@ -235,7 +222,9 @@ def _checked_add_norm(
     out_dtype: torch.dtype | None,
 ) -> Any:
     check_rows(op, "x", x)
-    shape, dtypes, device = x.shape, dtypes_beside(x.dtype), x.device
+    shape = x.shape
+    dtypes = dtypes_beside(x.dtype)
+    device = x.device
     if residual is not None:
         check_tensor(op, "residual", residual, dtypes=dtypes, shape=shape, device=device)
     check_norm(op, "", norm, shape[-1], dtypes, device)

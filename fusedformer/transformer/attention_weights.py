@@ -22,7 +22,9 @@ class AttentionWeights(NamedTuple):
 
 def record_attention(model: Any, sources: Batch | None, targets: Batch | None) -> AttentionWeights:
     """Run the encoder on `sources` and the decoder on `targets`, where the model has them."""
-    weights, embed, encoded = AttentionWeights([], [], []), Embedder(model, dropout=False), None
+    weights = AttentionWeights([], [], [])
+    embed = Embedder(model, dropout=False)
+    encoded = None
     with inferring(model):
         if sources is not None:
             attend = [Attend(partial(_attend, weights.encoder, sources, sources, False))] * len(model.encoder.layers)
@@ -38,7 +40,8 @@ def record_attention(model: Any, sources: Batch | None, targets: Batch | None) -
 def _attend(
     recorded: list[Tensor], queries: Batch, keys: Batch, causal: bool, q: Tensor, k: Tensor, v: Tensor
 ) -> Tensor:
-    (padded_q, query_is_real), (padded_k, key_is_real) = _padded(q, queries), _padded(k, keys)
+    (padded_q, query_is_real) = _padded(q, queries)
+    (padded_k, key_is_real) = _padded(k, keys)
     visible = query_is_real[:, None, :, None] & key_is_real[:, None, None]
     options = Options(q.shape[2] ** -0.5, k.shape[1], right=0 if causal else None)
     recorded.append(attention_weights(Inputs(padded_q, padded_k, padded_k, mask=visible), options))  # reads no values

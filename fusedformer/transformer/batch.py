@@ -23,8 +23,11 @@ class Batch:
 
     def __init__(self, packed: Packed, padding: Tokens | None = None, positions: Tensor | None = None) -> None:
         values, self.offsets, self.max_length = packed
-        self.padding, self.cached_positions, self.given_rows = padding, positions, values.shape[0]
-        self.values, self.kernel_offsets = values, self.offsets
+        self.padding = padding
+        self.cached_positions = positions
+        self.given_rows = values.shape[0]
+        self.values = values
+        self.kernel_offsets = self.offsets
         if positions is None and not torch.compiler.is_compiling():
             self._round_sizes()
 
@@ -33,7 +36,8 @@ class Batch:
 
         Each new shape costs the host time: oneDNN compiles a kernel for it, and launch replay records it.
         """
-        rows, on_gpu = self.given_rows, self.values.is_cuda
+        rows = self.given_rows
+        on_gpu = self.values.is_cuda
         if on_gpu or rows >= _FEWEST_ROUNDED_CPU_ROWS:
             self.values = repeat_last(self.values, rows + -rows % _ROW_MULTIPLE)
         if on_gpu:
@@ -53,11 +57,11 @@ class Batch:
         return self.offsets.diff()
 
     def owners(self) -> Tensor:
-        """Each row's sequence; `size` for an unused row."""
+        """Return each row's sequence; `size` for an unused row."""
         return torch.bucketize(self._rows(), self.offsets[1:].contiguous(), right=True)
 
     def positions(self) -> Tensor:
-        """Each row's position in its sequence; 0 for an unused row."""
+        """Return each row's position in its sequence; 0 for an unused row."""
         if self.cached_positions is not None:
             return self.cached_positions
         return self.blank_unused(self._rows() - self.offsets[self.owners()])
@@ -72,10 +76,10 @@ class Batch:
         return torch.where(self.unused().view(-1, *[1] * (rows.dim() - 1)), fill, rows)
 
     def unpack(self, rows: Tensor, fill: int = 0) -> Tensor:
-        """[T, ...] to [B, max_length, ...], padded on the right."""
+        """Return [T, ...] as [B, max_length, ...], padded on the right."""
         return Packed(rows, self.offsets, self.max_length).unpack(fill=fill)
 
     def as_given(self, rows: Tensor) -> Tensor:
-        """Per-token results, laid out as the input was, with zeros for padding."""
+        """Return per-token results, laid out as the input was, with zeros for padding."""
         rows = self.blank_unused(rows)[: self.given_rows]
         return rows if self.padding is None else self.padding.unpack(rows)

@@ -52,9 +52,9 @@ class TransformerConfig:
             if not isinstance(layers, Sequence) or len(layers) != self.num_decoder_layers:
                 _refuse(f"cross_attention_layers needs one entry for each of {self.num_decoder_layers} decoder layers")
             object.__setattr__(self, "cross_attention_layers", tuple(layers))
-            depth = self.num_encoder_layers
+            layer_count = self.num_encoder_layers
             for index in self.cross_attention_layers:
-                check_integer(_NAME, "each of cross_attention_layers", index, -depth, depth - 1)
+                check_integer(_NAME, "each of cross_attention_layers", index, -layer_count, layer_count - 1)
 
     @property
     def head_size(self) -> int:
@@ -64,9 +64,9 @@ class TransformerConfig:
     def kv_heads(self) -> int:
         return self.num_kv_heads or self.num_heads
 
-    def attended_layers(self, depth: int) -> Sequence[int]:
-        """The encoder layer that each of `depth` decoder layers attends to."""
-        return self.cross_attention_layers or [-1] * depth
+    def attended_layers(self, layer_count: int) -> Sequence[int]:
+        """Return the encoder layer that each of `layer_count` decoder layers attends to."""
+        return self.cross_attention_layers or [-1] * layer_count
 
     def _check_each_field(self) -> None:
         for name in ("vocab_size", "d_model", "num_heads", "d_ff", "max_positions", "max_output_length"):

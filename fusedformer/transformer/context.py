@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from fusedformer.ops.blocks import AttentionBatch, AttentionSublayer, FeedForwardSublayer
 from fusedformer.ops.dropout import draw_seeds
 from fusedformer.transformer.batch import Batch
-from fusedformer.transformer.config import TransformerConfig
+from fusedformer.transformer.saving import Pretrained
 
 Stream = tuple[Tensor, Tensor | None]  # x and the residual
 Outputs = dict[int, Tensor]  # of a stack's layers, by index; the last layer's is at -1
@@ -101,18 +101,16 @@ class ModelSeeds(NamedTuple):
     decoder: list[Seeds] | None = None
 
 
-def draw_seeds_for(model: nn.Module) -> ModelSeeds:
+def draw_seeds_for(model: Pretrained) -> ModelSeeds:
     """Return every dropout seed of a forward pass, in one launch."""
-    config = cast(TransformerConfig, model.config)
+    config = model.config
     if not (model.training and (config.dropout or config.attention_dropout or config.activation_dropout)):
         return ModelSeeds()
-    depths = [len(getattr(model, name).layers) if hasattr(model, name) else 0 for name in ("encoder", "decoder")]
+    layer_counts = [len(getattr(model, name).layers) if hasattr(model, name) else 0 for name in ("encoder", "decoder")]
     per_layer = len(Seeds._fields)
-    source, target, *rest = draw_seeds(
-        2 + sum(depths) * per_layer, cast(nn.Embedding, model.embedding).weight.device
-    ).unbind()
+    source, target, *rest = draw_seeds(2 + sum(layer_counts) * per_layer, model.embedding.weight.device).unbind()
     layers = [Seeds(*rest[start : start + per_layer]) for start in range(0, len(rest), per_layer)]
-    return ModelSeeds(source, target, layers[: depths[0]], layers[depths[0] :])
+    return ModelSeeds(source, target, layers[: layer_counts[0]], layers[layer_counts[0] :])
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """From ids or frames to a stack's input: the embedding, the positions and dropout."""
 
-from typing import Any
+from typing import TYPE_CHECKING, TypeGuard, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,10 @@ from fusedformer.ops.support.precision import matmul_dtype
 from fusedformer.transformer.batch import Batch
 from fusedformer.transformer.config import TransformerConfig
 from fusedformer.transformer.positions import sinusoids, table_of
+from fusedformer.transformer.saving import Pretrained
+
+if TYPE_CHECKING:
+    from fusedformer.transformer.model import Stack, WithDecoder, WithEncoder
 
 
 def _draw_normal(weight: Tensor, std: float) -> None:
@@ -20,7 +24,7 @@ def _draw_normal(weight: Tensor, std: float) -> None:
 
 
 def position_embedding_for(config: TransformerConfig) -> nn.Embedding | None:
-    """A stack's table of learned positions, if it has one."""
+    """Return a stack's table of learned positions, if it has one."""
     if config.positions != "learned":
         return None
     table = nn.Embedding.from_pretrained(torch.empty(config.max_positions, config.d_model), freeze=False)
@@ -39,14 +43,14 @@ class TokenEmbedding(nn.Embedding):
 
 
 def source_embedding_for(config: TransformerConfig) -> nn.Module | None:
-    """The source's own embedding, if it has one."""
+    """Return the source's own embedding, if it has one."""
     if config.source_features is not None:
         return nn.Linear(config.source_features, config.d_model)
     return None if config.source_vocab_size is None else TokenEmbedding(config.source_vocab_size, config.d_model)
 
 
-def position_table(stack: Any, batch: Batch, like: Tensor) -> Tensor | None:
-    """What is added to the embeddings at each position. Rotary positions add nothing."""
+def position_table(stack: "Stack", batch: Batch, like: Tensor) -> Tensor | None:
+    """Return what is added to the embeddings at each position. Rotary positions add nothing."""
     if stack.config.positions == "sinusoidal":
         return table_of(sinusoids, batch.max_length, stack.config.d_model, like)
     return None if stack.positions is None else stack.positions.weight
@@ -58,8 +62,10 @@ class Embedder:
     Each lookup hands the tied weight on to the next, and to the loss, so that their gradients add up in one buffer.
     """
 
-    def __init__(self, model: Any, dropout: bool = True) -> None:
-        self._model, self._config, self._dropout = model, model.config, dropout
+    def __init__(self, model: Pretrained, dropout: bool = True) -> None:
+        self._model = model
+        self._config = model.config
+        self._dropout = dropout
         self._handed_on: Tensor | None = None
 
     @property
@@ -68,15 +74,19 @@ class Embedder:
         return self._model.embedding.weight if self._handed_on is None else self._handed_on
 
     def source(self, batch: Batch, seed: Tensor | None = None) -> Tensor:
-        return self._embed(self._model.source_embedding or self._model.embedding, self._model.encoder, batch, seed)
+        model = cast("WithEncoder", self._model)
+        return self._embed(model.source_embedding or model.embedding, model.encoder, batch, seed)
 
     def target(self, batch: Batch, seed: Tensor | None = None) -> Tensor:
-        return self._embed(self._model.embedding, self._model.decoder, batch, seed)
+        model = cast("WithDecoder", self._model)
+        return self._embed(model.embedding, model.decoder, batch, seed)
 
-    def _embed(self, embedding: Any, stack: Any, batch: Batch, seed: Tensor | None) -> Tensor:
-        config, learned = self._config, stack.positions
+    def _embed(self, embedding: nn.Module, stack: "Stack", batch: Batch, seed: Tensor | None) -> Tensor:
+        config = self._config
+        learned = stack.positions
         if not (is_lookup(embedding, TokenEmbedding) and (learned is None or is_lookup(learned, nn.Embedding))):
-            values, dtype = batch.blank_unused(batch.values), self.weight.dtype
+            values = batch.blank_unused(batch.values)
+            dtype = self.weight.dtype
             return self.vectors(embedding(values.to(dtype) if values.is_floating_point() else values), stack, batch)
 
         is_tied = embedding is self._model.embedding
@@ -98,8 +108,8 @@ class Embedder:
             self._handed_on = weight
         return x
 
-    def vectors(self, x: Tensor, stack: Any, batch: Batch) -> Tensor:
-        """Positions and dropout, for vectors that come from elsewhere."""
+    def vectors(self, x: Tensor, stack: "Stack", batch: Batch) -> Tensor:
+        """Add positions and apply dropout, for vectors that come from elsewhere."""
         config = self._config
         if stack.positions is not None:
             x = x + stack.positions(batch.positions())
@@ -110,15 +120,16 @@ class Embedder:
     def _rate(self, stack: nn.Module) -> float:
         return self._config.dropout if stack.training and self._dropout else 0.0
 
-    def _dtype(self, weight: Tensor) -> Any:
+    def _dtype(self, weight: Tensor) -> torch.dtype:
         """Under autocast, a pre-norm model's residual stays as wide as the weights."""
         return weight.dtype if self._config.norm_first else matmul_dtype(weight)
 
 
-def is_lookup(module: Any, kind: type[nn.Embedding]) -> bool:
+def is_lookup(module: nn.Module, kind: type[nn.Embedding]) -> TypeGuard[nn.Embedding]:
     """Whether calling it would do nothing but read its weight."""
     return (
-        type(module) is kind
+        isinstance(module, nn.Embedding)
+        and type(module) is kind
         and is_plain(module)
         and module.padding_idx is None
         and module.max_norm is None

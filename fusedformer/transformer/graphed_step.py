@@ -43,8 +43,12 @@ class GraphedStep:
             raise ValueError(f"GraphedStep: autocast must be torch.bfloat16 or None, not {autocast}: it scales no loss")
         if not (isinstance(capacity, Capacity) or all(isinstance(each, Capacity) for each in capacity)):
             raise TypeError(f"GraphedStep: capacity must be an ff.Capacity or a list of them, not {capacity!r}")
-        self._model, self._optimizer, self._capacity = model, optimizer, capacity
-        self._bf16, self._cuda_graph, self._options = autocast is not None, cuda_graph, options
+        self._model = model
+        self._optimizer = optimizer
+        self._capacity = capacity
+        self._bf16 = autocast is not None
+        self._cuda_graph = cuda_graph
+        self._options = options
         self._scheduled: tuple[str, ...] = ()  # the settings that the optimiser reads from the device
         self._built_in: list[object] | None = None
         self._uses = 0
@@ -55,7 +59,8 @@ class GraphedStep:
             raise TypeError(f"GraphedStep: expected {len(capacities)} inputs, each an ff.Packed")
         for packed, capacity in zip(batch, capacities, strict=True):
             packed.check_fits(capacity)
-        device, modules = next(self._model.parameters()).device, list(self._model.modules())
+        device = next(self._model.parameters()).device
+        modules = list(self._model.modules())
         if device.type != "cuda" or not self._cuda_graph or self._has_hooks(modules):
             self._optimizer.zero_grad()
             loss = self._forward_and_backward([packed.to(device) for packed in batch])
@@ -81,7 +86,8 @@ class GraphedStep:
 
     def _constants(self, modules: Sequence[nn.Module], batch: Sequence[Packed], device: torch.device) -> list[object]:
         """What a graph has built in. If any of it changes, as when a checkpoint is loaded, a new one is recorded."""
-        optimizer, varying = self._optimizer, (*self._scheduled, "params")
+        optimizer = self._optimizer
+        varying = (*self._scheduled, "params")
         state = [value for entry in optimizer.state.values() for value in entry.values() if isinstance(value, Tensor)]
         return [
             fingerprint(modules, device),
@@ -96,7 +102,8 @@ class GraphedStep:
         if self._uses == 1:
             scheduled = " or ".join(self._scheduled)
             log_once(f"GraphedStep: running eagerly, because a setting other than {scheduled} changes at each step")
-        device, self._uses = filled[0].values.device, 0
+        device = filled[0].values.device
+        self._uses = 0
         self._scheduled = ("lr", "betas") if getattr(self._optimizer, "runs_kernel", False) else ("lr",)
         self._inputs = [packed._replace(values=packed.values.clone()) for packed in filled]
 
@@ -107,7 +114,8 @@ class GraphedStep:
             {"lr": scalar(torch.float32), "betas": (scalar(torch.float64), scalar(torch.float64))}
             for _ in self._optimizer.param_groups
         ]
-        self._loss, self._graph = scalar(torch.float32), Graph(device)
+        self._loss = scalar(torch.float32)
+        self._graph = Graph(device)
 
     def _fill_inputs(self, batch: Sequence[Packed]) -> None:
         for static, packed in zip(self._inputs, batch, strict=True):

@@ -1,7 +1,5 @@
 """The output layer, whose weight is the embedding's, and the loss."""
 
-from typing import Any
-
 from torch import Tensor
 
 from fusedformer.ops.loss import linear_cross_entropy
@@ -10,6 +8,7 @@ from fusedformer.ops.support.precision import at_least_fp32, autocast_inputs
 from fusedformer.ops.torch_path.linear import linear
 from fusedformer.transformer.batch import Batch
 from fusedformer.transformer.inputs import Input, read_labels
+from fusedformer.transformer.saving import Pretrained
 
 
 def logits_of(hidden: Tensor, weight: Tensor) -> Tensor:
@@ -17,7 +16,7 @@ def logits_of(hidden: Tensor, weight: Tensor) -> Tensor:
 
 
 def logits_or_loss(
-    model: Any,
+    model: Pretrained,
     hidden: Tensor,
     weight: Tensor,
     batch: Batch,
@@ -28,7 +27,8 @@ def logits_or_loss(
     if labels is None:
         return logits_of(batch.as_given(hidden), weight)
     check_choice(type(model).__name__, "reduction", reduction, ("mean", "sum", "none"))
-    labels, pad_id = read_labels(model, labels, batch), model.config.pad_id
+    labels = read_labels(model, labels, batch)
+    pad_id = model.config.pad_id
     if reduction == "none":
         return batch.as_given(token_loss(hidden, weight, labels, pad_id, label_smoothing, "none"))
     return reduced(token_loss(hidden, weight, labels, pad_id, label_smoothing, "sum"), labels, pad_id, reduction)

@@ -1,21 +1,26 @@
 """Checking a model's inputs, padded or packed. On a GPU the kernels check ids and offsets, at no launch."""
 
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fusedformer.ops.support.checks import FLOAT_DTYPES, INDEX_DTYPES, check_offsets, check_tensor, check_values
 from fusedformer.transformer.batch import Batch
 from fusedformer.transformer.packing import Packed
+from fusedformer.transformer.saving import Pretrained
+
+if TYPE_CHECKING:
+    from fusedformer.transformer.model import WithEncoder
 
 Input = Tensor | Packed
 IGNORED_LABEL = -100  # torch's and Hugging Face's
 
 
-def read_ids(model: Any, name: str, ids: Input, embedding: Any = None) -> Batch:
-    """Ids that index `embedding`, by default the model's main one."""
-    op, table = type(model).__name__, (embedding or model.embedding).weight
+def read_ids(model: Pretrained, name: str, ids: Input, embedding: nn.Module | None = None) -> Batch:
+    """Return the batch of ids that index `embedding`, by default the model's main one."""
+    op = type(model).__name__
+    table = cast(Tensor, (embedding or model.embedding).weight)
     if isinstance(ids, Packed):
         batch = _read_packed(op, name, ids, INDEX_DTYPES, ("T",), table.device)
     else:
@@ -27,9 +32,10 @@ def read_ids(model: Any, name: str, ids: Input, embedding: Any = None) -> Batch:
     return batch
 
 
-def read_source(model: Any, source: Input, lengths: Tensor | None) -> Batch:
-    """Ids or frames. Padded frames without `lengths` have no padding."""
-    op, features = type(model).__name__, model.config.source_features
+def read_source(model: "WithEncoder", source: Input, lengths: Tensor | None) -> Batch:
+    """Return the batch of ids or frames. Padded frames without `lengths` have no padding."""
+    op = type(model).__name__
+    features = model.config.source_features
     if lengths is not None and (features is None or isinstance(source, Packed)):
         raise ValueError(f"{op}: source_lengths is for padded frames; ids and packed input show their own")
     if features is None:
@@ -48,9 +54,11 @@ def read_source(model: Any, source: Input, lengths: Tensor | None) -> Batch:
     return batch
 
 
-def read_labels(model: Any, labels: Input, inputs: Batch) -> Tensor:
-    """One label for each row of `inputs`; `pad_id` where it is to be ignored."""
-    op, pad_id, device = type(model).__name__, model.config.pad_id, inputs.values.device
+def read_labels(model: Pretrained, labels: Input, inputs: Batch) -> Tensor:
+    """Return one label for each row of `inputs`; `pad_id` where it is to be ignored."""
+    op = type(model).__name__
+    pad_id = model.config.pad_id
+    device = inputs.values.device
     if inputs.padding is not None:
         real = inputs.padding.mask
         check_tensor(op, "labels", labels, dtypes=INDEX_DTYPES, shape=real.shape, device=device)
@@ -75,12 +83,12 @@ def read_labels(model: Any, labels: Input, inputs: Batch) -> Tensor:
     return by_row
 
 
-def check_same_size(model: Any, name: str, batch: Batch, source: Batch) -> None:
+def check_same_size(model: Pretrained, name: str, batch: Batch, source: Batch) -> None:
     if batch.size != source.size:
         raise ValueError(f"{type(model).__name__}: {name} has {batch.size} sequences, but source has {source.size}")
 
 
-def check_length(model: Any, name: str, length: int) -> None:
+def check_length(model: Pretrained, name: str, length: int) -> None:
     most = model.config.max_positions
     if model.config.positions == "learned" and length > most:
         raise ValueError(f"{type(model).__name__}: {name} reaches length {length}, but max_positions is {most}")

@@ -198,7 +198,6 @@ class Stack(nn.Module):
 class WithDecoder(Pretrained):
     """What generation needs of a model."""
 
-    embedding: TokenEmbedding
     decoder: Stack
 
     def release_cache(self) -> None:
@@ -218,7 +217,8 @@ class WithEncoder(Pretrained):
     @like_forward
     def encode(self, source: Input, *, source_lengths: Tensor | None = None) -> Tensor:
         """The encoder's output: [B, Ls, d_model] with zeros for padding, or [T, d_model] for packed input."""
-        sources, seeds = read_source(self, source, source_lengths), draw_seeds_for(self)
+        sources = read_source(self, source, source_lengths)
+        seeds = draw_seeds_for(self)
         encoded = self.encoder(Embedder(self).source(sources, seeds.source), Context(sources), seeds=seeds.encoder)
         return sources.as_given(encoded[-1])
 
@@ -247,7 +247,8 @@ class Transformer(WithEncoder, WithDecoder):
         Inputs are padded [B, L] ids or `Packed`. Logits are [B, Lt, vocab] with zeros for padding, or [T, vocab].
         """
         sources, targets = self._read(source, source_lengths, decoder_input)
-        embed, seeds = Embedder(self), draw_seeds_for(self)
+        embed = Embedder(self)
+        seeds = draw_seeds_for(self)
         encoded = self.encoder(embed.source(sources, seeds.source), Context(sources), seeds=seeds.encoder)
         x = embed.target(targets, seeds.target)
         decoded = self.decoder(x, Context(targets, sources), encoded, seeds=seeds.decoder)
@@ -303,6 +304,7 @@ class Transformer(WithEncoder, WithDecoder):
         return record_attention(self, *self._read(source, source_lengths, decoder_input))
 
     def _read(self, source: Input, source_lengths: Tensor | None, decoder_input: Input) -> tuple[Batch, Batch]:
-        sources, targets = read_source(self, source, source_lengths), read_ids(self, "decoder_input", decoder_input)
+        sources = read_source(self, source, source_lengths)
+        targets = read_ids(self, "decoder_input", decoder_input)
         check_same_size(self, "decoder_input", targets, sources)
         return sources, targets

@@ -52,7 +52,9 @@ class NonAutoregressiveTransformer(WithEncoder):
 
         The loss is the tokens' cross-entropy plus the lengths', summed, or divided by the number of tokens.
         """
-        sources, embed, seeds = read_source(self, source, source_lengths), Embedder(self), draw_seeds_for(self)
+        sources = read_source(self, source, source_lengths)
+        embed = Embedder(self)
+        seeds = draw_seeds_for(self)
         encoded = self.encoder(embed.source(sources, seeds.source), Context(sources), seeds=seeds.encoder)
         if labels is None:
             lengths = self._own_lengths(sources, encoded) if output_lengths is None else output_lengths
@@ -62,7 +64,8 @@ class NonAutoregressiveTransformer(WithEncoder):
         check_choice(_NAME, "reduction", reduction, ("mean", "sum"))
         if output_lengths is not None:
             raise ValueError(f"{_NAME}: give labels or output_lengths, not both")
-        targets, pad_id = self._read_targets(labels, sources), self.config.pad_id
+        targets = self._read_targets(labels, sources)
+        pad_id = self.config.pad_id
         tokens = targets.blank_unused(targets.values, pad_id)
         hidden = self._decode(targets, sources, encoded, seeds.decoder)
         total = token_loss(hidden, embed.weight, tokens, pad_id, label_smoothing, "sum")
@@ -75,13 +78,15 @@ class NonAutoregressiveTransformer(WithEncoder):
     @like_forward
     def generate(self, source: Input, *, source_lengths: Tensor | None = None, length_factor: float = 1.0) -> Tensor:
         """[B, L] tokens, with `pad_id` after each output. `length_factor` stretches or shortens predicted lengths."""
-        config, most = self.config, MOST_TOKENS / self.config.max_output_length
+        config = self.config
+        most = MOST_TOKENS / self.config.max_output_length
         if not 0 < length_factor <= max(most, 1):
             raise ValueError(f"{_NAME}: length_factor must be positive and at most {most:g}, not {length_factor}")
         if length_factor != 1 and self.length_predictor is None:
             raise ValueError(f"{_NAME}: length_factor needs output_length='predicted'")
         with inferring(self):
-            sources, embed = read_source(self, source, source_lengths), Embedder(self, dropout=False)
+            sources = read_source(self, source, source_lengths)
+            embed = Embedder(self, dropout=False)
             encoded = self.encoder(embed.source(sources), Context(sources, dropout=False))
             check_finite(encoded[-1])
             lengths = self._own_lengths(sources, encoded).float() * length_factor + 0.5
@@ -98,7 +103,8 @@ class NonAutoregressiveTransformer(WithEncoder):
 
     def _read_targets(self, labels: Input, sources: Batch) -> Batch:
         """The labels; at a fixed length, with end tokens up to that length."""
-        pad_id, most = self.config.pad_id, self.config.max_output_length
+        pad_id = self.config.pad_id
+        most = self.config.max_output_length
         if isinstance(labels, Packed):
             labels = labels._replace(values=labels.values.masked_fill(labels.values == IGNORED_LABEL, pad_id))
         elif isinstance(labels, Tensor):

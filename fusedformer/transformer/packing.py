@@ -30,7 +30,7 @@ class Packed(NamedTuple):
 
     @classmethod
     def from_lengths(cls, values: Tensor, lengths: Tensor | Sequence[int]) -> "Packed":
-        """Of values that already lie end to end."""
+        """Pack values that already lie end to end."""
         lengths = torch.as_tensor(lengths)
         if lengths.dim() != 1 or (lengths != lengths.long().abs()).any() or lengths.sum() > len(values):
             raise ValueError(f"Packed: lengths must be a list of counts that add up to at most the {len(values)} rows")
@@ -38,7 +38,7 @@ class Packed(NamedTuple):
 
     @classmethod
     def from_sequences(cls, sequences: Sequence[Any]) -> "Packed":
-        """Of lists of ids, [L] id tensors, or [L, features] frame tensors."""
+        """Pack lists of ids, [L] id tensors, or [L, features] frame tensors."""
         if len(sequences) and all(isinstance(sequence, Tensor) for sequence in sequences):
             values = torch.cat(list(sequences))
         else:
@@ -48,7 +48,7 @@ class Packed(NamedTuple):
 
     @classmethod
     def from_padded(cls, ids: Tensor, pad_id: int) -> "Packed":
-        """Of [B, L] ids, without `pad_id` wherever it stands."""
+        """Pack [B, L] ids, without `pad_id` wherever it stands."""
         check_tensor("Packed.from_padded", "ids", ids, dtypes=INDEX_DTYPES, shape=("B", "L"))
         real = ids != pad_id
         return cls.from_lengths(ids[real], real.sum(1))
@@ -66,7 +66,7 @@ class Packed(NamedTuple):
         return _of_any_size(values, offsets, self.max_length)
 
     def fill(self, capacity: Capacity) -> "Packed":
-        """The same batch at exactly these sizes, with unused rows and empty sequences after it."""
+        """Return the same batch at exactly these sizes, with unused rows and empty sequences after it."""
         self.check_fits(capacity)
         values = _extended(self.values, capacity.tokens, "constant")
         return Packed(values, repeat_last(self.offsets, capacity.sequences + 1), capacity.max_length)
@@ -78,7 +78,7 @@ class Packed(NamedTuple):
                 raise ValueError(f"Packed: the batch needs {name}={size}, but the capacity has {name}={room}")
 
     def unpack(self, rows: Tensor | None = None, fill: float = 0) -> Tensor:
-        """`values`, or other [T, ...] rows such as logits, as [B, max_length, ...] with `fill` on the right."""
+        """Return `values`, or other [T, ...] rows, as [B, max_length, ...] with `fill` on the right."""
         rows = self.values if rows is None else rows
         index = self.offsets[:-1, None] + torch.arange(self.max_length, device=rows.device)
         index = torch.where(index < self.offsets[1:, None], index, rows.shape[0])
@@ -87,7 +87,7 @@ class Packed(NamedTuple):
 
 
 def repeat_last(rows: Tensor, count: int) -> Tensor:
-    """Up to `count` rows, in one launch. Repeating the last offset adds empty sequences."""
+    """Return `count` rows, the last repeated, in one launch. Repeating the last offset adds empty sequences."""
     return _extended(rows, count, "replicate")
 
 

@@ -24,20 +24,21 @@ def _angles(positions: Tensor, width: int, dtype: torch.dtype) -> Tensor:
 
 
 def sinusoids(positions: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-    """[T, width], with sines in the even columns and cosines in the odd."""
+    """Return [T, width], with sines in the even columns and cosines in the odd."""
     angles = _angles(positions, width, dtype)
     return torch.stack([angles.sin(), angles.cos()], 2).flatten(1)[:, :width].to(dtype)
 
 
 def _rotations(positions: Tensor, head_size: int, dtype: torch.dtype) -> Tensor:
-    """[T, 2, head_size / 2]: cosines and sines."""
+    """Return [T, 2, head_size / 2]: cosines and sines."""
     angles = _angles(positions, head_size, dtype)
     return torch.stack([angles.cos(), angles.sin()], 1)
 
 
 def table_of(encoding: Encoding, length: int, width: int, like: Tensor) -> Tensor:
-    """The encoding of at least `length` positions, for activations like these."""
-    dtype, device = at_least_fp32(like.dtype), like.device
+    """Return the encoding of at least `length` positions, for activations like these."""
+    dtype = at_least_fp32(like.dtype)
+    device = like.device
     if torch.compiler.is_compiling() or type(like) not in (Tensor, torch.nn.Parameter):
         return encoding(torch.arange(length + 1, device=device), width, dtype)
     length = max(1 << int(length).bit_length(), _SHORTEST_TABLE)
@@ -54,7 +55,7 @@ def table_of(encoding: Encoding, length: int, width: int, like: Tensor) -> Tenso
 
 
 def rope_for(config: TransformerConfig, batch: Batch, like: Tensor) -> tuple[Tensor, Tensor] | None:
-    """The cosines and sines that turn each token's queries and keys, if positions are rotary."""
+    """Return the cosines and sines that rotate each token's queries and keys, if positions are rotary."""
     if config.positions != "rotary":
         return None
     table = table_of(_rotations, batch.max_length, config.head_size, like)

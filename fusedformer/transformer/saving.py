@@ -25,6 +25,7 @@ _TRAINING_FIELDS = (*DROPOUTS, "checkpoint_activations")
 class Pretrained(nn.Module):
     """A model that its config describes, and that can so be saved and loaded."""
 
+    embedding: nn.Embedding  # of the tokens, and also the output layer
     unused_fields: ClassVar[tuple[str, ...]] = ()  # of the config: they are for other models
 
     def __init__(self, config: TransformerConfig) -> None:
@@ -39,14 +40,15 @@ class Pretrained(nn.Module):
 
     def save_pretrained(self, folder: str | os.PathLike[str], state_dict: dict[str, Tensor] | None = None) -> None:
         """Write the config and the weights. If that is interrupted, an earlier save in `folder` stays whole."""
-        folder, state = Path(folder), _checked_state(self, state_dict)
+        folder = Path(folder)
+        state = _checked_state(self, state_dict)
         folder.mkdir(parents=True, exist_ok=True)
         with locked(folder):
             _save(folder, _kind(type(self)), self.config, state)
 
     @classmethod
     def from_pretrained(cls, folder: str | os.PathLike[str], **changes: Any) -> Self:
-        """The saved model, on the CPU and in eval mode. `changes` may set dropouts and `checkpoint_activations`."""
+        """Return the saved model, on the CPU and in eval mode. `changes` may set dropouts and checkpointing."""
         folder = Path(folder)
         if not (folder / _CONFIG).is_file():
             raise FileNotFoundError(f"from_pretrained: {folder} holds no saved model: there is no {_CONFIG}")
@@ -60,7 +62,7 @@ def _kind(model_class: type) -> str:
     return next(parent.__name__ for parent in model_class.__mro__ if parent.__module__.startswith("fusedformer."))
 
 
-def _checked_state(model: Any, state: Mapping[str, Tensor] | None) -> Mapping[str, Tensor]:
+def _checked_state(model: nn.Module, state: Mapping[str, Tensor] | None) -> Mapping[str, Tensor]:
     own = model.state_dict()
     state = own if state is None else state
     for name in sorted(own.keys() | state.keys()):

@@ -34,7 +34,8 @@ class Ranks:
     def __init__(self, module: nn.Module) -> None:
         parameters = module.parameters() if dist.is_available() and dist.is_initialized() else ()
         sharded: Any = next((parameter for parameter in parameters if hasattr(parameter, "device_mesh")), None)
-        self._device, self._groups = None, []
+        self._device = None
+        self._groups = []
         if sharded is not None:
             axes = [axis for axis, placement in enumerate(sharded.placements) if not placement.is_replicate()]
             self._device = sharded.device_mesh.device_type

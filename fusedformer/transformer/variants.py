@@ -31,7 +31,9 @@ class EncoderOnlyTransformer(WithEncoder):
         source_lengths: Tensor | None = None,
     ) -> Tensor:
         """The logits or the loss, as `Transformer.forward` gives them."""
-        sources, embed, seeds = read_source(self, source, source_lengths), Embedder(self), draw_seeds_for(self)
+        sources = read_source(self, source, source_lengths)
+        embed = Embedder(self)
+        seeds = draw_seeds_for(self)
         encoded = self.encoder(embed.source(sources, seeds.source), Context(sources), seeds=seeds.encoder)
         return logits_or_loss(self, encoded[-1], embed.weight, sources, labels, label_smoothing, reduction)
 
@@ -54,7 +56,9 @@ class DecoderOnlyTransformer(WithDecoder):
         self, ids: Input, labels: Input | None = None, label_smoothing: float = 0.0, reduction: str = "mean"
     ) -> Tensor:
         """The logits or the loss, as `Transformer.forward` gives them."""
-        batch, embed, seeds = read_ids(self, "ids", ids), Embedder(self), draw_seeds_for(self)
+        batch = read_ids(self, "ids", ids)
+        embed = Embedder(self)
+        seeds = draw_seeds_for(self)
         decoded = self.decoder(embed.target(batch, seeds.target), Context(batch), seeds=seeds.decoder)
         return logits_or_loss(self, decoded[-1], embed.weight, batch, labels, label_smoothing, reduction)
 

@@ -17,7 +17,7 @@ from fusedformer import kernels
 from fusedformer.kernels.attn.tiling import tile_for
 from fusedformer.kernels.launching import tiles
 from fusedformer.ops import rotary
-from fusedformer.ops.search import beam_search_step, greedy_step
+from fusedformer.ops.next_token import beam_search_step, greedy_step
 from fusedformer.transformer.generation.state import Sizes, State
 from tests.helpers import names, randn
 from tests.ops.inputs import (
@@ -82,8 +82,10 @@ def stacked_rope(normed):
     norm = None
     if normed:
         norm = ff.Norm(torch.ones(64), rms=True)
-    arguments = rotary.kernel_arguments(norm, norm, interleaved=False)
-    rotary.rope_forward_stacked(inputs["q"].detach(), 2, inputs["cos"], inputs["sin"], *arguments)
+    *weights, options = rotary.kernel_arguments(norm, norm, interleaved=False)
+    rotary.rope_forward_stacked(
+        inputs["q"].detach(), 2, rotary.RopeTables(inputs["cos"], inputs["sin"], *weights), options
+    )
 
 
 def embed(width=512, tokens=40):

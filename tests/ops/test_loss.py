@@ -343,7 +343,7 @@ def test_the_options_mean_what_their_papers_say():
 def test_ignored_rows_can_be_left_out_of_the_matmuls(skip_ignored, rows):
     inputs = inputs_for("linear_cross_entropy")
     ours = functools.partial(ff.linear_cross_entropy, skip_ignored=skip_ignored)
-    with mock.patch("fusedformer.ops.loss.rows.linear", side_effect=F.linear) as linear:
+    with mock.patch("fusedformer.ops.loss.chunked.linear", side_effect=F.linear) as linear:
         ff.testing.assert_accurate(ours, ff.reference.linear_cross_entropy, inputs)
     assert [len(call.args[0]) for call in linear.call_args_list] == [rows]
 
@@ -465,13 +465,13 @@ def test_a_cuda_graph_follows_new_labels():
 @pytest.mark.usefixtures("extension_calls")
 def test_only_a_large_eager_call_on_a_gpu_waits_to_count_the_labels(monkeypatch):
     def matmul_rows():
-        with mock.patch("fusedformer.ops.loss.rows.linear", side_effect=F.linear) as linear:
+        with mock.patch("fusedformer.ops.loss.chunked.linear", side_effect=F.linear) as linear:
             ff.linear_cross_entropy(**inputs)
         return len(linear.call_args.args[0])
 
     inputs = inputs_for("linear_cross_entropy")
     assert matmul_rows() == 6
-    monkeypatch.setattr("fusedformer.ops.loss.public._FEWEST_PRODUCTS_TO_COUNT", 6 * 16 * 45)
+    monkeypatch.setattr("fusedformer.ops.loss.public._LEAST_WORK_WORTH_A_SYNC", 6 * 16 * 45)
     assert matmul_rows() == 4
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
         assert matmul_rows() == 6

@@ -81,7 +81,8 @@ def test_features_that_do_not_turn_pass_through_whatever_they_hold(backend):
 def test_forward_on_stacked_heads_copies_the_values(launches, shape):
     stacked, (cos, sin) = randn(*shape, trainable=False), randn(2, 9, 4, trainable=False)
     (q, k, v), norm = stacked.split([3, 2, 2], 1), ff.Norm(randn(16, trainable=False), rms=True)
-    actual = rotary.rope_forward_stacked(stacked, 2, cos, sin, *rotary.kernel_arguments(None, norm, True))
+    *weights, options = rotary.kernel_arguments(None, norm, True)
+    actual = rotary.rope_forward_stacked(stacked, 2, rotary.RopeTables(cos, sin, *weights), options)
     torch.testing.assert_close(
         actual, torch.cat([*ff.reference.rope(q, k, cos, sin, interleaved=True, k_norm=norm), v], 1)
     )
@@ -94,8 +95,11 @@ def test_backward_in_place_on_a_stacked_gradient(launches):
     grad_q, grad_k, grad_v = stacked.clone().split([3, 1, 1], 1)
     outputs = with_rms_norms(ff.rope)(**inputs)
     expected = torch.autograd.grad(outputs, [x for x in inputs.values() if x.requires_grad], (grad_q, grad_k))
-    arguments = rotary.kernel_arguments(ff.Norm(q_weight, rms=True), ff.Norm(k_weight, rms=True), False)
-    weight_gradients = rotary.rope_backward_in_place(grad_q, grad_k, q, k, cos, sin, *arguments, True, True)
+    *weights, options = rotary.kernel_arguments(ff.Norm(q_weight, rms=True), ff.Norm(k_weight, rms=True), False)
+    tables = rotary.RopeTables(cos, sin, *weights)
+    weight_gradients = rotary.rope_backward_in_place(
+        grad_q, grad_k, q, k, tables, options, rotary.RopeWanted(True, True)
+    )
     torch.testing.assert_close((grad_q, grad_k, *weight_gradients), expected)
     assert torch.equal(grad_v, stacked[:, 4:])
 

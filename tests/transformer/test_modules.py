@@ -188,3 +188,44 @@ def run_rank(rank, store):
 def test_training_and_generation_under_fsdp(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(run_rank, (str(tmp_path / "store"),), 2)
+
+
+def rescaled(model):
+    model.decoder.layers[0].feed_forward_norm.eps = 0.5
+
+
+def with_new_parameters(model):
+    up = model.encoder.layers[0].feed_forward.up
+    up.weight = nn.Parameter(-up.weight.detach())
+
+
+def hooked(model):
+    model.decoder.layers[0].cross_attention.kv.register_forward_hook(lambda _, __, out: -out)
+
+
+@pytest.mark.parametrize("change", [rescaled, with_new_parameters, hooked, replaced, nn.Module.double])
+def test_a_change_after_the_first_call_takes_effect(change):
+    model = talkative(num_decoder_layers=1)
+    reference = reference_for(model)
+    assert_same_model(model, reference)
+    change(model)
+    change(reference)
+    assert_same_model(model, reference)
+
+
+def test_an_unchanged_layer_is_described_once():
+    layer = talkative().decoder.layers[0]
+    in_training = layer.train().sublayers(dropout=True)
+    assert layer.eval().sublayers(dropout=True) is not in_training
+    assert layer.train().sublayers(dropout=True) is in_training
+
+
+@pytest.mark.slow
+def test_lora_is_fused_in_training_and_drops_nothing_in_generation(launches):
+    peft = pytest.importorskip("peft")
+    model = talkative(num_decoder_layers=1)
+    config = peft.LoraConfig(r=2, target_modules=["qkv", "kv", "up"], lora_dropout=0.9, init_lora_weights=False)
+    peft.inject_adapter_in_model(config, model)
+    source = padded(sentences([3, 4]))
+    assert model.train().decoder.layers[0].sublayers(dropout=True).feed_forward.mlp.up.lora.dropout_p == 0.9
+    assert torch.equal(model.train().generate(source, **LIMITS), model.eval().generate(source, **LIMITS))

@@ -24,6 +24,13 @@ class Inputs(NamedTuple):
     position_bias: Tensor | None = None  # [H, 2R + 1]
     sinks: Tensor | None = None  # [H]
 
+    @property
+    def qkv(self) -> tuple[Tensor, Tensor, Tensor]:
+        """q, k and v, of inputs that are not stacked."""
+        assert self.k is not None
+        assert self.v is not None
+        return self.q, self.k, self.v
+
     def unstacked(self, kv_heads: int) -> "Inputs":
         """The same inputs, with q, k and v as three tensors."""
         if self.v is not None:

@@ -49,11 +49,14 @@ class Sizes(NamedTuple):
 
 def checked_sizes(op: str, q: Tensor, k: Tensor, v: Tensor, key_shape: tuple[int | str, ...]) -> Sizes:
     """Check `k` and `v` against a checked `q`. Heads are axis 1 in every layout."""
-    shape, dtype, device = q.shape, q.dtype, q.device
+    shape = q.shape
+    dtype = q.dtype
+    device = q.device
     check_tensor(op, "k", k, dtypes=(dtype,), shape=key_shape, device=device)
     *key_rows, size = k.shape
     check_tensor(op, "v", v, dtypes=(dtype,), shape=(*key_rows, "Dv"), device=device)
-    heads, kv_heads = shape[1], key_rows[1]
+    heads = shape[1]
+    kv_heads = key_rows[1]
     if kv_heads == 0 or heads == 0 or heads % kv_heads:
         raise ValueError(f"{op}: key has {kv_heads} heads, which does not divide the query's {heads}")
     if size == 0 or v.shape[-1] == 0:
@@ -216,7 +219,8 @@ def _known_bound(op: str, name: str, given: int | Tensor | None, row_count: int)
 
 def _check_aligned(op: str, option: str, sizes: Sizes, query_offsets: Tensor, key_offsets: Tensor) -> None:
     if sizes.batch_size is not None:
-        is_aligned, need = sizes.query_count == sizes.key_count, "as many queries as keys"
+        is_aligned = sizes.query_count == sizes.key_count
+        need = "as many queries as keys"
     else:  # reentrant checkpointing hands on each argument as an alias of its own
         is_aligned = query_offsets is key_offsets or (
             not torch.compiler.is_compiling() and query_offsets.is_set_to(key_offsets)

@@ -1,7 +1,5 @@
 """Attention of a few new queries to a preallocated cache, for generation."""
 
-from typing import Any
-
 from torch import Tensor
 
 from fusedformer.kernels.attn.interface import Options
@@ -91,8 +89,9 @@ def decode_attention(
         q, k, v = autocast_inputs(q, k, v)
     elif isinstance(k, Tensor) and autocast_dtype(k) is not None:
         # A cast cache would be a copy, so here the cache decides the dtype.
-        given: Any = q, new_k, new_v
-        q, new_k, new_v = (cast(x, k.dtype) if isinstance(x, Tensor) else x for x in given)
+        q = cast(q, k.dtype) if isinstance(q, Tensor) else q
+        new_k = cast(new_k, k.dtype) if isinstance(new_k, Tensor) else new_k
+        new_v = cast(new_v, k.dtype) if isinstance(new_v, Tensor) else new_v
     check_tensor(_OP, "q", q, shape=("B", "H", "Lq", "D"))
     batch_size, _, query_count, head_size = q.shape
     sizes = checked_sizes(_OP, q, k, v, (batch_size if ancestors is None else "rows", "Hkv", "capacity", head_size))

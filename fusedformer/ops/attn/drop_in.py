@@ -1,12 +1,11 @@
 """A drop-in for `torch.nn.functional.scaled_dot_product_attention`."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.attn.interface import Options
+from fusedformer.kernels.attn.interface import Inputs, Options
 from fusedformer.ops.attn.arguments import (
     Sizes,
     checked_options,
@@ -43,7 +42,8 @@ def scaled_dot_product_attention(
     """
     causal: bool | str = "top_left" if is_causal else False
     if overrides_torch_functions(attn_mask) and (alignment := _alignment(attn_mask, query, key, is_causal)):
-        causal, attn_mask = alignment, None
+        causal = alignment
+        attn_mask = None
     elif any(_only_torch_understands(tensor) for tensor in (query, key, value, attn_mask)):
         if forced_backend() == "kernels":
             raise RuntimeError(f"{_OP}: the kernels backend is forced, but an input is nested or a tensor subclass")
@@ -57,7 +57,9 @@ def scaled_dot_product_attention(
         heads, kv_heads = _head_counts(query.shape[-3], key.shape[-3], value.shape[-3], enable_gqa)
         batch = _batch_shape(query, key, value)
         out_shape = (*batch, heads, query.shape[-2], value.shape[-1])[-rank:]
-        query, key, value = _merged(query, batch, heads), _merged(key, batch, kv_heads), _merged(value, batch, kv_heads)
+        query = _merged(query, batch, heads)
+        key = _merged(key, batch, kv_heads)
+        value = _merged(value, batch, kv_heads)
 
     mask = bias = None
     if attn_mask is not None:
@@ -89,8 +91,8 @@ def scaled_dot_product_attention(
     return out if out_shape is None else out.view(out_shape)
 
 
-def _alignment(attn_mask: Any, query: Tensor, key: Tensor, is_causal: bool) -> str | None:
-    """What one of torch's causal mask objects means; None for any other tensor."""
+def _alignment(attn_mask: Tensor | None, query: Tensor, key: Tensor, is_causal: bool) -> str | None:
+    """Return what one of torch's causal mask objects means; None for any other tensor."""
     from torch.nn.attention.bias import CausalBias, CausalVariant  # it imports the compiler, which takes a second
 
     if not isinstance(attn_mask, CausalBias) or any(map(_only_torch_understands, (query, key))):
@@ -105,7 +107,7 @@ def _alignment(attn_mask: Any, query: Tensor, key: Tensor, is_causal: bool) -> s
     return "bottom_right"
 
 
-def _only_torch_understands(value: Any) -> bool:
+def _only_torch_understands(value: object) -> bool:
     """Nested tensors, and subclasses such as DTensor that bring their own implementation of torch's function."""
     if not isinstance(value, Tensor):
         return False
@@ -116,20 +118,22 @@ def _is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "device_mesh")
 
 
-def _goes_to_torch(inputs: Any, options: Options) -> bool:
+def _goes_to_torch(inputs: Inputs, options: Options) -> bool:
+    q, k, v = inputs.qkv
     masked = inputs.mask is not None or inputs.bias is not None
-    if not torch_is_faster(inputs.q, inputs.k, masked=masked, dropout_p=options.dropout_p):
+    if not torch_is_faster(q, k, masked=masked, dropout_p=options.dropout_p):
         return False
     if options.dropout_p == 1:  # torch's fused CUDA kernels give NaN
         return False
     # Torch has no bottom-right flag, takes no mask beside `is_causal`, and fuses only heads of one size.
     is_expressible = not options.bottom_right and not (masked and options.is_causal)
-    return is_expressible and inputs.q.shape[3] == inputs.v.shape[3]
+    return is_expressible and q.shape[3] == v.shape[3]
 
 
 def _check_operands(query: Tensor, key: Tensor, value: Tensor) -> None:
     check_tensor(_OP, "query", query)
-    dtypes, device = (query.dtype,), query.device
+    dtypes = (query.dtype,)
+    device = query.device
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         check_tensor(_OP, name, tensor, dtypes=dtypes, device=device)
         if tensor.dim() < 2 or tensor.shape[-1] == 0:
@@ -142,7 +146,7 @@ def _check_operands(query: Tensor, key: Tensor, value: Tensor) -> None:
 
 
 def _merged_mask(attn_mask: Tensor, query: Tensor, scores_shape: tuple[int, ...]) -> Tensor:
-    """Four axes, with the batch axes merged as the operands' are."""
+    """Return it with four axes, with the batch axes merged as the operands' are."""
     check_tensor(_OP, "attn_mask", attn_mask, dtypes=(torch.bool, query.dtype, *KERNEL_DTYPES), device=query.device)
     check_broadcasts(_OP, "attn_mask", attn_mask, scores_shape)
     attn_mask = with_rank(attn_mask, max(len(scores_shape), 4))
@@ -152,7 +156,7 @@ def _merged_mask(attn_mask: Tensor, query: Tensor, scores_shape: tuple[int, ...]
 
 
 def _head_counts(query: int, key: int, value: int, enable_gqa: bool) -> tuple[int, int]:
-    """(query heads, key and value heads). One broadcast key head is a group like any other."""
+    """Return (query heads, key and value heads). One broadcast key head is a group like any other."""
     heads = query if enable_gqa else next((count for count in (query, key, value) if count != 1), 1)
     for name, count in (("query", query), ("key", key), ("value", value)):
         if count not in (1, heads) and not (enable_gqa and 0 < count < heads and heads % count == 0):
@@ -173,7 +177,7 @@ def _batch_shape(query: Tensor, key: Tensor, value: Tensor) -> torch.Size:
 
 
 def _merged(tensor: Tensor, batch: torch.Size, heads: int) -> Tensor:
-    """[B, heads, L, D], with the batch axes broadcast and merged."""
+    """Return [B, heads, L, D], with the batch axes broadcast and merged."""
     if tensor.shape[-3] != 1 and tensor.shape[-3] != heads:
         tensor = tensor.repeat_interleave(heads // tensor.shape[-3], -3)
     if tensor.shape[:-2] != (*batch, heads):

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from fusedformer.kernels.attn.interface import Gradients, Inputs, Options, Outputs, Wanted
 from fusedformer.kernels.launching import runtime
-from fusedformer.kernels.launching.runtime import contiguous
 from fusedformer.ops.attn.arguments import check_offset_values
 from fusedformer.ops.dropout import seed_for
 from fusedformer.ops.support.backends import use_kernels
@@ -22,7 +21,7 @@ _VECTOR = 8  # 16-bit elements in the widest load
 
 
 def empty_like_heads(tensor: Tensor, width: int | None = None) -> Tensor:
-    """A buffer like `tensor`, but for any other `width`. If heads were split off by a view, merging them is one too."""
+    """Return a buffer like `tensor`, of any `width`. If heads were split off by a view, merging them is one too."""
     *outer, own_width = tensor.shape
     width = own_width if width is None else width
     if len(outer) == 3 and (strides := tensor.stride())[1] < strides[2]:
@@ -68,7 +67,7 @@ def attention_backward(
 def _backward(
     options: Options, needs_grad: tuple[bool, ...], grad_out: Tensor, grad_lse: Tensor | None, *saved: Any
 ) -> tuple[Tensor | None, ...]:
-    """The gradient of each field of `Inputs` that was given."""
+    """Return the gradient of each field of `Inputs` that was given."""
     out, statistics, *inputs = saved
     needs = dict(zip(Inputs._fields, needs_grad, strict=False))
     wanted = Wanted(*[needs.get(name, False) for name in Wanted._fields])
@@ -96,11 +95,11 @@ class Attention(torch.autograd.Function):
         elif not torch.compiler.is_compiling() and grad_out.stride(-1) != 1:
             grad_out = grad_out.contiguous()
         needs_grad = ctx.needs_input_grad[2:]  # after `options` and `return_lse`
-        return None, None, *_backward(ctx.options, needs_grad, grad_out, contiguous(grad_lse), out, *others)
+        return None, None, *_backward(ctx.options, needs_grad, grad_out, runtime.contiguous(grad_lse), out, *others)
 
 
 def _in_whole_vectors(per_score: Tensor, key_count: int) -> Tensor:
-    """A mask or bias whose rows can be loaded a vector at a time. One copy spares every head and sequence a gather."""
+    """Return a mask or bias whose rows load a vector at a time. One copy spares every head and sequence a gather."""
     if per_score.shape[3] != key_count or per_score.stride(3) == 0:  # one value serves the whole row
         return per_score
     missing = -per_score.shape[3] % _VECTOR
@@ -112,21 +111,25 @@ def _in_whole_vectors(per_score: Tensor, key_count: int) -> Tensor:
 
 
 def for_kernels(inputs: Inputs, options: Options, key_count: int) -> tuple[Inputs, Options]:
-    """A call as the kernels take it. Any copy is differentiable, so call this outside a Function."""
+    """Return a call as the kernels take it. Any copy is differentiable, so call this outside a Function."""
     if inputs.query_offsets is not None and not torch.compiler.is_compiling():
         # Routes change only at powers of two, so batches of other lengths can share one recorded launch.
         longest_q, longest_k = map(runtime.next_power_of_2, (options.max_seqlen_q, options.max_seqlen_k))
         options = options._replace(max_seqlen_q=longest_q, max_seqlen_k=longest_k)
-    if inputs.query_offsets is not None and inputs.query_offsets.shape[0] == 1:
+    query_offsets = runtime.contiguous(inputs.query_offsets)
+    key_offsets = runtime.contiguous(inputs.key_offsets)
+    if query_offsets is not None and key_offsets is not None and query_offsets.shape[0] == 1:
         # No sequence would mean no program to clear the unused rows, so add an empty one.
-        offsets: Any = inputs.query_offsets, inputs.key_offsets
-        inputs = inputs._replace(query_offsets=offsets[0].repeat(2), key_offsets=offsets[1].repeat(2))
-    for name in "bias", "mask":
-        if (tensor := getattr(inputs, name)) is not None:
-            inputs = inputs._replace(**{name: _in_whole_vectors(tensor, key_count)})
-    for name in "key_mask", "query_offsets", "key_offsets", "sinks":
-        if (tensor := getattr(inputs, name)) is not None and not tensor.is_contiguous():
-            inputs = inputs._replace(**{name: tensor.contiguous()})
+        query_offsets = query_offsets.repeat(2)
+        key_offsets = key_offsets.repeat(2)
+    inputs = inputs._replace(
+        bias=None if inputs.bias is None else _in_whole_vectors(inputs.bias, key_count),
+        mask=None if inputs.mask is None else _in_whole_vectors(inputs.mask, key_count),
+        key_mask=runtime.contiguous(inputs.key_mask),
+        query_offsets=query_offsets,
+        key_offsets=key_offsets,
+        sinks=runtime.contiguous(inputs.sinks),
+    )
     return inputs, options
 
 
@@ -151,7 +154,7 @@ def _attend_with_torch(op: str, inputs: Inputs, options: Options, return_lse: bo
 
 
 def attend(op: str, inputs: Inputs, options: Options, return_lse: bool = False) -> tuple[Tensor, Any]:
-    """Padded or packed attention on checked input: (out, the logsumexp if it is asked for)."""
+    """Return padded or packed attention of checked input: (out, the logsumexp if it is asked for)."""
     if not runs_kernels(op, inputs.q, inputs.v):
         return _attend_with_torch(op, inputs, options, return_lse)
     if options.dropout_p or inputs.seed is not None:

@@ -86,9 +86,8 @@ def unused_rows(op: str, sizes: Sizes, inputs: Inputs, options: Options) -> Tens
 
 def attend_with_torch(inputs: Inputs, options: Options, unused: Tensor | None) -> Tensor:
     """Return the result of a call that `should_use_torch`. `unused` is from `unused_rows`."""
-    q, k, v, *_ = inputs = without_key_mask(inputs, options)
-    assert k is not None
-    assert v is not None
+    inputs = without_key_mask(inputs, options)
+    q, k, v = inputs.qkv
     if inputs.query_offsets is None or unused is None:
         has_groups = q.shape[1] != k.shape[1]
         with without_autocast(q):

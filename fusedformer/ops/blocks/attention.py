@@ -26,7 +26,7 @@ from fusedformer.ops.blocks.sublayer import Checked, Sublayer
 from fusedformer.ops.dropout import seed_for
 from fusedformer.ops.norm import NormLike, normalise
 from fusedformer.ops.support.backends import use_kernels
-from fusedformer.ops.support.checks import check_constant, check_integer, check_tensor
+from fusedformer.ops.support.checks import check_constant, check_integer, check_probability, check_tensor
 from fusedformer.ops.support.precision import cast, matmul_dtype
 from fusedformer.ops.support.trees import flatten
 
@@ -63,6 +63,7 @@ class AttentionSublayer(Sublayer):
         if len(qkv) not in _PROJECTION_NAMES:
             raise ValueError(f"{OP}: qkv must be one projection, two or three")
         check_constant(OP, "scale", scale)
+        check_probability(OP, "attention_dropout_p", attention_dropout_p)
         self.qkv = tuple(qkv)
         self.out = out
         self.num_heads = num_heads
@@ -135,7 +136,7 @@ class AttentionSublayer(Sublayer):
         values_match = len(qkv) < 3 or qkv[1].out_features == qkv[2].out_features
         if head_size > LARGEST_HEAD or not values_match or out.in_features != self.num_heads * head_size:
             return Checked(dtype)
-        if not (rotary.is_fusable(self.q_norm) and rotary.is_fusable(self.k_norm)):
+        if not rotary.is_fusable(self.q_norm) or not rotary.is_fusable(self.k_norm):
             return Checked(dtype)
 
         rotary.check_norms(OP, head_size, x.device, self.q_norm, self.k_norm)

@@ -24,8 +24,8 @@ _OPTIONS = "cu_seqlens", "causal", "key_mask", "mask", "bias", "window", "positi
 class Heads(NamedTuple):
     """What a batch has to know of a sublayer."""
 
-    count: int
-    kv_count: int
+    query_heads: int
+    kv_heads: int
     size: int
     scale: float | None
     dropout_p: float
@@ -143,7 +143,7 @@ class AttentionBatch:
     ) -> tuple[Sizes, Inputs, Options]:
         is_cross = self.memory is not None or self.memory_cu_seqlens is not None
         batch_size = None if len(tokens) == 1 else tokens[0]
-        sizes = Sizes(batch_size, heads.count, heads.kv_count, tokens[-1], key_count, heads.size, dtype, device)
+        sizes = Sizes(batch_size, heads.query_heads, heads.kv_heads, tokens[-1], key_count, heads.size, dtype, device)
         inputs, options = checked_options(
             OP,
             sizes,
@@ -175,7 +175,7 @@ class AttentionBatch:
             cos, sin = self.rope
             if memory_shape is not None:
                 return None
-            rotary.check_tables(OP, (shape[0], heads.count, *shape[1:-1], heads.size), device, cos, sin)
+            rotary.check_tables(OP, (shape[0], heads.query_heads, *shape[1:-1], heads.size), device, cos, sin)
             if rotary.why_unsupported(heads.size, cos, sin):
                 return None
             cos_and_sin = cos, sin

@@ -16,9 +16,9 @@ from fusedformer.ops.blocks.projection import Projection, ProjectionLike, check_
 from fusedformer.ops.blocks.residual import Dropout, Residual, Result, drop, rate_of
 from fusedformer.ops.blocks.sublayer import Checked, Sublayer
 from fusedformer.ops.dropout import seed_for
-from fusedformer.ops.projections import in_shape_of
 from fusedformer.ops.support.backends import use_kernels
 from fusedformer.ops.support.checks import check_choice, check_probability
+from fusedformer.ops.support.matmuls import in_shape_of
 from fusedformer.ops.support.precision import autocast_dtype, cast, matmul_dtype
 from fusedformer.ops.support.trees import flatten
 

@@ -10,9 +10,9 @@ from torch import Tensor
 from fusedformer.ops.blocks.fused.function import Call, run_fused
 from fusedformer.ops.blocks.fused.projections import PROJECTIONS
 from fusedformer.ops.dropout import draw_seeds, torch_dropout
-from fusedformer.ops.projections import in_shape_of
 from fusedformer.ops.support.backends import use_kernels
 from fusedformer.ops.support.checks import check_probability, check_tensor
+from fusedformer.ops.support.matmuls import in_shape_of
 from fusedformer.ops.support.precision import autocast_dtype, cast, matmul_dtype
 from fusedformer.ops.support.trees import flatten
 from fusedformer.ops.torch_path.linear import linear

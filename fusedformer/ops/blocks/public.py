@@ -212,7 +212,7 @@ def attention_block(
     The remaining arguments and the result are those of `feed_forward_block`.
     """
     _check_input(AttentionSublayer.op, x, seed)
-    layers = (qkv,) if isinstance(qkv, Linear) or not isinstance(qkv, Sequence) else qkv
+    layers: Sequence[Any] = (qkv,) if isinstance(qkv, Linear) or not isinstance(qkv, Sequence) else qkv
     sublayer = AttentionSublayer(
         [None if layer is None else _projection(layer) for layer in layers],
         _projection(out),

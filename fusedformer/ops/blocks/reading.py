@@ -63,7 +63,7 @@ def read_projection(module: object) -> Projection | None:
         return None if parameters is None else Projection(*parameters)
     if not isinstance(module, nn.Module) or torch.compiler.is_compiling():  # which traces the call, and fuses it
         return None
-    cls = type(module)
+    cls: Any = type(module)
     path = f"{cls.__module__}.{cls.__name__}"
     if path == "transformers.pytorch_utils.Conv1D" and is_plain(module) and _tried(_conv1d_is_linear, cls, cls.forward):
         parameters = _weight_and_bias(module)
@@ -151,7 +151,7 @@ def _is_like_example(layer: nn.Module, adapter: str, example: dict[str, Any]) ->
     """Whether all else about this adapter is as in plain LoRA. A variant such as DoRA shows here, whatever its name."""
     settings = _settings(layer)
     for name, plain in example.items():
-        value = settings.get(name)
+        value: Any = settings.get(name)
         if isinstance(plain, (dict, nn.ModuleDict, nn.ParameterDict)) and type(value) is type(plain):
             value = value[adapter] if adapter in value else None  # noqa: SIM401 (a ModuleDict has no `get`)
             plain = plain[_ADAPTER] if _ADAPTER in plain else None  # noqa: SIM401

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fusedformer.kernels.cuda.loss import LossOptions
-from fusedformer.ops.loss.rows import Plan, Wanted, linear_loss_op, loss_op
+from fusedformer.ops.loss.chunked import LinearInputs, Matmuls, Wanted, linear_loss_op, loss_op
 from fusedformer.ops.support import tied
 from fusedformer.ops.support.library import first_order_only
 from fusedformer.ops.torch_path.loss import plain_linear_losses, plain_losses
@@ -55,16 +55,19 @@ class LinearCrossEntropy(torch.autograd.Function):
         bias: Tensor | None,
         target: Tensor,
         class_weight: Tensor | None,
-        plan: Plan,
+        matmuls: Matmuls,
         wanted: Wanted,
         options: LossOptions,
         summed: bool,
     ) -> Tensor:
-        inputs = weight, x, bias, target, class_weight
-        losses, *gradients = linear_loss_op(*inputs, None, plan, wanted if summed else Wanted(), options)
+        inputs = LinearInputs(weight, x, bias, target, class_weight)
+        losses, *gradients = linear_loss_op(inputs, None, matmuls, wanted if summed else Wanted(), options)
         may_run_again = not (summed and options.kernels)  # the torch path does, for a second derivative
         ctx.save_for_backward(*gradients, *(inputs if may_run_again else ()))
-        ctx.plan, ctx.wanted, ctx.options, ctx.summed = plan, wanted, options, summed
+        ctx.matmuls = matmuls
+        ctx.wanted = wanted
+        ctx.options = options
+        ctx.summed = summed
         ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in (weight, x, bias)]
         return losses.sum() if summed else losses
 
@@ -72,7 +75,7 @@ class LinearCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> Gradients:
         if _builds_a_graph(ctx.options):
             *_, weight, x, bias, target, class_weight = ctx.saved_tensors
-            constants = target, class_weight, ctx.plan.dtype, ctx.options
+            constants = target, class_weight, ctx.matmuls.dtype, ctx.options
             gradients = _gradients_with_graph(plain_linear_losses, [weight, x, bias], constants, upstream)
         else:
             gradients = linear_cross_entropy_backward(ctx, upstream)
@@ -86,15 +89,14 @@ def linear_cross_entropy_backward(ctx: Any, upstream: Tensor) -> Gradients:
         gradients = zip((grad_weight, grad_x, grad_bias), ctx.dtypes, strict=True)
         grad_weight, grad_x, grad_bias = (_scaled(grad, upstream, dtype) for grad, dtype in gradients)
     else:
-        weight, x, bias, target, class_weight = inputs
         _, grad_weight, grad_x, grad_bias = linear_loss_op(
-            weight, x, bias, target, class_weight, upstream.contiguous(), ctx.plan, ctx.wanted, ctx.options
+            LinearInputs(*inputs), upstream.contiguous(), ctx.matmuls, ctx.wanted, ctx.options
         )
     return tied.offer(ctx, grad_weight), grad_x, grad_bias
 
 
 def _scaled(grad: Tensor | None, upstream: Tensor, dtype: torch.dtype) -> Tensor | None:
-    """Scaled and cast in one pass."""
+    """Return the gradient, scaled and cast in one pass."""
     if grad is None:
         return None
     if dtype == grad.dtype:

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from fusedformer import _torch_compat
 from fusedformer.kernels.cuda.loss import LossOptions
+from fusedformer.ops.loss.chunked import LinearInputs, Matmuls, Wanted, linear_loss_op, loss_op
 from fusedformer.ops.loss.function import CrossEntropy, LinearCrossEntropy
-from fusedformer.ops.loss.rows import Plan, Wanted, linear_loss_op, loss_op
-from fusedformer.ops.projections import as_rows
 from fusedformer.ops.support.backends import can_read_values, use_extension
 from fusedformer.ops.support.checks import (
     FLOAT_DTYPES,
@@ -21,11 +20,12 @@ from fusedformer.ops.support.checks import (
     check_tensor,
 )
 from fusedformer.ops.support.library import apply, needs_gradient
+from fusedformer.ops.support.matmuls import as_rows
 from fusedformer.ops.support.precision import at_least_fp32, autocast_dtype, cast, matmul_dtype
 from fusedformer.ops.torch_path.loss import plain_linear_losses, plain_losses
 
 # Rows x classes x width from which the matmuls take long enough to be worth a wait for the GPU.
-_FEWEST_PRODUCTS_TO_COUNT = 2**36
+_LEAST_WORK_WORTH_A_SYNC = 2**36
 
 
 def cross_entropy(
@@ -97,7 +97,8 @@ def linear_cross_entropy(
     """
     op = "linear_cross_entropy"
     check_rows(op, "input", input)
-    width, dtype = input.shape[-1], matmul_dtype(input)
+    width = input.shape[-1]
+    dtype = matmul_dtype(input)
     dtypes = (input.dtype,) if dtype == torch.float64 or autocast_dtype(input) is None else FLOAT_DTYPES[:3]
     check_tensor(op, "linear_weight", linear_weight, dtypes=dtypes, shape=("classes", width), device=input.device)
     classes = linear_weight.shape[0]
@@ -111,22 +112,22 @@ def linear_cross_entropy(
     check_choice(op, "skip_ignored", skip_ignored, (None, False, True))
 
     # Autocast's casts happen inside the op, so that an fp32 weight's gradient is never rounded to 16 bits.
-    inputs = linear_weight, as_rows(input), linear_bias, labels, weight
-    plan = Plan(dtype, _skips_ignored(input, classes, skip_ignored))
+    inputs = LinearInputs(linear_weight, as_rows(input), linear_bias, labels, weight)
+    matmuls = Matmuls(dtype, _skips_ignored(input, classes, skip_ignored))
     wanted = Wanted(needs_gradient(linear_weight), needs_gradient(input), needs_gradient(linear_bias))
     if _is_transformed(options):
         loss = plain_linear_losses(*inputs, dtype, options)
     elif any(wanted):
-        loss = apply(LinearCrossEntropy, *inputs, plan, wanted, options, reduction != "none")
+        loss = apply(LinearCrossEntropy, *inputs, matmuls, wanted, options, reduction != "none")
     else:
-        loss = linear_loss_op(*inputs, None, plan, wanted, options).losses
+        loss = linear_loss_op(inputs, None, matmuls, wanted, options).losses
     return cast(_reduce(loss, reduction, labels, target.shape, weight, ignore_index), result_dtype)
 
 
 def _read_labels(
     op: str, input: Tensor, target: Tensor, shape: tuple[int, ...], weight: Tensor | None, classes: int
 ) -> tuple[Tensor, Tensor | None]:
-    """The labels and class weights, checked and as the ops want them."""
+    """Return the labels and class weights, checked and as the ops want them."""
     check_tensor(op, "target", target, dtypes=INDEX_DTYPES, shape=shape, device=input.device)
     if weight is not None:
         check_tensor(op, "weight", weight, shape=(classes,), device=input.device)
@@ -184,7 +185,7 @@ def _skips_ignored(input: Tensor, classes: int, choice: bool | None) -> bool:
         return choice is not False
     if not can_read_values(input):
         return False
-    return input.numel() * classes >= _FEWEST_PRODUCTS_TO_COUNT if choice is None else choice
+    return input.numel() * classes >= _LEAST_WORK_WORTH_A_SYNC if choice is None else choice
 
 
 def _reduce(
@@ -199,4 +200,4 @@ def _reduce(
     live = labels != ignore_index
     count = live.sum() if weight is None else torch.where(live, weight[labels.clamp(0, len(weight) - 1)], 0).sum()
     empty = count == 0
-    return (total / (count + empty)).masked_fill(empty, math.nan)
+    return (total / count.masked_fill(empty, 1)).masked_fill(empty, math.nan)

@@ -1,14 +1,14 @@
 """Autocast, applied once at an op's entry."""
 
 import contextlib
-from typing import Any
+from typing import Any, overload
 
 import torch
 from torch import Tensor
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
-    """The dtype of matrix products on this tensor's device, if autocast is on there."""
+    """Return the dtype of matmuls on this tensor's device, if autocast is on there."""
     device = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else tensor.device.type
     if device != "meta" and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
@@ -16,12 +16,12 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
 
 
 def matmul_dtype(tensor: Tensor) -> torch.dtype:
-    """The dtype in which a matrix product on `tensor` runs."""
+    """Return the dtype in which a matmul on `tensor` runs."""
     return tensor.dtype if tensor.dtype == torch.float64 else autocast_dtype(tensor) or tensor.dtype
 
 
 def autocast_inputs(*inputs: Any) -> tuple[Any, ...]:
-    """Cast as autocast does for a matrix product. What is not a float tensor is left to the input checks."""
+    """Cast as autocast does for a matmul. What is not a float tensor is left to the input checks."""
     dtype = autocast_dtype(inputs[0]) if isinstance(inputs[0], Tensor) else None
     if dtype is None:
         return inputs
@@ -33,14 +33,18 @@ def _is_castable(value: object) -> bool:
 
 
 def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
-    """A scope for a torch path that has chosen its dtypes itself."""
+    """Return a scope for a torch path that has chosen its dtypes itself."""
     if autocast_dtype(tensor) is None:
         return contextlib.nullcontext()
     return torch.autocast(tensor.device.type, enabled=False)
 
 
-def cast(tensor: Any, dtype: torch.dtype) -> Any:
-    """`tensor.to(dtype)` that passes None on, and spares the call where it would change nothing."""
+@overload
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor: ...
+@overload
+def cast(tensor: None, dtype: torch.dtype) -> None: ...
+def cast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """Return `tensor.to(dtype)`, or None for None. It spares the call where it would change nothing."""
     return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
 
 

@@ -1,1 +1,1 @@
-"""The torch path where it is more than a short formula, mostly because it is tuned for the CPU."""
+"""Each op's fallback from torch's own functions, in a file named like the op's. Much of it is tuned for the CPU."""

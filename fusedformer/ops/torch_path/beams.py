@@ -38,13 +38,13 @@ def best_continuations(
 
 
 def _log_softmax(logits: Tensor, overwrite: bool) -> Tensor:
-    """In fp32, with at most one new buffer."""
+    """Return it in fp32, with at most one new buffer."""
     wide = logits.float().contiguous()
     return torch.log_softmax(wide, 2, out=wide) if overwrite or wide is not logits else wide.log_softmax(2)
 
 
 def _best(values: Tensor, k: int) -> Tensor:
-    """Where each row's k largest are. `topk` orders ties as it likes, so it is given integers that never tie."""
+    """Return where each row's k largest are. `topk` orders ties as it likes, so it gets integers that never tie."""
     bits = values.nan_to_num(math.inf, math.inf, -math.inf).view(torch.int32)
     ordered = bits.bitwise_and(2**31 - 1).mul_(bits.sign())
     return torch.add(torch.arange(0, -values.shape[1], -1, device=values.device), ordered, alpha=2**32).topk(k).indices

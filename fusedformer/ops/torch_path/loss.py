@@ -15,13 +15,19 @@ from fusedformer.ops.torch_path.linear import linear
 
 
 def plain_losses(logits: Tensor, target: Tensor, class_weight: Tensor | None, options: LossOptions) -> Tensor:
-    """Each row's loss, in ops that autograd can differentiate to any order and in forward mode."""
+    """Return each row's loss, in ops that autograd can differentiate to any order and in forward mode."""
     live = target != options.ignore_index
     logits = torch.where(live[:, None], logits, 0).to(at_least_fp32(logits.dtype)) * options.logit_scale
     if options.softcap is not None:
         logits = options.softcap * torch.tanh(logits / options.softcap)
-    settings: dict[str, Any] = {"ignore_index": options.ignore_index, "label_smoothing": options.label_smoothing}
-    losses = F.cross_entropy(logits, target, class_weight, reduction="none", **settings)
+    losses = F.cross_entropy(
+        logits,
+        target,
+        class_weight,
+        ignore_index=options.ignore_index,
+        reduction="none",
+        label_smoothing=options.label_smoothing,
+    )
     if options.z_loss:
         weights = live if class_weight is None else live * class_weight[target * live]
         losses = losses + options.z_loss * (weights * logits.logsumexp(1).square())
@@ -44,7 +50,7 @@ def plain_linear_losses(
 
 
 def chunks(rows: int, classes: int, on_cpu: bool) -> Iterator[slice]:
-    """Runs of rows whose logits stay in a CPU's cache, or are enough to keep a GPU's tensor cores busy."""
+    """Return runs of rows whose logits stay in a CPU's cache, or are enough to keep a GPU's tensor cores busy."""
     least_rows, elements = (256, 2**21) if on_cpu else (4096, 2**27)
     count = max(ceil_div(rows, max(least_rows, elements // classes)), 1)
     size = max(ceil_div(rows, 32 * count), 1) * 32
@@ -68,7 +74,7 @@ def cross_entropy_rows(
 
 
 def _transformed(logits: Tensor, dtype: torch.dtype, options: LossOptions) -> tuple[Tensor, Tensor | float]:
-    """A copy of the logits as the softmax sees them, and the derivative of that."""
+    """Return a copy of the logits as the softmax sees them, and the derivative of that."""
     work = logits.to(dtype, memory_format=torch.contiguous_format, copy=True)
     if options.softcap is None:
         return work if options.logit_scale == 1 else work.mul_(options.logit_scale), options.logit_scale
@@ -86,16 +92,21 @@ def _chunk(
     options: LossOptions,
 ) -> Tensor:
     """The loss is `-sum(wanted * log_softmax)`, where `wanted` is `spread` at each class plus `peak` at the label."""
-    classes, smoothing, dtype = logits.shape[1], options.label_smoothing, upstream.dtype
+    classes = logits.shape[1]
+    smoothing = options.label_smoothing
+    dtype = upstream.dtype
     transforms = options.logit_scale != 1 or options.softcap is not None
     ignored = (target == options.ignore_index)[:, None]
     label = target.clamp(0, classes - 1)[:, None]
     spread: Any  # one number, or one for each class
     if class_weight is None:
-        label_weight, spread = upstream.new_ones(()), smoothing / classes
-        peak, mass = label_weight * (1 - smoothing), label_weight
+        label_weight = upstream.new_ones(())
+        spread = smoothing / classes
+        peak = label_weight * (1 - smoothing)
+        mass = label_weight
     else:
-        label_weight, spread = class_weight[label], class_weight * (smoothing / classes)
+        label_weight = class_weight[label]
+        spread = class_weight * (smoothing / classes)
         peak = label_weight * (1 - smoothing)
         mass = peak + spread.sum()
 
@@ -113,7 +124,8 @@ def _chunk(
     if options.z_loss:
         logsumexp = largest + total.log()
         z_term = options.z_loss * label_weight * logsumexp
-        losses, mass = losses + z_term * logsumexp, mass + 2 * z_term
+        losses = losses + z_term * logsumexp
+        mass = mass + 2 * z_term
 
     if grad is not None:
         work *= upstream * mass / total
@@ -133,6 +145,13 @@ def _chunk(
 def multiply_into(total: Tensor, left: Tensor, right: Tensor, add: bool) -> None:
     """`total = left @ right`, or `+=`, where `total` may be wider than the factors and no matmul can write that."""
     if left.dtype == torch.float16:  # an fp16 result could overflow
-        left, right = left.float(), right.float()
-    product = linear(left, right.T) if total.is_contiguous() else linear(right.T, left).T
-    (total.add_ if add else total.copy_)(product)
+        left = left.float()
+        right = right.float()
+    write_or_add(total, linear(left, right.T) if total.is_contiguous() else linear(right.T, left).T, add)
+
+
+def write_or_add(total: Tensor, values: Tensor, add: bool) -> None:
+    if add:
+        total.add_(values)
+    else:
+        total.copy_(values)

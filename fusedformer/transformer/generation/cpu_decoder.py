@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from fusedformer.kernels.attn.interface import Options
-from fusedformer.kernels.calls import Norm, NormOptions
+from fusedformer.ops.attn import Options
 from fusedformer.ops.blocks import AttentionSublayer, ProjectionLike, Residual, project, read_norm
-from fusedformer.ops.norm import torch_add_norm
+from fusedformer.ops.norm import normalise
 from fusedformer.ops.rotary import rope
 from fusedformer.ops.support.precision import cast
 from fusedformer.ops.torch_path.attention.decode import CacheReader, reader_for
@@ -50,6 +49,12 @@ def _projection(sublayer: AttentionSublayer | None, index: int) -> ProjectionLik
     return projection
 
 
+def _add_and_norm(around: Residual, branch: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the next sublayer's input, and its residual."""
+    result = around.add(branch, residual, dtype=branch.dtype)
+    return result if isinstance(result, tuple) else (result, result)
+
+
 class CpuStep:
     """Steps on one KV cache, whose `lengths` and `ancestors` the caller changes in place, as in `decode_attention`.
 
@@ -73,7 +78,6 @@ class CpuStep:
         self._beams = len(lengths) // len(source_lengths)
         keys, _ = past[0]
         self._options = Options(keys.shape[3] ** -0.5, keys.shape[1])
-        self._norm_options = NormOptions(0.0, keys.dtype, keep_sum=decoder.input_norm is not None)
         self._source_reader = None
         if decoder.layers[0].cross_attention is not None:
             self._source_reader = reader_for(
@@ -98,25 +102,19 @@ class CpuStep:
             residual = cast(residual, keys.dtype)
             x = residual
         else:
-            x = torch_add_norm(residual, None, decoder.input_norm, NormOptions(0.0, keys.dtype, keep_sum=False))
+            x = normalise("generate", decoder.input_norm, residual, keys.dtype)
 
         for layer, past, source in zip(decoder.layers, self._past, self._source, strict=True):
             own, cross, _, feed_forward = layer
             assert own is not None
             assert feed_forward is not None
             attended = self._attend_self(project(_projection(own, 0), x), cos_and_sin, reader, *past)
-            x, residual = self._add_and_norm(own.residual, project(own.out, attended), residual)
+            x, residual = _add_and_norm(own.residual, project(own.out, attended), residual)
             if cross is not None:
                 attended = self._attend_source(project(_projection(cross, 0), x), *source)
-                x, residual = self._add_and_norm(cross.residual, project(cross.out, attended), residual)
-            x, residual = self._add_and_norm(feed_forward.residual, feed_forward.mlp.compose(x), residual)
+                x, residual = _add_and_norm(cross.residual, project(cross.out, attended), residual)
+            x, residual = _add_and_norm(feed_forward.residual, feed_forward.mlp.compose(x), residual)
         return x
-
-    def _add_and_norm(self, around: Residual, branch: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the next sublayer's input, and its residual."""
-        assert isinstance(around.post_norm, Norm)
-        result = torch_add_norm(branch, residual, around.post_norm, self._norm_options)
-        return result if self._norm_options.keep_sum else (result, result)
 
     def _attend_self(
         self, qkv: Tensor, cos_and_sin: tuple[Tensor, Tensor] | None, reader: CacheReader, keys: Tensor, values: Tensor

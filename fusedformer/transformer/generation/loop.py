@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
+from fusedformer.ops.next_token import beam_search_step, greedy_step, sampling_step
 from fusedformer.ops.packing import longest, offsets_of
-from fusedformer.ops.search import beam_search_step, greedy_step, sampling_step
 from fusedformer.transformer.batch import Batch
 from fusedformer.transformer.context import Context, Outputs, inferring
 from fusedformer.transformer.embedding import Embedder

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedformer.ops.search import Beams, Search
+from fusedformer.ops.next_token import Beams, Search
 from fusedformer.transformer.config import TransformerConfig
 from fusedformer.transformer.generation.cache import KVCache, Sizes
 
@@ -15,6 +15,11 @@ DRAWS_AT_ONCE = 64
 
 class Sampling(NamedTuple):
     draws: Tensor  # fp32 [S, DRAWS_AT_ONCE]
+
+
+def _first_rows(tensors: Any, count: int) -> Any:
+    """Return a named tuple of tensors, each cut to `count` rows."""
+    return tensors._make(tensor[:count] for tensor in tensors)
 
 
 class State(NamedTuple):
@@ -29,7 +34,8 @@ class State(NamedTuple):
     def empty(cls, sizes: Sizes, config: TransformerConfig, layers: int, like: Tensor, samples: bool) -> "State":
         """`like` gives the device, and the dtype of keys and values."""
         sentences, beams, slots, _ = sizes
-        head, paths = (config.kv_heads, config.head_size), (beams, slots if beams > 1 else 0)
+        head = (config.kv_heads, config.head_size)
+        paths = (beams, slots if beams > 1 else 0)
 
         def zeros(*shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
             return like.new_zeros(sentences, *shape, dtype=dtype)
@@ -63,15 +69,15 @@ class State(NamedTuple):
         return [tensor for part in self for tensor in part]
 
     def first(self, count: int) -> "State":
-        """A view of the first `count` sentences."""
-        parts: Any = self
-        return (
-            self if count == self.sizes.sentences else State(*(part._make(x[:count] for x in part) for part in parts))
-        )
+        """Return a view of the first `count` sentences."""
+        if count == self.sizes.sentences:
+            return self
+        return State(*[_first_rows(part, count) for part in self])
 
     def clear(self, pad_id: int) -> None:
         """As if every sentence had ended with no tokens, and its first beam stood for all."""
-        search, beams = self.search, self.beams
+        search = self.search
+        beams = self.beams
         for tensor in (self.cache.source_lengths, search.positions, search.lengths, search.steps, search.checksum):
             tensor.zero_()
         search.output.fill_(pad_id)

@@ -66,7 +66,7 @@ class Workspace:
     def _copy_decoder(self, model: "WithDecoder") -> None:
         weights = _matmul_weights(model)
         self._copies = [nn.Parameter(torch.empty_like(weight, dtype=self._like.dtype), False) for weight in weights]
-        replacements = {id(parameter): parameter for parameter in model.decoder.parameters()}
+        replacements: dict[int, Tensor] = {id(parameter): parameter for parameter in model.decoder.parameters()}
         replacements |= {id(weight): copied for weight, copied in zip(weights, self._copies, strict=True)}
         self.cast_decoder = copy.deepcopy(model.decoder, replacements)
         self.cast_output_weight = self._copies[0]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
+from fusedformer.kernels.calls import RopeOptions, RopeTables
 from fusedformer.ops import rotary
 from fusedformer.ops.attn import Inputs, Options, Wanted, attention_backward, attention_forward, unstack
 from fusedformer.ops.blocks.fused.function import Call, ColumnSums, Outputs, Passes, is_trainable
@@ -27,7 +28,7 @@ from fusedformer.ops.blocks.fused.residual import (
     input_backward,
     pre_norm_forward,
 )
-from fusedformer.ops.projections import as_rows, in_shape_of
+from fusedformer.ops.support.matmuls import as_rows, in_shape_of
 
 if TYPE_CHECKING:
     from fusedformer.ops.blocks.projection import Projection
@@ -40,7 +41,7 @@ class FusedAttention(NamedTuple):
     head_size: int
     q_norm_weight: Tensor | None
     k_norm_weight: Tensor | None
-    rope: rotary.RopeOptions
+    rope: RopeOptions
     residual: FusedResidual
 
 
@@ -50,21 +51,14 @@ class FusedBatch(NamedTuple):
     cos_and_sin: tuple[Tensor, Tensor] | None
 
 
-class _SavedRope(NamedTuple):
-    unnormed: Tensor | None
-    cos: Tensor
-    sin: Tensor
-    q_norm_weight: Tensor | None
-    k_norm_weight: Tensor | None
-
-
 class _Saved(NamedTuple):
     pre_norm: SavedNorm | None
     rows: Tensor | None
     of_x: SavedGroup
     memory_rows: Tensor | None
     of_memory: SavedGroup | None
-    rope: _SavedRope | None
+    unnormed: Tensor | None  # Q, K and V before their norms, if they have any
+    rope_tables: RopeTables | None
     inputs: Inputs
     attended: Tensor
     statistics: Tensor
@@ -106,12 +100,13 @@ def _forward(call: Call, block: FusedAttention, batch: FusedBatch, dtype: torch.
         projected, saved_of_memory = cast_groups[1].project(memory_rows)
         memory_kv = split_heads(projected, call.memory.shape[:-1], block.head_size)
 
-    saved_rope = None
+    unnormed = None
+    tables = None
     if batch.cos_and_sin is not None:
-        is_normed = block.rope.q_eps is not None or block.rope.k_eps is not None
-        tables = *batch.cos_and_sin, block.q_norm_weight, block.k_norm_weight
-        saved_rope = _SavedRope(qkv if is_normed else None, *tables)
-        qkv = rotary.rope_forward_stacked(qkv, batch.options.kv_heads, *tables, block.rope)
+        if block.rope.q_eps is not None or block.rope.k_eps is not None:
+            unnormed = qkv
+        tables = RopeTables(*batch.cos_and_sin, block.q_norm_weight, block.k_norm_weight)
+        qkv = rotary.rope_forward_stacked(qkv, batch.options.kv_heads, tables, block.rope)
 
     inputs = batch.inputs._replace(q=qkv, k=memory_kv, seed=call.seed if batch.options.dropout_p else None)
     attended, statistics, _ = attention_forward(inputs, batch.options, False)
@@ -124,7 +119,8 @@ def _forward(call: Call, block: FusedAttention, batch: FusedBatch, dtype: torch.
         of_x=saved_of_x,
         memory_rows=memory_rows if needs_source(block.of_memory) else None,
         of_memory=saved_of_memory,
-        rope=saved_rope,
+        unnormed=unnormed,
+        rope_tables=tables,
         inputs=inputs,
         attended=attended,
         statistics=statistics,
@@ -171,8 +167,8 @@ def _backward(
     if terms.sinks is not None:
         terms.sinks.grad = found.sinks
 
-    if saved.rope is not None:
-        _rope_backward(block, saved.rope, found.q, batch.options.kv_heads)
+    if saved.rope_tables is not None:
+        _rope_backward(block, saved.unnormed, saved.rope_tables, found.q, batch.options.kv_heads)
 
     if call.memory is not None and saved.of_memory is not None and found.k is not None:
         grad_kv = _merge_heads(found.k)
@@ -189,23 +185,14 @@ def _backward(
     input_backward(call.x, block.residual.pre_norm, saved.pre_norm, of_x, skipped, dtype, sums)
 
 
-def _rope_backward(block: FusedAttention, saved: _SavedRope, grad_qkv: Tensor, kv_heads: int) -> None:
+def _rope_backward(
+    block: FusedAttention, unnormed: Tensor | None, tables: RopeTables, grad_qkv: Tensor, kv_heads: int
+) -> None:
     """Rotate the gradients of q and k back in place, and set those of their norms' weights."""
     grad_q, grad_k, _ = unstack(grad_qkv, None, None, kv_heads)
-    q, k, _ = (None, None, None) if saved.unnormed is None else unstack(saved.unnormed, None, None, kv_heads)
-    grad_q_weight, grad_k_weight = rotary.rope_backward_in_place(
-        grad_q,
-        grad_k,
-        q,
-        k,
-        saved.cos,
-        saved.sin,
-        saved.q_norm_weight,
-        saved.k_norm_weight,
-        block.rope,
-        is_trainable(block.q_norm_weight),
-        is_trainable(block.k_norm_weight),
-    )
+    q, k, _ = (None, None, None) if unnormed is None else unstack(unnormed, None, None, kv_heads)
+    wanted = rotary.RopeWanted(is_trainable(block.q_norm_weight), is_trainable(block.k_norm_weight))
+    grad_q_weight, grad_k_weight = rotary.rope_backward_in_place(grad_q, grad_k, q, k, tables, block.rope, wanted)
     if block.q_norm_weight is not None:
         block.q_norm_weight.grad = grad_q_weight
     if block.k_norm_weight is not None:

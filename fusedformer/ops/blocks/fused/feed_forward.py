@@ -29,7 +29,7 @@ from fusedformer.ops.blocks.fused.residual import (
     input_backward,
     pre_norm_forward,
 )
-from fusedformer.ops.projections import as_rows, linear
+from fusedformer.ops.support.matmuls import as_rows, linear
 
 if TYPE_CHECKING:
     from fusedformer.ops.blocks.projection import Projection
@@ -136,9 +136,11 @@ def _backward(
         or prefers_cublas
         or not ffn.fuses_matmul("ffn_backward", grad_branch, block.is_gated)
     ):
-        grad, down_weight = down.to_source(dtype), None
+        grad = down.to_source(dtype)
+        down_weight = None
     else:
-        grad, down_weight = grad_branch, saved.down.weights[0]
+        grad = grad_branch
+        down_weight = saved.down.weights[0]
     found = ffn.activation_backward(grad, down_weight, saved.up, saved.gate, saved.seed, block.options, wanted)
     down.to_weights(found.hidden)
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedformer.ops.projections import column_sums, common_dtype
 from fusedformer.ops.support.library import apply, first_order_only, needs_gradient, recorded
+from fusedformer.ops.support.matmuls import column_sums, common_dtype
 from fusedformer.ops.support.precision import without_autocast
 from fusedformer.ops.support.trees import flatten, unflatten
 

@@ -18,7 +18,15 @@ from torch import Tensor
 from fusedformer.kernels.launching import runtime
 from fusedformer.ops.blocks.fused.function import Call, ColumnSums, Outputs, Passes, is_trainable
 from fusedformer.ops.norm import dropout_forward
-from fusedformer.ops.projections import as_rows, cast_and_stack, in_shape_of, linear, linear_into, matmul, scaled_matmul
+from fusedformer.ops.support.matmuls import (
+    as_rows,
+    cast_and_stack,
+    in_shape_of,
+    linear,
+    linear_into,
+    matmul,
+    scaled_matmul,
+)
 
 if TYPE_CHECKING:
     from fusedformer.ops.blocks.projection import Projection

@@ -11,7 +11,7 @@ from fusedformer.kernels.calls import Norm, NormOptions, NormWanted
 from fusedformer.ops.blocks.fused.function import Call, ColumnSums, is_trainable
 from fusedformer.ops.blocks.fused.projections import GroupBackward
 from fusedformer.ops.norm import NO_NORM, dropout_forward, norm_backward, norm_forward
-from fusedformer.ops.projections import as_rows, in_shape_of
+from fusedformer.ops.support.matmuls import as_rows, in_shape_of
 from fusedformer.ops.support.precision import cast
 
 if TYPE_CHECKING:
@@ -91,7 +91,8 @@ def add_backward(
     skipped = call.x if call.residual is None else call.residual
     norm = residual.post_norm
     if norm is None:  # the block's one result is the sum
-        grad_out, grad_summed = None, grad_out
+        grad_summed = grad_out
+        grad_out = None
 
     grad_branch: Tensor | None
     if grad_out is not None:

@@ -4,6 +4,7 @@ A block reads only the keys that its window shows, and the backward pass recompu
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from fusedformer.kernels.attn.interface import Inputs, Options
 from fusedformer.ops.support.backends import can_read_values
 from fusedformer.ops.support.library import needs_gradient
-from fusedformer.ops.torch_path.attention.direct import attend_directly, is_transformed, recomputed_gradients
+from fusedformer.ops.torch_path.attention.direct import Attended, attend_directly, is_transformed, recomputed_gradients
 
 _BLOCK_ROWS = 128
 _16_BIT = torch.float16, torch.bfloat16
@@ -25,7 +26,7 @@ class _Block(NamedTuple):
     diagonal: Tensor | int  # counted from the block's own corner
 
     def of(self, inputs: Inputs) -> Inputs:
-        """Views of this block's part of the inputs, or of their gradients."""
+        """Return views of this block's part of the inputs, or of their gradients."""
 
         def cut(tensor: Any, along_axis_2: slice, along_axis_3: slice | None = None) -> Any:
             if tensor is None or along_axis_3 is None:
@@ -44,11 +45,14 @@ class _Block(NamedTuple):
 
 def _blocks(query_count: int, key_count: int, options: Options, diagonal: Tensor | int) -> list[_Block]:
     if not isinstance(diagonal, Tensor):
-        lowest = highest = diagonal
+        lowest = diagonal
+        highest = diagonal
     elif can_read_values(diagonal):
-        lowest, highest = int(diagonal.min()), int(diagonal.max())
+        lowest = int(diagonal.min())
+        highest = int(diagonal.max())
     else:
-        lowest, highest = -query_count, key_count
+        lowest = -query_count
+        highest = key_count
     blocks = []
     for first_row in range(0, query_count, _BLOCK_ROWS):
         end_row = first_row + _BLOCK_ROWS
@@ -58,15 +62,13 @@ def _blocks(query_count: int, key_count: int, options: Options, diagonal: Tensor
     return blocks
 
 
-def _attend_block(
-    part: Inputs, block: _Block, options: Options, return_lse: bool, seed: int | None = None
-) -> tuple[Tensor, Any]:
+def _attend_block(part: Inputs, block: _Block, options: Options, return_lse: bool, seed: int | None = None) -> Attended:
     """With a seed, the block draws the same dropout mask each time, and leaves torch's generator alone."""
     generator = None if seed is None else torch.Generator().manual_seed(seed + block.rows.start)
     return attend_directly(part, options, block.diagonal, return_lse, generator)
 
 
-def _attend_each(attend: Any, inputs: Any, blocks: list[_Block]) -> tuple[Tensor, Any]:
+def _attend_each(attend: Callable[..., Attended], inputs: Inputs, blocks: list[_Block]) -> Attended:
     outs, lses = zip(*[attend(block.of(inputs), block) for block in blocks], strict=True)
     return torch.cat(outs, 2), None if lses[0] is None else torch.cat(lses, 2)
 
@@ -75,10 +77,11 @@ class _Blockwise(torch.autograd.Function):
     """Autograd would give each block's slice of the keys a gradient as long as all keys. This adds in place."""
 
     @staticmethod
-    def forward(ctx: Any, attend: Any, blocks: list[_Block], *inputs: Any) -> tuple[Tensor, Any]:
+    def forward(ctx: Any, attend: Callable[..., Attended], blocks: list[_Block], *inputs: Any) -> Attended:
         ctx.save_for_backward(*inputs)
         ctx.set_materialize_grads(False)
-        ctx.attend, ctx.blocks = attend, blocks
+        ctx.attend = attend
+        ctx.blocks = blocks
         return _attend_each(attend, Inputs(*inputs), blocks)
 
     @staticmethod
@@ -102,9 +105,10 @@ def _zero_gradient(tensor: Tensor | None) -> Any:
     return torch.zeros_like(tensor)
 
 
-def attend_blockwise(inputs: Any, options: Options, diagonal: Tensor | int, return_lse: bool) -> tuple[Tensor, Any]:
+def attend_blockwise(inputs: Inputs, options: Options, diagonal: Tensor | int, return_lse: bool) -> Attended:
     """`attend_directly`, in linear memory."""
-    blocks = _blocks(inputs.q.shape[2], inputs.k.shape[2], options, diagonal)
+    q, k, _ = inputs.qkv
+    blocks = _blocks(q.shape[2], k.shape[2], options, diagonal)
     attend = functools.partial(_attend_block, options=options, return_lse=return_lse)
     if torch.compiler.is_compiling():
         return _attend_each(functools.partial(checkpoint, attend, use_reentrant=False), inputs, blocks)

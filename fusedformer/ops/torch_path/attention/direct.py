@@ -27,6 +27,8 @@ _FUSED_IN_INFERENCE = _FUSED_IN_TRAINING | {"bias", "position_bias"}
 _MOST_KEYS_FOR_THE_FORMULA = 32  # up to here it trains faster than the fused op, and keeps no more
 VECTOR_WIDTH = 16  # of fp32, on the widest CPUs
 
+Attended = tuple[Tensor, Tensor | None]  # a result, and its logsumexp if that was asked for
+
 
 def is_transformed() -> bool:
     return _torch_compat.in_functorch_transform() or _torch_compat.in_forward_mode()
@@ -38,17 +40,22 @@ def _can_branch_on(tensor: Tensor) -> bool:
 
 
 def intersect(first: Tensor | None, second: Tensor | None) -> Tensor | None:
-    """What two masks both show, where None shows everything."""
-    return second if first is None else first if second is None else first & second
+    """Return what two masks both show, where None shows everything."""
+    if first is None or second is None:
+        return second if first is None else first
+    return first & second
 
 
-def _mask_and_bias(inputs: Any, options: Options, diagonal: Tensor | int) -> tuple[Tensor | None, Tensor | None]:
-    """The mask with the window written into it, and the bias with the position bias added."""
-    mask, bias, device = inputs.mask, inputs.bias, inputs.q.device
+def _mask_and_bias(inputs: Inputs, options: Options, diagonal: Tensor | int) -> tuple[Tensor | None, Tensor | None]:
+    """Return the mask with the window written into it, and the bias with the position bias added."""
+    q, k, _ = inputs.qkv
+    mask = inputs.mask
+    bias = inputs.bias
+    device = q.device
     if not options.has_window and inputs.position_bias is None:
         return mask, bias
-    own_positions = torch.arange(inputs.q.shape[2], device=device).view(1, 1, -1, 1) + diagonal
-    ahead = torch.arange(inputs.k.shape[2], device=device) - own_positions
+    own_positions = torch.arange(q.shape[2], device=device).view(1, 1, -1, 1) + diagonal
+    ahead = torch.arange(k.shape[2], device=device) - own_positions
     if options.left is not None:
         mask = intersect(mask, ahead >= -options.left)
     if options.right is not None:
@@ -62,15 +69,16 @@ def _mask_and_bias(inputs: Any, options: Options, diagonal: Tensor | int) -> tup
     return mask, bias
 
 
-def softmax_weights(
-    inputs: Any, options: Options, diagonal: Tensor | int, return_lse: bool = False
-) -> tuple[Tensor, Any]:
-    """The [B, H, Lq, Lk] weights, in fp32 at least, and their logsumexp if asked for."""
-    dtype = at_least_fp32(inputs.q.dtype)
+def softmax_weights(inputs: Inputs, options: Options, diagonal: Tensor | int, return_lse: bool = False) -> Attended:
+    """Return the [B, H, Lq, Lk] weights, in fp32 at least, and their logsumexp if asked for."""
+    q, k, _ = inputs.qkv
+    dtype = at_least_fp32(q.dtype)
     mask, bias = _mask_and_bias(inputs, options, diagonal)
-    scores, scale = _grouped_matmul(_by_head(inputs.q, dtype), _by_head(inputs.k, dtype).mT), options.scale
+    scores = _grouped_matmul(_by_head(q, dtype), _by_head(k, dtype).mT)
+    scale = options.scale
     if options.softcap is not None:
-        scores, scale = torch.tanh(scores * (scale / options.softcap)), options.softcap
+        scores = torch.tanh(scores * (scale / options.softcap))
+        scale = options.softcap
     if mask is not None:  # as a term it is usually smaller than the scores, and costs nothing in backward
         bias = torch.where(mask, scores.new_zeros(()) if bias is None else bias, -math.inf)
     scores = scores * scale if bias is None else torch.add(cast(bias, dtype), scores, alpha=scale)
@@ -92,7 +100,7 @@ def _may_hide_a_whole_row(bias: Tensor | None) -> bool:
 
 
 def _by_head(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Each head's rows together. Left to itself, a matmul would make this copy of the keys one element at a time."""
+    """Return each head's rows together. Left to itself, a matmul would copy the keys one element at a time."""
     if tensor.dtype != dtype:
         return tensor.to(dtype, memory_format=torch.contiguous_format)
     return tensor.contiguous() if tensor.stride(1) < tensor.stride(2) else tensor
@@ -107,29 +115,31 @@ def _grouped_matmul(per_query_head: Tensor, per_key_head: Tensor) -> Tensor:
 
 
 def _by_formula(
-    inputs: Any,
+    inputs: Inputs,
     options: Options,
     diagonal: Tensor | int,
     return_lse: bool = False,
     generator: torch.Generator | None = None,
-) -> tuple[Tensor, Any]:
-    with without_autocast(inputs.q):
+) -> Attended:
+    q, _, v = inputs.qkv
+    with without_autocast(q):
         weights, lse = softmax_weights(inputs, options, diagonal, return_lse)
         if generator is None or options.dropout_p in (0, 1):
             weights = torch_dropout(weights, options.dropout_p)
         else:
             draws = torch.rand(weights.shape, generator=generator, dtype=torch.float32, device=weights.device)
             weights = weights * draws.ge_(options.dropout_p).div_(1 - options.dropout_p)
-        return cast(_grouped_matmul(weights, _by_head(inputs.v, weights.dtype)), inputs.q.dtype), lse
+        return cast(_grouped_matmul(weights, _by_head(v, weights.dtype)), q.dtype), lse
 
 
 def _is_training(inputs: Inputs) -> bool:
     return needs_gradient(inputs.q, inputs.k, inputs.v, inputs.bias, inputs.position_bias)
 
 
-def can_fuse(inputs: Any, options: Options, return_lse: bool) -> bool:
+def can_fuse(inputs: Inputs, options: Options, return_lse: bool) -> bool:
     """Whether torch's fused CPU op can do this call."""
-    q, k, v, is_training = inputs.q, inputs.k, inputs.v, _is_training(inputs)
+    q, k, v = inputs.qkv
+    is_training = _is_training(inputs)
     return (
         q.is_cpu
         and not return_lse
@@ -158,8 +168,9 @@ def is_plain_causal(inputs: Inputs, options: Options, diagonal: Tensor | int) ->
     return options.is_causal and starts_top_left and features(inputs, options) == {"right"}
 
 
-def _by_fused_op(inputs: Any, options: Options, diagonal: Tensor | int) -> Tensor:
-    q, k, v, dtype = inputs.q, inputs.k, inputs.v, inputs.q.dtype
+def _by_fused_op(inputs: Inputs, options: Options, diagonal: Tensor | int) -> Tensor:
+    q, k, v = inputs.qkv
+    dtype = q.dtype
     training = _is_training(inputs)
     if training:  # its backward pass is many times slower in 16 bits
         q, k, v = (cast(tensor, at_least_fp32(dtype)) for tensor in (q, k, v))
@@ -180,7 +191,14 @@ class _TwiceDifferentiable(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options, diagonal: Any
+        ctx: Any,
+        out: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        options: Options,
+        diagonal: Tensor | int,
     ) -> Tensor:
         ctx.save_for_backward(q, k, v, mask)
         ctx.formula = functools.partial(_by_formula, options=options, diagonal=diagonal)
@@ -196,7 +214,7 @@ class _TwiceDifferentiable(torch.autograd.Function):
 
 
 def recomputed_gradients(
-    attend: Callable[[Inputs], tuple[Tensor, Any]], inputs: Inputs, grad_outputs: Sequence[Tensor | None]
+    attend: Callable[[Inputs], Attended], inputs: Inputs, grad_outputs: Sequence[Tensor | None]
 ) -> Any:
     """Inside a backward pass: run `attend` again, and return an `Inputs` of gradients, differentiable if need be."""
     create_graph = torch.is_grad_enabled()
@@ -204,22 +222,25 @@ def recomputed_gradients(
         # Views keep the gradients apart where one tensor is passed twice, or one input was computed from another.
         trainable = {name: x.view_as(x) for name, x in inputs._asdict().items() if x is not None and x.requires_grad}
         pairs = zip(attend(inputs._replace(**trainable)), grad_outputs, strict=True)
-        total: Any = sum((out * grad).sum() for out, grad in pairs if grad is not None and out.requires_grad)
+        terms = [
+            (out * grad).sum() for out, grad in pairs if out is not None and grad is not None and out.requires_grad
+        ]
     gradients = {}
-    if isinstance(total, Tensor):
-        found = torch.autograd.grad(total, list(trainable.values()), create_graph=create_graph, allow_unused=True)
+    if terms:
+        found = torch.autograd.grad(terms, list(trainable.values()), create_graph=create_graph, allow_unused=True)
         gradients = dict(zip(trainable, found, strict=True))
     return Inputs._make(map(gradients.get, Inputs._fields))
 
 
 def attend_directly(
-    inputs: Any, options: Options, diagonal: Tensor | int, return_lse: bool, generator: torch.Generator | None = None
-) -> tuple[Tensor, Any]:
-    """(out, lse or None). Dropout draws from `generator`, if there is one."""
-    has_few_keys = not torch.compiler.is_compiling() and inputs.k.shape[2] <= _MOST_KEYS_FOR_THE_FORMULA
+    inputs: Inputs, options: Options, diagonal: Tensor | int, return_lse: bool, generator: torch.Generator | None = None
+) -> Attended:
+    """Dropout draws from `generator`, if there is one."""
+    _, k, _ = inputs.qkv
+    has_few_keys = not torch.compiler.is_compiling() and k.shape[2] <= _MOST_KEYS_FOR_THE_FORMULA
     if not (has_few_keys and _is_training(inputs)) and can_fuse(inputs, options, return_lse):
         out = _by_fused_op(inputs, options, diagonal)
         # With less than a vector of keys, the fused op takes a row of NaN scores for a hidden one, and gives zeros.
-        if inputs.k.shape[2] >= VECTOR_WIDTH or out.select(3, 0).all():
+        if k.shape[2] >= VECTOR_WIDTH or out.select(3, 0).all():
             return out, None
     return _by_formula(inputs, options, diagonal, return_lse, generator)

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from fusedformer import _torch_compat
-from fusedformer.kernels.attn.interface import Options
+from fusedformer.kernels.attn.interface import Inputs, Options
 from fusedformer.kernels.launching.runtime import ceil_div
 from fusedformer.ops.support.backends import can_read_values
-from fusedformer.ops.torch_path.attention.direct import VECTOR_WIDTH, is_transformed
+from fusedformer.ops.torch_path.attention.direct import VECTOR_WIDTH, Attended, is_transformed
 from fusedformer.ops.torch_path.attention.padded import masked_attention, padded_attention
 
 _SCORES_WORTH_A_BUCKET = 2**15  # computing this many takes about as long as a bucket's Python does
@@ -26,7 +26,7 @@ class _Bucket(NamedTuple):
 
 
 def _length_class(length: int) -> int:
-    """One for lengths up to 16, 32, 48, 64, 96, 144, ..."""
+    """Return one class for each of the lengths up to 16, 32, 48, 64, 96, 144, ..."""
     return round(2 * math.log2(max(ceil_div(length, VECTOR_WIDTH), 1)))
 
 
@@ -66,9 +66,12 @@ class _Padding:
     def __init__(self, offsets: Tensor, row_count: int, buckets: list[tuple[Tensor, int]]) -> None:
         self._shapes = [(sequences.shape[0], length) for sequences, length in buckets]
         self._sizes = [count * length for count, length in self._shapes]
-        self.lengths, self.is_real, sources = [], [], []
+        self.lengths = []
+        self.is_real = []
+        sources = []
         for sequences, length in buckets:
-            starts, places = offsets[sequences][:, None], torch.arange(length, device=offsets.device)
+            starts = offsets[sequences][:, None]
+            places = torch.arange(length, device=offsets.device)
             lengths = offsets[sequences + 1][:, None] - starts
             self.lengths.append(lengths.view(-1, 1, 1, 1))
             self.is_real.append(places < self.lengths[-1])
@@ -82,7 +85,7 @@ class _Padding:
             self._row_of_slot.clamp_(max=row_count - 1)
 
     def pad(self, packed: Tensor) -> tuple[Tensor, ...]:
-        """[T, H, D] to one [B, H, L, D] for each bucket."""
+        """Return [T, H, D] as one [B, H, L, D] for each bucket."""
         if self._empty_slots is None:  # they read one more row, which costs a copy
             padded = torch.cat([packed, packed.new_zeros(1, *packed.shape[1:])]).index_select(0, self._row_of_slot)
         else:
@@ -92,7 +95,8 @@ class _Padding:
 
     def unpad(self, padded: Sequence[Tensor], unused: float = 0) -> Tensor:
         """The inverse, which fills the rows of no sequence with `unused`."""
-        joined, start = padded[0].new_empty(sum(self._sizes) + 1, padded[0].shape[1], *padded[0].shape[3:]), 0
+        joined = padded[0].new_empty(sum(self._sizes) + 1, padded[0].shape[1], *padded[0].shape[3:])
+        start = 0
         for piece, shape, size in zip(padded, self._shapes, self._sizes, strict=True):
             joined[start : start + size].unflatten(0, shape).copy_(piece.transpose(1, 2))
             start += size
@@ -124,7 +128,9 @@ class _Unpad(torch.autograd.Function):
         return None, *_Pad.apply(ctx.padding, grad_packed)
 
 
-def _paddings(offsets: Any, row_counts: tuple[int, int], buckets: list[_Bucket]) -> tuple[_Padding, _Padding]:
+def _paddings(
+    offsets: Sequence[Tensor], row_counts: tuple[int, int], buckets: list[_Bucket]
+) -> tuple[_Padding, _Padding]:
     return (
         _Padding(offsets[0], row_counts[0], [(bucket.sequences, bucket.query_length) for bucket in buckets]),
         _Padding(offsets[1], row_counts[1], [(b.sequences, _whole_vectors(b.key_length)) for b in buckets]),
@@ -141,10 +147,12 @@ def _bucketed_paddings(
         return _paddings([as_tensor(side) for side in offsets], row_counts, buckets)
 
 
-def packed_attention(inputs: Any, options: Options, return_lse: bool) -> tuple[Tensor, Any]:
+def packed_attention(inputs: Inputs, options: Options, return_lse: bool) -> Attended:
+    assert inputs.query_offsets is not None
+    assert inputs.key_offsets is not None
     offsets = inputs.query_offsets, inputs.key_offsets
     inputs = inputs.unstacked(options.kv_heads)._replace(query_offsets=None, key_offsets=None)
-    q, k, v = inputs.q, inputs.k, inputs.v
+    q, k, v = inputs.qkv
     row_counts = q.shape[0], k.shape[0]
     if can_read_values(q):
         on_host = tuple(offsets[0].tolist()), tuple(offsets[1].tolist())
@@ -160,19 +168,21 @@ def packed_attention(inputs: Any, options: Options, return_lse: bool) -> tuple[T
 
     uses_functions = torch.is_grad_enabled() and not (torch.compiler.is_compiling() or is_transformed())
     pad = _Pad.apply if uses_functions else _Padding.pad
-    outs, lses = [], []
+    outs = []
+    lses = []
     operands = zip(pad(queries, q), pad(keys, k), pad(keys, v), strict=True)
     for index, (padded_q, padded_k, padded_v) in enumerate(operands):
         padded = inputs._replace(q=padded_q, k=padded_k, v=padded_v, mask=keys.is_real[index])
         gap = keys.lengths[index] - queries.lengths[index] if options.bottom_right else 0
         out, lse = masked_attention(padded, options, gap, return_lse)
         outs.append(out)
-        lses.append(lse)
+        if lse is not None:
+            lses.append(lse)
     out = _Unpad.apply(queries, *outs) if uses_functions else queries.unpad(outs)
     return out, queries.unpad(lses, -math.inf).T.contiguous() if return_lse else None
 
 
-def _attend_to_one_sequence(inputs: Any, options: Options, return_lse: bool) -> tuple[Tensor, Any]:
-    q, k, v = (rows.transpose(0, 1)[None] for rows in (inputs.q, inputs.k, inputs.v))
+def _attend_to_one_sequence(inputs: Inputs, options: Options, return_lse: bool) -> Attended:
+    q, k, v = (rows.transpose(0, 1)[None] for rows in inputs.qkv)
     out, lse = padded_attention(inputs._replace(q=q, k=k, v=v), options, return_lse)
-    return out[0].transpose(0, 1).contiguous(), lse[0] if return_lse else None
+    return out[0].transpose(0, 1).contiguous(), None if lse is None else lse[0]

@@ -1,4 +1,4 @@
-"""The torch path of `ops/search.py`. Only on the CPU does it read a value, so on a GPU it can be part of a graph."""
+"""The torch path of `ops/next_token.py`. It reads a value only on the CPU, so it can be part of a CUDA graph."""
 
 import math
 
@@ -31,7 +31,8 @@ def sampling_step(
 ) -> None:
     """Append a random token of [S, vocabulary] logits. The [S, N] `draws`, uniform in (0, 1], serve N steps in turn."""
     ban(logits, banned)
-    vocabulary, order = logits.shape[1], None
+    vocabulary = logits.shape[1]
+    order = None
     if top_k is not None or top_p < 1:
         logits, order = logits.topk(min(top_k or vocabulary, vocabulary))
     logits = logits.to(at_least_fp32(logits.dtype))
@@ -50,7 +51,8 @@ def _first_to_reach(mass: Tensor, level: Tensor) -> Tensor:
 
 def _append(search: Search, tokens: Tensor, highest: Tensor, eos_id: int) -> None:
     """`tokens` and their steps' `highest` scores are [S, 1]."""
-    active, step = search.lengths.bool(), search.steps.unsqueeze(1)
+    active = search.lengths.bool()
+    step = search.steps.unsqueeze(1)
     search.output.scatter_(1, step, tokens.where(active, search.output.gather(1, step)))
     search.checksum.add_(highest.where(active, 0).view(-1))
     step.add_(1)
@@ -65,10 +67,16 @@ def _move_on(search: Search, tokens: Tensor, goes_on: Tensor) -> None:
 
 def beam_search_step(candidates: Candidates, search: Search, beams: Beams, eos_id: int, length_penalty: float) -> None:
     sentences, width, capacity = beams.prefixes.shape
-    active, step, limit = search.lengths[:, :1].bool(), search.steps.unsqueeze(1), search.limits.unsqueeze(1)
-    best, finished, length = beams.best.unsqueeze(1), beams.finished.unsqueeze(1), step + 1
+    active = search.lengths[:, :1].bool()
+    step = search.steps.unsqueeze(1)
+    limit = search.limits.unsqueeze(1)
+    best = beams.best.unsqueeze(1)
+    finished = beams.finished.unsqueeze(1)
+    length = step + 1
     own_rows = torch.arange(sentences * width, device=step.device).view(sentences, width)
-    parents, is_end, has_room = candidates.parents + own_rows[:, :1], candidates.tokens == eos_id, length < limit
+    parents = candidates.parents + own_rows[:, :1]
+    is_end = candidates.tokens == eos_id
+    has_room = length < limit
 
     def rows_of(table: Tensor, rows: Tensor) -> Tensor:
         return torch.embedding(table.view(-1, capacity), rows)
@@ -88,7 +96,8 @@ def beam_search_step(candidates: Candidates, search: Search, beams: Beams, eos_i
     torch.where(leads, score, best, out=best)
 
     chosen = is_end.byte().argsort(dim=1, stable=True)[:, :width]
-    parents, tokens = parents.gather(1, chosen), candidates.tokens.gather(1, chosen)
+    parents = parents.gather(1, chosen)
+    tokens = candidates.tokens.gather(1, chosen)
     torch.gather(candidates.scores, 1, chosen, out=beams.scores)
     hoped_length = limit.where(finished < width, length) if length_penalty > 0 else length
     _move_on(search, tokens, active & has_room & (penalised(beams.scores[:, :1], hoped_length) > best))

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fusedformer.kernels import column_sums as kernel
-from fusedformer.ops.projections import cast_and_stack, column_sums
+from fusedformer.ops.support.matmuls import cast_and_stack, column_sums
 from tests.helpers import names, randn
 
 

@@ -26,8 +26,9 @@ def _is_transposed(matrix: Tensor) -> bool:
 
 @kernel_op("cast_and_stack", launcher="casts:cast_and_stack")
 def cast_and_stack(tensors: list[Tensor], counts: list[int], dtype: torch.dtype) -> list[Tensor]:
-    """`torch.cat(group).to(dtype)` for each group of `counts[i]` tensors, in one launch."""
-    stacks, start = [], 0
+    """Return `torch.cat(group).to(dtype)` for each group of `counts[i]` tensors, in one launch."""
+    stacks = []
+    start = 0
     for count in counts:
         first, *_ = group = tensors[start : start + count]
         start += count
@@ -40,12 +41,12 @@ def cast_and_stack(tensors: list[Tensor], counts: list[int], dtype: torch.dtype)
 
 @kernel_op("column_sums", launcher="column_sums:sum_columns")
 def column_sums(matrices: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    """`matrix.sum(0)` for each, in one launch."""
+    """Return `matrix.sum(0)` for each, in one launch."""
     return [runtime.empty(matrix.shape[1:], matrix, dtype) for matrix in matrices]
 
 
 def common_dtype(dtypes: Iterable[torch.dtype | None]) -> torch.dtype:
-    """For the gradients of several parameters: theirs if they agree, or else fp32, which autograd then narrows."""
+    """Return the dtype for several parameters' gradients: theirs if they agree, or fp32, which autograd narrows."""
     distinct = {dtype for dtype in dtypes if dtype is not None}
     return distinct.pop() if len(distinct) == 1 else torch.float32
 
@@ -75,12 +76,12 @@ def _scaled_matmul_into(out: Tensor, left: Tensor, right: Tensor, scale: float) 
 def matmul(
     left: Tensor, right: Tensor, dtype: torch.dtype, add: Tensor | None = None, in_place: bool = False
 ) -> Tensor:
-    """`left @ right + add` in `dtype`, which may be fp32 for 16-bit factors. `in_place` overwrites `add`."""
+    """Return `left @ right + add` in `dtype`, which may be fp32 for 16-bit factors. `in_place` overwrites `add`."""
     if dtype == left.dtype:
         if add is None:
             return runtime.call(torch.mm, left, right)
         return runtime.call(_addmm_in_place if in_place else torch.addmm, add, left, right)
-    if dtype == torch.float32 and _can_write_fp32(left):
+    if dtype == torch.float32 and can_write_fp32(left):
         if add is None:
             return runtime.call(torch.mm, left, right, dtype)
         if in_place:
@@ -90,7 +91,7 @@ def matmul(
     return wide if add is None else runtime.call(Tensor.add_, wide, add)
 
 
-def _can_write_fp32(factor: Tensor) -> bool:
+def can_write_fp32(factor: Tensor) -> bool:
     """Whether cuBLAS can write its accumulator as it is. With `allow_fp16_accumulation` there is no fp32 one."""
     if not factor.is_cuda or torch.version.hip:
         return False

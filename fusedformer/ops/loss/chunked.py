@@ -10,6 +10,7 @@ from fusedformer.kernels.cuda.loss import LossOptions
 from fusedformer.kernels.launching import runtime
 from fusedformer.ops.support.checks import check_values
 from fusedformer.ops.support.library import define_op
+from fusedformer.ops.support.matmuls import can_write_fp32
 from fusedformer.ops.support.precision import at_least_fp32, without_autocast
 from fusedformer.ops.torch_path import loss as torch_path
 from fusedformer.ops.torch_path.linear import linear
@@ -27,8 +28,16 @@ class Wanted(NamedTuple):
     bias: bool = False
 
 
-class Plan(NamedTuple):
-    dtype: torch.dtype  # of the matmuls
+class LinearInputs(NamedTuple):
+    weight: Tensor  # first, as `tied` needs it
+    x: Tensor
+    bias: Tensor | None
+    target: Tensor
+    class_weight: Tensor | None
+
+
+class Matmuls(NamedTuple):
+    dtype: torch.dtype
     skip_ignored: bool  # read the labels on the host, and leave ignored rows out of the matmuls
 
 
@@ -59,7 +68,7 @@ def _allocate_loss(
 def _loss(
     logits: Tensor, target: Tensor, class_weight: Tensor | None, upstream: Tensor | None, options: LossOptions
 ) -> tuple[Tensor, Tensor | None]:
-    """Each row's loss and, given `upstream`, the gradient of `losses @ upstream`."""
+    """Return each row's loss and, given `upstream`, the gradient of `losses @ upstream`."""
     if upstream is None:  # backward's labels were checked by forward
         check_labels("cross_entropy", target, logits.shape[1], options)
     losses, grad = _allocate_loss(logits, target, class_weight, upstream, options)
@@ -69,8 +78,8 @@ def _loss(
     return losses, grad
 
 
-def _allocate_linear_loss(weight: Tensor, x: Tensor, plan: Plan, wanted: Wanted) -> LinearLoss:
-    wide = at_least_fp32(plan.dtype)
+def _allocate_linear_loss(weight: Tensor, x: Tensor, matmuls: Matmuls, wanted: Wanted) -> LinearLoss:
+    wide = at_least_fp32(matmuls.dtype)
     return LinearLoss(
         losses=runtime.empty(x.shape[:1], x, wide),
         grad_weight=runtime.empty(weight.shape, x, wide) if wanted.weight else None,
@@ -80,48 +89,38 @@ def _allocate_linear_loss(weight: Tensor, x: Tensor, plan: Plan, wanted: Wanted)
 
 
 def _linear_loss(
-    weight: Tensor,
-    x: Tensor,
-    bias: Tensor | None,
-    target: Tensor,
-    class_weight: Tensor | None,
-    upstream: Tensor | None,
-    plan: Plan,
-    wanted: Wanted,
-    options: LossOptions,
+    inputs: LinearInputs, upstream: Tensor | None, matmuls: Matmuls, wanted: Wanted, options: LossOptions
 ) -> LinearLoss:
-    """Each row's loss, and the wanted gradients of `losses @ upstream`, or of their sum."""
-    check_labels("linear_cross_entropy", target, len(weight), options)
-    live, count = target != options.ignore_index, len(x)
-    if not plan.skip_ignored:
-        x = torch.where(live[:, None], x.to(plan.dtype), 0)  # 0 x NaN would reach grad_weight
-        return _by_chunks(weight, x, bias, target, class_weight, upstream, plan, wanted, options)
+    """Return each row's loss, and the wanted gradients of `losses @ upstream`, or of their sum."""
+    check_labels("linear_cross_entropy", inputs.target, len(inputs.weight), options)
+    live = inputs.target != options.ignore_index
+    if not matmuls.skip_ignored:
+        x = torch.where(live[:, None], inputs.x.to(matmuls.dtype), 0)  # 0 x NaN would reach grad_weight
+        return _by_chunks(inputs._replace(x=x), upstream, matmuls, wanted, options)
+    count = len(inputs.x)
     rows = live.nonzero()[:, 0]
     if len(rows) == count:
-        return _by_chunks(weight, x, bias, target, class_weight, upstream, plan, wanted, options)
-    upstream = None if upstream is None else upstream[rows]
-    result = _by_chunks(weight, x[rows], bias, target[rows], class_weight, upstream, plan, wanted, options)
+        return _by_chunks(inputs, upstream, matmuls, wanted, options)
+    live_inputs = inputs._replace(x=inputs.x[rows], target=inputs.target[rows])
+    result = _by_chunks(live_inputs, None if upstream is None else upstream[rows], matmuls, wanted, options)
     grad_x = None if result.grad_x is None else _spread_rows(result.grad_x, rows, count)
     return result._replace(losses=_spread_rows(result.losses, rows, count), grad_x=grad_x)
 
 
 def _by_chunks(
-    weight: Tensor,
-    x: Tensor,
-    bias: Tensor | None,
-    target: Tensor,
-    class_weight: Tensor | None,
-    upstream: Tensor | None,
-    plan: Plan,
-    wanted: Wanted,
-    options: LossOptions,
+    inputs: LinearInputs, upstream: Tensor | None, matmuls: Matmuls, wanted: Wanted, options: LossOptions
 ) -> LinearLoss:
+    weight, x, bias, target, class_weight = inputs
     if len(x) == 0:
-        losses, *gradients = _allocate_linear_loss(weight, x, plan, wanted)
+        losses, *gradients = _allocate_linear_loss(weight, x, matmuls, wanted)
         return LinearLoss(losses, *(None if grad is None else grad.zero_() for grad in gradients))
-    classes, dtype, backend = len(weight), plan.dtype, kernel if options.kernels else torch_path
-    x, weight, bias = x.to(dtype), _padded(weight, dtype), None if bias is None else _padded(bias, dtype)
-    losses, grad_weight, grad_x, grad_bias = _allocate_linear_loss(weight, x, plan, wanted)
+    classes = len(weight)
+    dtype = matmuls.dtype
+    backend = kernel if options.kernels else torch_path
+    x = x.to(dtype)
+    weight = _padded(weight, dtype)
+    bias = None if bias is None else _padded(bias, dtype)
+    losses, grad_weight, grad_x, grad_bias = _allocate_linear_loss(weight, x, matmuls, wanted)
     if grad_weight is not None and x.is_cpu:
         grad_weight = grad_weight.view(weight.T.shape).T  # oneDNN then reads each chunk's gradient as it lies
     headroom = None
@@ -133,14 +132,15 @@ def _by_chunks(
         for chunk in torch_path.chunks(len(x), classes, x.is_cpu):
             padded = linear(x[chunk], weight, bias)
             logits = padded[:, :classes]
-            grad, scale = logits if any(wanted) else None, None if upstream is None else upstream[chunk]
+            grad = logits if any(wanted) else None
+            scale = None if upstream is None else upstream[chunk]
             backend.cross_entropy_rows(losses[chunk], grad, logits, target[chunk], class_weight, scale, options)
             if grad_x is not None:
                 _multiply_into(grad_x[chunk], padded, weight, add=False)
             if grad_weight is not None:
                 _multiply_into(grad_weight, padded.T, x[chunk], add=chunk.start > 0)
             if grad_bias is not None:
-                (grad_bias.add_ if chunk.start else grad_bias.copy_)(padded.sum(0, dtype=grad_bias.dtype))
+                torch_path.write_or_add(grad_bias, padded.sum(0, dtype=grad_bias.dtype), add=chunk.start > 0)
             del padded, logits, grad  # or two chunks would be alive at once
 
     grad_weight, grad_bias = (
@@ -163,7 +163,8 @@ def _padded(parameter: Tensor, dtype: torch.dtype) -> Tensor:
         return parameter.to(dtype)
     shape = runtime.ceil_div(classes, _CLASS_MULTIPLE) * _CLASS_MULTIPLE, *parameter.shape[1:]
     padded = runtime.empty(shape, parameter, dtype)
-    padded[:classes], padded[classes:] = parameter, 0
+    padded[:classes] = parameter
+    padded[classes:] = 0
     return padded
 
 
@@ -177,24 +178,16 @@ def _multiply_into(total: Tensor, left: Tensor, right: Tensor, add: bool) -> Non
     """`total = left @ right`, or `+=`. `total` may be wider than the factors."""
     if not left.is_cpu and left.dtype == total.dtype:
         total.addmm_(left, right, beta=int(add))
-    elif left.is_cuda and not torch.version.hip:
+    elif can_write_fp32(left):
         torch.addmm(total, left, right, out_dtype=total.dtype, beta=int(add), out=total)
     else:
         torch_path.multiply_into(total, left, right, add)
 
 
 def _fake_linear_loss(
-    weight: Tensor,
-    x: Tensor,
-    bias: Tensor | None,
-    target: Tensor,
-    class_weight: Tensor | None,
-    upstream: Tensor | None,
-    plan: Plan,
-    wanted: Wanted,
-    options: LossOptions,
+    inputs: LinearInputs, upstream: Tensor | None, matmuls: Matmuls, wanted: Wanted, options: LossOptions
 ) -> LinearLoss:
-    return _allocate_linear_loss(weight, x, plan, wanted)
+    return _allocate_linear_loss(inputs.weight, inputs.x, matmuls, wanted)
 
 
 loss_op = define_op("cross_entropy", _loss, _allocate_loss)

@@ -7,7 +7,7 @@ import torch
 
 import fusedformer as ff
 from fusedformer.kernels import next_token as kernels
-from fusedformer.ops.search import beam_search_step, greedy_step
+from fusedformer.ops.next_token import beam_search_step, greedy_step
 from fusedformer.transformer.generation.cache import Sizes
 from fusedformer.transformer.generation.state import State
 from tests.helpers import DEVICE, DTYPES, kernels_running, names, randn

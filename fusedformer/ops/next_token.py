@@ -9,9 +9,9 @@ from fusedformer.kernels.search_state import Beams, Candidates, Search
 from fusedformer.ops.beams import beam_step
 from fusedformer.ops.support.backends import use_kernels
 from fusedformer.ops.support.library import kernel_op
-from fusedformer.ops.torch_path import search as torch_path
+from fusedformer.ops.torch_path import next_token as torch_path
 from fusedformer.ops.torch_path.beams import best_continuations
-from fusedformer.ops.torch_path.search import sampling_step
+from fusedformer.ops.torch_path.next_token import sampling_step
 
 __all__ = ["Beams", "Search", "beam_search_step", "greedy_step", "sampling_step"]
 
@@ -32,8 +32,10 @@ def _beam_search_op(
 
 def greedy_step(logits: Tensor, banned: Tensor, search: Search, eos_id: int) -> None:
     """Append the likeliest token of [S, vocabulary] logits to each sentence that goes on."""
-    step = _greedy_op if use_kernels("generate", logits) else torch_path.greedy_step
-    step(logits, banned, search, eos_id)
+    if use_kernels("generate", logits):
+        _greedy_op(logits, banned, search, eos_id)
+    else:
+        torch_path.greedy_step(logits, banned, search, eos_id)
 
 
 def beam_search_step(
