@@ -65,7 +65,7 @@ def _project(
         if BOTH:
             other = load_tile(second.source, rows, cols, inside).to(tl.float32)
     else:
-        K: tl.constexpr = first.source.width
+        K: tl.constexpr = first.source.width  # type: ignore[union-attr]
         for start in range(0, K, BLOCK_K):
             inner = start + tl.arange(0, BLOCK_K)
             present = tl.full((BLOCK_K,), True, tl.int1)

@@ -169,7 +169,7 @@ def _add_to_position_bias(
     """Add each diagonal of a dS tile to the bin of its relative position."""
     grad_scores = score_gradients(resident, t, head, first_key, scoring, KEYS, EDGE)[0]
     tl.static_assert(grad_scores.shape[0] <= KEYS)
-    RADIUS: tl.constexpr = scoring.position_bias.width // 2
+    RADIUS: tl.constexpr = scoring.position_bias.width // 2  # type: ignore[union-attr]
     cols = tl.arange(0, KEYS)
     bin_numbers = tl.arange(0, bins.shape[0])
     # Rotate row i left by i. Column c then holds diagonal c, and, where the rotation wrapped, diagonal c - KEYS.
@@ -207,8 +207,8 @@ def attention_backward_per_head(
         weights = recover_weights(sink_score(head.index, scoring), queries.row_max, queries.log2_denominator, scoring)
         tl.store(sink_parts + program, -tl.sum(weights * delta))
     if position_parts is not None:
-        WIDTH: tl.constexpr = scoring.position_bias.width
-        BLOCK: tl.constexpr = scoring.position_bias.block
+        WIDTH: tl.constexpr = scoring.position_bias.width  # type: ignore[union-attr]
+        BLOCK: tl.constexpr = scoring.position_bias.block  # type: ignore[union-attr]
         bins = tl.zeros((BLOCK,), tl.float32)
         resident = (queries, delta)
         if first_row < head.queries.length:
@@ -228,7 +228,7 @@ def per_head_gradients(
         attention_backward_per_head,
         slots * t.heads.value,
         tile,
-        t.delta,
+        t.statistics,
         t,
         scoring,
         *sizes,
