@@ -20,7 +20,7 @@
 
 namespace {
 
-constexpr int kVersion = 13000, kProcessors = 132, kDefaultSharedBytes = 48 << 10, kMostSharedBytes = 227 << 10;
+constexpr int kVersion = 13000, kSmCount = 132, kDefaultSharedBytes = 48 << 10, kMostSharedBytes = 227 << 10;
 constexpr size_t kMemoryBytes = 80ull << 30;
 constexpr int kPinned = -1, kPageable = -2;  // where memory lies, if not on a device
 
@@ -198,7 +198,7 @@ int device_attribute(int attribute) {
     case cudaDevAttrMaxSharedMemoryPerBlock: return kDefaultSharedBytes;
     case cudaDevAttrMaxSharedMemoryPerBlockOptin: return kMostSharedBytes;
     case cudaDevAttrMaxSharedMemoryPerMultiprocessor: return kMostSharedBytes + 1024;
-    case cudaDevAttrMultiProcessorCount: return kProcessors;
+    case cudaDevAttrMultiProcessorCount: return kSmCount;
     case cudaDevAttrMaxThreadsPerMultiProcessor: return 2048;
     case cudaDevAttrClockRate: return 1'980'000;
     case cudaDevAttrMemoryClockRate: return 2'619'000;
@@ -336,7 +336,7 @@ cudaError_t cudaDeviceCanAccessPeer(int* can, int, int) { return answer(can, 0);
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* card, int) {
   *card = {};
   std::strcpy(card->name, "Mock H100");
-  card->major = 9, card->multiProcessorCount = kProcessors, card->totalGlobalMem = kMemoryBytes;
+  card->major = 9, card->multiProcessorCount = kSmCount, card->totalGlobalMem = kMemoryBytes;
   card->warpSize = card->maxBlocksPerMultiProcessor = 32, card->unifiedAddressing = 1;
   card->maxThreadsPerBlock = 1024, card->maxThreadsPerMultiProcessor = 2048;
   card->regsPerBlock = card->regsPerMultiprocessor = 65536;
