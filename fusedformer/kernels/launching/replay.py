@@ -9,6 +9,7 @@ So a recorded function must depend on nothing else, allocate through `runtime`, 
 through `runtime.call`. One that copies an operand is noticed, and runs the ordinary way. Imports no Triton.
 """
 
+import itertools
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -93,11 +94,9 @@ class Recordings(threading.local):
                 return self.replay(arguments)
 
         stream = _torch_compat.current_stream(device)
-        allocate = _torch_compat.gpu_allocator()
-        for shape, strides, dtype in buffers:
-            buffer = allocate(shape, strides, dtype)
-            memory.append(buffer)
-            addresses.append(buffer.data_ptr())
+        allocated = list(itertools.starmap(_torch_compat.gpu_allocator(), buffers))
+        memory += allocated
+        addresses += map(Tensor.data_ptr, allocated)
         for step in steps:
             step.run(memory, addresses, stream)
         return pack_outputs(_resolve(outputs, memory))

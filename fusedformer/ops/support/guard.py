@@ -39,7 +39,9 @@ class Snapshot:
 
     def __init__(self, containers: Iterable[Iterable[Any]], names: Iterable[tuple[dict[str, Any], str]] = ()) -> None:
         pairs = list(names)
-        self._containers = list(containers)  # live views
+        views = list(containers)  # live ones
+        self._containers = [view for view in views if view]
+        self._empty = [view for view in views if not view]  # most are, such as those of hooks, and cost less to check
         self._namespaces = [namespace for namespace, _ in pairs]
         self._names = [name for _, name in pairs]
         self._values = self._read()
@@ -48,7 +50,7 @@ class Snapshot:
         return [*itertools.chain.from_iterable(self._containers), *map(dict.get, self._namespaces, self._names)]
 
     def holds(self) -> bool:
-        return _are_same(self._read(), self._values)
+        return not any(self._empty) and _are_same(self._read(), self._values)
 
 
 def _are_same(now: list[Any], before: list[Any]) -> bool:

@@ -1,21 +1,39 @@
 """Nested tuples of tensors and settings, taken apart for an autograd Function, which sees only flat arguments."""
 
-from collections.abc import Hashable, Iterator
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Iterator
+from typing import Any, Generic, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
+
+Value = TypeVar("Value")
 
 _TENSOR = ...  # marks a tensor's place in a structure
 
 
+class Interned(Generic[Value]):
+    """Stands for a nested value in the key of a recording. Equal values get one object, which hashes by identity."""
+
+    def __init__(self, value: Value) -> None:
+        self.value = value
+
+
+def intern(value: Value) -> Interned[Value]:
+    return Interned(value) if torch.compiler.is_compiling() else _interned(value)
+
+
+_interned = functools.lru_cache(maxsize=4096)(Interned)
+
+
 class Flat(NamedTuple):
-    structure: Hashable  # the tuples and settings, without the tensors
+    structure: Interned[tuple[Any, ...]]  # the tuples and settings, without the tensors
     tensors: list[Tensor]
 
 
 def flatten(tree: tuple[Any, ...]) -> Flat:
     tensors: list[Tensor] = []
-    return Flat(_without_tensors(tree, tensors), tensors)
+    return Flat(intern(_without_tensors(tree, tensors)), tensors)
 
 
 def _without_tensors(tree: tuple[Any, ...], tensors: list[Tensor]) -> tuple[Any, ...]:
@@ -31,6 +49,8 @@ def _without_tensors(tree: tuple[Any, ...], tensors: list[Tensor]) -> tuple[Any,
 
 def unflatten(structure: Any, tensors: Iterator[Any]) -> Any:
     """Return the tree that `flatten` took apart, with the next of `tensors` in each tensor's place."""
+    if isinstance(structure, Interned):
+        structure = structure.value
     if structure is _TENSOR:
         return next(tensors)
     if isinstance(structure, tuple):

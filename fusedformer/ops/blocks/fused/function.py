@@ -9,7 +9,7 @@ from torch import Tensor
 from fusedformer.ops.support.library import apply, first_order_only, needs_gradient, recorded
 from fusedformer.ops.support.matmuls import column_sums, common_dtype
 from fusedformer.ops.support.precision import without_autocast
-from fusedformer.ops.support.trees import flatten, unflatten
+from fusedformer.ops.support.trees import Interned, flatten, intern, unflatten
 
 
 class Call(NamedTuple):
@@ -127,18 +127,19 @@ def _forward(program: _Program, needs_grad: tuple[bool, ...] | None, *inputs: Te
         for tensor, needs in zip(inputs, needs_grad, strict=True)
     ]
     saved_structure, saved_tensors = flatten(saved)
-    return out, summed, _BackwardProgram(program, tuple(described), saved_structure), *saved_tensors
+    return out, summed, intern(_BackwardProgram(program, tuple(described), saved_structure)), *saved_tensors
 
 
 @recorded
 def _backward(
-    backward: _BackwardProgram,
+    interned: Interned[_BackwardProgram],
     _fp16_accumulation: bool,
     grad_out: Tensor | None,
     grad_summed: Tensor | None,
     *saved_tensors: Tensor,
 ) -> list[Tensor | None]:
     """Return the gradient of each input. The matmuls depend on torch's setting, so recordings are kept apart by it."""
+    backward = interned.value
     leaves = [None if described is None else Leaf(*described) for described in backward.inputs]
     saved = unflatten(backward.saved_structure, iter(saved_tensors))
     sums = ColumnSums()
@@ -161,7 +162,7 @@ class Block(torch.autograd.Function):
         incoming = grad_summed if grad_out is None else grad_out
         if incoming is None:
             return (None,) * len(ctx.needs_input_grad)
-        is_fp16 = not torch.compiler.is_compiling() and ctx.program.program.dtype == torch.float16
+        is_fp16 = not torch.compiler.is_compiling() and ctx.program.value.program.dtype == torch.float16
         fp16_accumulation = is_fp16 and torch.backends.cuda.matmul.allow_fp16_accumulation
         with without_autocast(incoming):
             return None, *_backward(ctx.program, fp16_accumulation, grad_out, grad_summed, *ctx.saved_tensors)
