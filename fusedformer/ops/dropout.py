@@ -26,7 +26,7 @@ def _has_memory_budget() -> bool:
     return _torch_compat.compiler_has_memory_budget()
 
 
-def seed_for(rate: float, like: Tensor, drawn: Tensor | None = None) -> Tensor | None:
+def seed_for(rate: float | bool, like: Tensor, drawn: Tensor | None = None) -> Tensor | None:
     """Return one op's seed: None without dropout, else `drawn` if the caller drew several at once."""
     if rate == 0:
         return None

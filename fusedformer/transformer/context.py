@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fusedformer.ops.blocks import AttentionBatch, AttentionSublayer, FeedForwardSublayer
+from fusedformer.ops.blocks import AttentionBatch, AttentionSublayer, FeedForwardSublayer, Step
 from fusedformer.ops.dropout import draw_seeds
 from fusedformer.transformer.batch import Batch
 from fusedformer.transformer.saving import Pretrained
@@ -31,15 +31,6 @@ class Attend(NamedTuple):
 
     self_attention: Callable[..., Tensor] | None = None
     cross_attention: Callable[..., Tensor] | None = None
-
-
-class Sublayers(NamedTuple):
-    """A layer's sublayers as values. None stands for one that it lacks, or whose module has to work out its own."""
-
-    self_attention: AttentionSublayer | None = None
-    cross_attention: AttentionSublayer | None = None
-    cached_cross_attention: AttentionSublayer | None = None  # for keys and values that a KV cache holds already
-    feed_forward: FeedForwardSublayer | None = None
 
 
 class AttentionBatches(NamedTuple):
@@ -78,20 +69,24 @@ class Context(NamedTuple):
     attention: AttentionBatches | None = None
     seeds: Seeds = Seeds()
     attend: Attend = Attend()
-    # Set by the layer:
-    sublayers: Sublayers = Sublayers()
 
-    def for_self_attention(self, causal: bool) -> AttentionBatch:
+    def self_attention_step(self, sublayer: AttentionSublayer, causal: bool) -> Step:
         assert self.attention is not None
+        batch = self.attention.causal if causal else self.attention.bidirectional
         if self.attend.self_attention is not None:
-            return AttentionBatch(attend=self.attend.self_attention, rope=self.attention.causal.rope)
-        return self.attention.causal if causal else self.attention.bidirectional
+            batch = AttentionBatch(attend=self.attend.self_attention, rope=batch.rope)
+        return Step(sublayer, batch, self.seeds.self_attention)
 
-    def for_cross_attention(self, memory: Tensor | None) -> AttentionBatch:
+    def cross_attention_step(self, sublayer: AttentionSublayer, memory: Tensor | None) -> Step:
         assert self.attention is not None
-        if self.attend.cross_attention is not None:
-            return AttentionBatch(attend=self.attend.cross_attention, memory=memory)
-        return self.attention.cross.with_memory(memory)
+        if self.attend.cross_attention is None:
+            batch = self.attention.cross.with_memory(memory)
+        else:
+            batch = AttentionBatch(attend=self.attend.cross_attention, memory=memory)
+        return Step(sublayer, batch, self.seeds.cross_attention)
+
+    def feed_forward_step(self, sublayer: FeedForwardSublayer) -> Step:
+        return Step(sublayer, None, self.seeds.feed_forward)
 
 
 class ModelSeeds(NamedTuple):

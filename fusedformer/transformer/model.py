@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from fusedformer.ops.blocks import AttentionSublayer, FeedForwardSublayer
+from fusedformer.ops.blocks import AttentionSublayer, FeedForwardSublayer, run_layer
 from fusedformer.ops.support.checks import check_integer
 from fusedformer.ops.support.guard import Guarded
 from fusedformer.ops.support.precision import matmul_dtype
@@ -28,7 +28,6 @@ from fusedformer.transformer.context import (
     Outputs,
     Seeds,
     Stream,
-    Sublayers,
     draw_seeds_for,
 )
 from fusedformer.transformer.embedding import Embedder, TokenEmbedding, position_embedding_for, source_embedding_for
@@ -37,7 +36,7 @@ from fusedformer.transformer.inputs import Input, check_same_size, read_ids, rea
 from fusedformer.transformer.positions import rope_for
 from fusedformer.transformer.saving import Pretrained
 from fusedformer.transformer.sharding import like_forward
-from fusedformer.transformer.sublayers import SublayerModule, as_stream, runs_our_forward
+from fusedformer.transformer.sublayers import SublayerModule, Sublayers, runs_our_forward
 
 
 class SelfAttention(SublayerModule):
@@ -52,9 +51,8 @@ class SelfAttention(SublayerModule):
         return self.attention_sublayer([self.qkv], self.out, norm, dropout)
 
     def forward(self, x: Tensor, residual: Tensor | None, norm: nn.Module, context: Context) -> Stream:
-        sublayer = context.sublayers.self_attention or self.describe(norm, context.dropout)
-        batch = context.for_self_attention(self.causal)
-        return as_stream(sublayer.run(x, batch, residual, context.seeds.self_attention))
+        step = context.self_attention_step(self.describe(norm, context.dropout), self.causal)
+        return run_layer([step], x, residual)
 
 
 class CrossAttention(SublayerModule):
@@ -65,18 +63,15 @@ class CrossAttention(SublayerModule):
         self.out = nn.Linear(config.d_model, config.d_model)
         self.reset_parameters()
 
-    def describe(self, norm: nn.Module, dropout: bool, is_cached: bool = False) -> AttentionSublayer:
+    def describe(self, norm: nn.Module, dropout: bool, is_cached: bool) -> AttentionSublayer:
         return self.attention_sublayer([self.q, None if is_cached else self.kv], self.out, norm, dropout)
 
     def forward(
         self, x: Tensor, residual: Tensor | None, memory: Tensor | None, norm: nn.Module, context: Context
     ) -> Stream:
         """`memory` is the encoder's output, or None once a KV cache holds its keys and values."""
-        is_cached = memory is None
-        known = context.sublayers.cached_cross_attention if is_cached else context.sublayers.cross_attention
-        sublayer = known or self.describe(norm, context.dropout, is_cached)
-        batch = context.for_cross_attention(memory)
-        return as_stream(sublayer.run(x, batch, residual, context.seeds.cross_attention))
+        step = context.cross_attention_step(self.describe(norm, context.dropout, is_cached=memory is None), memory)
+        return run_layer([step], x, residual)
 
 
 class FeedForward(SublayerModule):
@@ -91,8 +86,7 @@ class FeedForward(SublayerModule):
         return self.feed_forward_sublayer(self.up, self.gate, self.down, norm, dropout)
 
     def forward(self, x: Tensor, residual: Tensor | None, norm: nn.Module, context: Context) -> Stream:
-        sublayer = context.sublayers.feed_forward or self.describe(norm, context.dropout)
-        return as_stream(sublayer.run(x, residual, context.seeds.feed_forward))
+        return run_layer([context.feed_forward_step(self.describe(norm, context.dropout))], x, residual)
 
 
 def _norm(config: TransformerConfig) -> nn.Module:
@@ -114,29 +108,38 @@ class Layer(nn.Module):
         self.feed_forward_norm = _norm(config)
 
     def forward(self, x: Tensor, residual: Tensor | None, memory: Tensor | None, context: Context) -> Stream:
-        if not torch.compiler.is_compiling():  # the compiler has each module describe itself, once for each trace
-            context = context._replace(sublayers=self.sublayers(context.dropout))
+        sublayers = None if torch.compiler.is_compiling() else self.sublayers(context.dropout)
+        if sublayers is not None:  # the lines below, as one autograd Function
+            return run_layer(sublayers.steps(context, memory), x, residual)
         x, residual = self.self_attention(x, residual, self.self_attention_norm, context)
         if self.attends_source:
             x, residual = self.cross_attention(x, residual, memory, self.cross_attention_norm, context)
         return self.feed_forward(x, residual, self.feed_forward_norm, context)
 
-    def sublayers(self, dropout: bool) -> Sublayers:
-        """Return the sublayers as values, which are kept for as long as nothing in the layer changes."""
+    def sublayers(self, dropout: bool) -> Sublayers | None:
+        """Return the sublayers as values, which are kept for as long as nothing in the layer changes.
+
+        It is None if one of their modules has to be called: it has been replaced, patched or given a hook.
+        """
         return _SUBLAYERS[dropout].get(self)
 
 
-def _describe(layer: Layer, dropout: bool) -> Sublayers:
-    """A module with hooks or patches is left out: they may change its weights or its arguments when it is called."""
-    found = Sublayers()
-    if runs_our_forward(layer.self_attention):
-        found = found._replace(self_attention=layer.self_attention.describe(layer.self_attention_norm, dropout))
-    if layer.attends_source and runs_our_forward(layer.cross_attention):
-        describe = functools.partial(layer.cross_attention.describe, layer.cross_attention_norm, dropout)
-        found = found._replace(cross_attention=describe(), cached_cross_attention=describe(is_cached=True))
-    if runs_our_forward(layer.feed_forward):
-        found = found._replace(feed_forward=layer.feed_forward.describe(layer.feed_forward_norm, dropout))
-    return found
+def _describe(layer: Layer, dropout: bool) -> Sublayers | None:
+    if not (runs_our_forward(layer.self_attention) and runs_our_forward(layer.feed_forward)):
+        return None
+    sublayers = Sublayers(
+        layer.self_attention.describe(layer.self_attention_norm, dropout),
+        layer.self_attention.causal,
+        layer.feed_forward.describe(layer.feed_forward_norm, dropout),
+    )
+    if not layer.attends_source:
+        return sublayers
+    if not runs_our_forward(layer.cross_attention):
+        return None
+    describe = functools.partial(layer.cross_attention.describe, layer.cross_attention_norm, dropout)
+    return sublayers._replace(
+        cross_attention=describe(is_cached=False), cached_cross_attention=describe(is_cached=True)
+    )
 
 
 _SUBLAYERS = {dropout: Guarded(functools.partial(_describe, dropout=dropout)) for dropout in (False, True)}

@@ -1,8 +1,9 @@
 """From the model's sublayer modules to the values that the blocks run."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from fusedformer import _torch_compat
 from fusedformer.ops.blocks import (
@@ -11,13 +12,31 @@ from fusedformer.ops.blocks import (
     Mlp,
     ProjectionLike,
     Residual,
+    Step,
     read_norm,
     read_projection,
 )
-from fusedformer.ops.blocks.residual import Result
 from fusedformer.ops.support.guard import is_plain
 from fusedformer.transformer.config import TransformerConfig
-from fusedformer.transformer.context import Stream
+from fusedformer.transformer.context import Context
+
+
+class Sublayers(NamedTuple):
+    """A layer's sublayers as values."""
+
+    self_attention: AttentionSublayer
+    causal: bool
+    feed_forward: FeedForwardSublayer
+    cross_attention: AttentionSublayer | None = None
+    cached_cross_attention: AttentionSublayer | None = None  # for keys and values that a KV cache holds already
+
+    def steps(self, context: Context, memory: Tensor | None) -> list[Step]:
+        steps = [context.self_attention_step(self.self_attention, self.causal)]
+        cross_attention = self.cached_cross_attention if memory is None else self.cross_attention
+        if cross_attention is not None:
+            steps.append(context.cross_attention_step(cross_attention, memory))
+        steps.append(context.feed_forward_step(self.feed_forward))
+        return steps
 
 
 class SublayerModule(nn.Module):
@@ -72,11 +91,6 @@ def _projection(module: nn.Module, dropout: bool) -> ProjectionLike:
     if projection.lora is None or dropout:
         return projection
     return projection._replace(lora=projection.lora._replace(dropout_p=0.0))
-
-
-def as_stream(result: Result) -> Stream:
-    """A post-norm sublayer returns no sum, since its result is the next residual."""
-    return result if isinstance(result, tuple) else (result, None)
 
 
 def runs_our_forward(module: nn.Module) -> bool:

@@ -12,7 +12,16 @@ from torch import nn
 
 import fusedformer as ff
 from fusedformer.kernels.launching.bound import BoundLaunch
-from fusedformer.ops.blocks import AttentionBatch, AttentionSublayer, FeedForwardSublayer, Mlp, Projection, Residual
+from fusedformer.ops.blocks import (
+    AttentionBatch,
+    AttentionSublayer,
+    FeedForwardSublayer,
+    Mlp,
+    Projection,
+    Residual,
+    Step,
+    run_layer,
+)
 from fusedformer.ops.blocks import attention_batch as batch_module
 from tests.helpers import DEVICE, OpCalls, kernels_running, names, randn
 from tests.ops import blocks
@@ -42,6 +51,35 @@ class Layer:
     def results(self, run, x):
         out = run(x)
         return [out, *torch.autograd.grad(out[..., 0].sum(), [each for each in self.weights if each.requires_grad])]
+
+
+@pytest.mark.parametrize("hands_sum_on", [False, True])
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("has_post_norm", [True, False])
+def test_a_layer_in_one_function_gives_what_its_sublayers_give(launches, hands_sum_on, autocast, has_post_norm):
+    layer = Layer()
+    around = Residual(ff.Norm(None), layer.around.post_norm if has_post_norm else None, 0.25, hands_sum_on)
+    x, memory = randn(2, 3, WIDTH, dtype=torch.bfloat16 if autocast else torch.float32), randn(2, 4, WIDTH)
+    residual = randn(2, 3, WIDTH)
+    attention = AttentionSublayer((layer.q, layer.k, layer.v), layer.out, 2, 2, around._replace(pre_norm=None))
+    steps = [
+        Step(attention, AttentionBatch(causal=True)),
+        Step(attention, AttentionBatch(memory=memory)),
+        Step(FeedForwardSublayer(Mlp(layer.up, layer.down, "gelu"), around)),
+    ]
+    results = []
+    for groups in [steps], [[step] for step in steps]:
+        torch.manual_seed(1)
+        stream = x, residual
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
+            for group in groups:
+                stream = run_layer(group, *stream)
+        outputs = [each for each in stream if each is not None]
+        leaves = [x, residual, memory, layer.out.bias, *layer.weights]
+        results.append([*outputs, *torch.autograd.grad(sum(each[..., 0].sum() for each in outputs), leaves)])
+        if len(groups) == 1:
+            assert (outputs[0].grad_fn.next_functions[0][0].name() != "BlockBackward") == has_post_norm
+    torch.testing.assert_close(*results)
 
 
 @contextlib.contextmanager

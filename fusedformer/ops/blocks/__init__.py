@@ -2,7 +2,8 @@
 
 projection.py, residual.py      the parts: weights with any LoRA, and the norms and dropout around a sublayer
 feed_forward.py, attention.py   the sublayers, which run either composed of the single ops or fused
-fused/                          each as one autograd Function, with its backward written out
+layer.py                        several of them in turn
+fused/                          their forward and backward passes, written out, as one autograd Function
 reading.py                      the parts of torch's and PEFT's modules
 public.py                       `ff.attention_block` and `ff.feed_forward_block`, which build a sublayer and run it
 """
@@ -10,6 +11,7 @@ public.py                       `ff.attention_block` and `ff.feed_forward_block`
 from fusedformer.ops.blocks.attention import AttentionSublayer
 from fusedformer.ops.blocks.attention_batch import AttentionBatch
 from fusedformer.ops.blocks.feed_forward import FeedForwardSublayer, Mlp
+from fusedformer.ops.blocks.layer import Step, run_layer
 from fusedformer.ops.blocks.projection import Lora, Projection, ProjectionLike, project
 from fusedformer.ops.blocks.public import attention_block, feed_forward_block
 from fusedformer.ops.blocks.reading import read_norm, read_projection
@@ -25,10 +27,12 @@ __all__ = [
     "Projection",
     "ProjectionLike",
     "Residual",
+    "Step",
     "attention_block",
     "drop",
     "feed_forward_block",
     "project",
     "read_norm",
     "read_projection",
+    "run_layer",
 ]

@@ -12,7 +12,7 @@ from fusedformer.ops.blocks import projection
 from fusedformer.ops.blocks.attention_batch import OP, AttentionBatch, Heads
 from fusedformer.ops.blocks.fused import residual as fused_residual
 from fusedformer.ops.blocks.fused.attention import ATTENTION, FusedAttention, split_heads
-from fusedformer.ops.blocks.fused.function import run_fused
+from fusedformer.ops.blocks.fused.function import Fused, run_fused
 from fusedformer.ops.blocks.projection import (
     Projection,
     ProjectionLike,
@@ -78,20 +78,27 @@ class AttentionSublayer(Sublayer):
         self, x: Tensor, batch: AttentionBatch, residual: Tensor | None = None, seed: Tensor | None = None
     ) -> Result:
         """`residual` is by default `x`. Without a `seed` for the kernels' dropout masks, one is drawn."""
-        memory = batch.memory
-        checked = self._checked_for(x, residual, None if memory is None else _checked_memory_width(memory, x))
         if use_kernels(OP, x):
+            fused = self.fused(x, batch, residual)
+            if fused is not None:
+                return self._fused_result(*run_fused([fused], x, residual, [seed]))
             seed = seed_for(rate_of(self.residual.dropout) or self.attention_dropout_p, x, seed)
-            # Only RoPE's kernel applies the norms of q and k.
-            norms_fuse = batch.rope is not None or (self.q_norm is None and self.k_norm is None)
-            if checked.fused is not None and norms_fuse:
-                fused_batch = batch.fused(x, self._heads(checked.head_size), checked.dtype)
-                if fused_batch is not None:
-                    structure = checked.fused.structure, fused_batch.structure
-                    tensors = checked.fused.tensors + fused_batch.tensors
-                    call = checked.call(x, residual, memory, seed)
-                    return self._fused_result(*run_fused(ATTENTION, checked.dtype, call, structure, tensors))
-        return self._composed_result(self._compose(x, batch, checked.dtype, seed), x, residual, seed)
+        dtype = self._checked_for(x, residual, _checked_memory_width(batch.memory, x)).dtype
+        return self._composed_result(self._compose(x, batch, dtype, seed), x, residual, seed)
+
+    def fused(self, x: Tensor, batch: AttentionBatch, residual: Tensor | None) -> Fused | None:
+        """Return the sublayer as the fused Function takes it, or None if it has to be composed."""
+        checked = self._checked_for(x, residual, _checked_memory_width(batch.memory, x))
+        has_norms = self.q_norm is not None or self.k_norm is not None
+        if checked.fused is None or (has_norms and batch.rope is None):  # only RoPE's kernel applies those norms
+            return None
+        fused_batch = batch.fused(x, self._heads(checked.head_size), checked.dtype)
+        if fused_batch is None:
+            return None
+        structure = checked.fused.structure, fused_batch.structure
+        tensors = checked.fused.tensors + fused_batch.tensors
+        has_dropout = bool(self.residual.dropout or self.attention_dropout_p)
+        return Fused(ATTENTION, checked.dtype, structure, tensors, has_dropout, checked.lora_dropouts, batch.memory)
 
     def _heads(self, head_size: int) -> Heads:
         return Heads(self.num_heads, self.num_kv_heads, head_size, self.scale, self.attention_dropout_p)
@@ -126,7 +133,7 @@ class AttentionSublayer(Sublayer):
         check_projection(OP, "out", self.out, x, "heads * head size", width)
         check_dtype(OP, "out", self.out, dtype)
 
-    def _fuse(self, x: Tensor, dtype: torch.dtype, is_cross: bool) -> Checked:
+    def _work_out(self, x: Tensor, dtype: torch.dtype, is_cross: bool) -> Checked:
         projections = projection.as_fused((*self.qkv, self.out), dtype)
         residual = fused_residual.as_fused(self.residual)
         if projections is None or residual is None:
@@ -192,7 +199,9 @@ class AttentionSublayer(Sublayer):
         return heads[0], k, v
 
 
-def _checked_memory_width(memory: Tensor, x: Tensor) -> int:
+def _checked_memory_width(memory: Tensor | None, x: Tensor) -> int | None:
+    if memory is None:
+        return None
     check_tensor(OP, "memory", memory, shape=(*x.shape[:-2], "keys", "width"), device=x.device)
     if memory.dtype != x.dtype and matmul_dtype(memory) != matmul_dtype(x):
         raise TypeError(f"{OP}: memory has dtype {memory.dtype}, expected {matmul_dtype(x)}")

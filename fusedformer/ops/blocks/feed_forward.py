@@ -11,7 +11,7 @@ from fusedformer.ops import ffn
 from fusedformer.ops.blocks import projection
 from fusedformer.ops.blocks.fused import residual as fused_residual
 from fusedformer.ops.blocks.fused.feed_forward import FEED_FORWARD, FusedFeedForward
-from fusedformer.ops.blocks.fused.function import run_fused
+from fusedformer.ops.blocks.fused.function import Fused, run_fused
 from fusedformer.ops.blocks.projection import Projection, ProjectionLike, check_dtype, check_projection, project
 from fusedformer.ops.blocks.residual import Dropout, Residual, Result, drop, rate_of
 from fusedformer.ops.blocks.sublayer import Checked, Sublayer
@@ -51,10 +51,10 @@ class Mlp(NamedTuple):
                 return self.compose(x, seed)
             mlp = self._replace(up=_cast(self.up), down=_cast(self.down), gate=_cast(self.gate))
             x = cast(x, dtype)
-        checked = mlp.fuse(dtype, None)
-        if checked.fused is None:
+        fused = mlp.fused(mlp.work_out(dtype, None), x, 0.0)
+        if fused is None:
             return self.compose(x, seed)
-        out, _ = mlp.run_fused(checked, x, None, seed_for(rate_of(self.dropout), x, seed))
+        out, _ = run_fused([fused], x, None, [seed])
         return in_shape_of(x, out)
 
     def check(self, op: str, x: Tensor, dtype: torch.dtype, out_features: int | str) -> None:
@@ -81,7 +81,7 @@ class Mlp(NamedTuple):
         if not callable(self.dropout):
             check_probability(op, "activation_dropout_p", self.dropout)
 
-    def fuse(self, dtype: torch.dtype, residual: fused_residual.FusedResidual | None) -> Checked:
+    def work_out(self, dtype: torch.dtype, residual: fused_residual.FusedResidual | None) -> Checked:
         """Work out how the checked weights run."""
         fused = projection.as_fused(self._layers(), dtype)
         if fused is None or not self._has_kernel():
@@ -91,13 +91,12 @@ class Mlp(NamedTuple):
         block = FusedFeedForward(fused[:-1], fused[-1], is_gated, options, residual)
         return Checked(dtype, flatten(block), projection.count_lora_dropouts(fused))
 
-    def run_fused(
-        self, checked: Checked, x: Tensor, residual: Tensor | None, seed: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        assert checked.fused is not None
+    def fused(self, checked: Checked, x: Tensor, output_dropout: Dropout) -> Fused | None:
+        if checked.fused is None:
+            return None
         structure = checked.fused.structure, ffn.prefers_cublas(x, str(self.activation))
-        call = checked.call(x, residual, None, seed)
-        return run_fused(FEED_FORWARD, checked.dtype, call, structure, checked.fused.tensors)
+        has_dropout = bool(self.dropout or output_dropout)
+        return Fused(FEED_FORWARD, checked.dtype, structure, checked.fused.tensors, has_dropout, checked.lora_dropouts)
 
     def compose(self, x: Tensor, seed: Tensor | None = None) -> Tensor:
         """Return the checked MLP of `x`, from the single ops."""
@@ -157,17 +156,22 @@ class FeedForwardSublayer(Sublayer):
 
     def run(self, x: Tensor, residual: Tensor | None = None, seed: Tensor | None = None) -> Result:
         """`residual` is by default `x`. Without a `seed` for the kernels' dropout masks, one is drawn."""
-        checked = self._checked_for(x, residual)
         if use_kernels(self.op, x):
+            fused = self.fused(x, residual)
+            if fused is not None:
+                return self._fused_result(*run_fused([fused], x, residual, [seed]))
             seed = seed_for(rate_of(self.residual.dropout) or rate_of(self.mlp.dropout), x, seed)
-            if checked.fused is not None:
-                return self._fused_result(*self.mlp.run_fused(checked, x, residual, seed))
-        branch = self.mlp.run_checked(self.residual.branch_input(x, checked.dtype), checked.dtype, seed)
+        dtype = self._checked_for(x, residual).dtype
+        branch = self.mlp.run_checked(self.residual.branch_input(x, dtype), dtype, seed)
         return self._composed_result(branch, x, residual, seed)
+
+    def fused(self, x: Tensor, residual: Tensor | None) -> Fused | None:
+        """Return the sublayer as the fused Function takes it, or None if it has to be composed."""
+        return self.mlp.fused(self._checked_for(x, residual), x, self.residual.dropout)
 
     def _check(self, x: Tensor, dtype: torch.dtype, memory_width: int | None) -> None:
         self.mlp.check(self.op, x, dtype, x.shape[-1])
 
-    def _fuse(self, x: Tensor, dtype: torch.dtype, is_cross: bool) -> Checked:
+    def _work_out(self, x: Tensor, dtype: torch.dtype, is_cross: bool) -> Checked:
         residual = fused_residual.as_fused(self.residual)
-        return Checked(dtype) if residual is None else self.mlp.fuse(dtype, residual)
+        return Checked(dtype) if residual is None else self.mlp.work_out(dtype, residual)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fusedformer.ops.blocks.fused.function import Call, run_fused
+from fusedformer.ops.blocks.fused.function import Fused, run_fused
 from fusedformer.ops.blocks.fused.projections import PROJECTIONS
-from fusedformer.ops.dropout import draw_seeds, torch_dropout
+from fusedformer.ops.dropout import torch_dropout
 from fusedformer.ops.support.backends import use_kernels
 from fusedformer.ops.support.checks import check_probability, check_tensor
 from fusedformer.ops.support.matmuls import in_shape_of
@@ -154,7 +154,7 @@ def _project_fused(group: Sequence[Projection], x: Tensor) -> Tensor | None:
     dtype = matmul_dtype(x)
     if torch.compiler.is_compiling() or as_fused(group, dtype) is None or not use_kernels("LoRA", x):
         return None
-    dropouts = count_lora_dropouts(group)
-    call = Call(x, lora_seeds=draw_seeds(dropouts, x.device) if dropouts else None)
-    out, _ = run_fused(PROJECTIONS, dtype, call, *flatten((tuple(group),)))
+    structure, tensors = flatten(tuple(group))
+    fused = Fused(PROJECTIONS, dtype, (structure,), tensors, lora_dropouts=count_lora_dropouts(group))
+    out, _ = run_fused([fused], x, None, [None])
     return in_shape_of(x, out)

@@ -7,9 +7,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedformer.ops.blocks.fused.function import Call
 from fusedformer.ops.blocks.residual import Residual, Result
-from fusedformer.ops.dropout import draw_seeds
 from fusedformer.ops.norm import dtypes_beside
 from fusedformer.ops.support.checks import check_tensor
 from fusedformer.ops.support.precision import autocast_dtype, matmul_dtype
@@ -23,10 +21,6 @@ class Checked(NamedTuple):
     fused: Flat | None = None  # the fused Function's parts, or None if the sublayer has to be composed
     lora_dropouts: int = 0
     head_size: int = 0  # of fused attention
-
-    def call(self, x: Tensor, residual: Tensor | None, memory: Tensor | None, seed: Tensor | None) -> Call:
-        lora_seeds = draw_seeds(self.lora_dropouts, x.device) if self.lora_dropouts else None
-        return Call(x, residual, memory, seed, lora_seeds)
 
 
 class Sublayer(abc.ABC):
@@ -46,7 +40,7 @@ class Sublayer(abc.ABC):
         """Raise unless the weights suit this input."""
 
     @abc.abstractmethod
-    def _fuse(self, x: Tensor, dtype: torch.dtype, is_cross: bool) -> Checked:
+    def _work_out(self, x: Tensor, dtype: torch.dtype, is_cross: bool) -> Checked:
         """Work out how the checked weights run."""
 
     def _checked_for(self, x: Tensor, residual: Tensor | None, memory_width: int | None = None) -> Checked:
@@ -61,7 +55,7 @@ class Sublayer(abc.ABC):
             self._check(x, dtype, memory_width)
             if is_compiling:  # the compiler gets the single ops, and fuses what lies between them itself
                 return Checked(dtype)
-            checked = self._checked[key] = self._fuse(x, dtype, memory_width is not None)
+            checked = self._checked[key] = self._work_out(x, dtype, memory_width is not None)
         return checked
 
     def _fused_result(self, out: Tensor, summed: Tensor | None) -> Result:

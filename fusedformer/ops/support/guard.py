@@ -115,7 +115,7 @@ class _Reading:
                     if id(value) not in read:
                         read[id(value)] = read_setting(value, containers)
                     settings.append((name, read[id(value)]))
-        for cls in dict.fromkeys(base for cls in self._classes for base in cls.__mro__):
+        for cls in dict.fromkeys(base for each in self._classes for base in each.__mro__):
             if cls not in nn.Module.__mro__:
                 containers[id(cls)] = vars(cls).values()
                 members = (value for name, value in vars(cls).items() if callable(value) or not name.startswith("__"))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 Value = TypeVar("Value")
 
-_TENSOR = ...  # marks a tensor's place in a structure
+TENSOR = ...  # marks a tensor's place in a structure
 
 
 class Interned(Generic[Value]):
@@ -43,7 +43,7 @@ def _without_tensors(tree: tuple[Any, ...], tensors: list[Tensor]) -> tuple[Any,
             items[index] = _without_tensors(item, tensors)
         elif item is not None and isinstance(item, Tensor):
             tensors.append(item)
-            items[index] = _TENSOR
+            items[index] = TENSOR
     return _like(tree, items)
 
 
@@ -51,7 +51,7 @@ def unflatten(structure: Any, tensors: Iterator[Any]) -> Any:
     """Return the tree that `flatten` took apart, with the next of `tensors` in each tensor's place."""
     if isinstance(structure, Interned):
         structure = structure.value
-    if structure is _TENSOR:
+    if structure is TENSOR:
         return next(tensors)
     if isinstance(structure, tuple):
         return _like(structure, [unflatten(item, tensors) for item in structure])

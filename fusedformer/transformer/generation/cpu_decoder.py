@@ -9,7 +9,7 @@ import typing
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from fusedformer.ops.attn import Options
 from fusedformer.ops.blocks import AttentionSublayer, ProjectionLike, Residual, project, read_norm
@@ -17,6 +17,7 @@ from fusedformer.ops.norm import normalise
 from fusedformer.ops.rotary import rope
 from fusedformer.ops.support.precision import cast
 from fusedformer.ops.torch_path.attention.decode import CacheReader, reader_for
+from fusedformer.transformer.sublayers import Sublayers
 
 if TYPE_CHECKING:
     from fusedformer.transformer.model import Layer, Stack
@@ -30,7 +31,7 @@ class CpuDecoder:
     def __init__(self, decoder: "Stack", embedding: Tensor) -> None:
         self.embedding = embedding  # to be scaled by sqrt(d_model)
         self.input_norm = read_norm(decoder.input_norm)  # a pre-norm decoder's
-        self.layers = [typing.cast("Layer", layer).sublayers(dropout=False) for layer in decoder.layers]
+        self.layers = [_sublayers_of(layer) for layer in decoder.layers]
         self.heads = decoder.config.num_heads
 
     def project_source(self, index: int, memory: Tensor, head_size: int) -> Sequence[Tensor]:
@@ -40,6 +41,12 @@ class CpuDecoder:
             .unflatten(1, (-1, head_size))
             .chunk(2, 1)
         )
+
+
+def _sublayers_of(layer: nn.Module) -> Sublayers:
+    sublayers = typing.cast("Layer", layer).sublayers(dropout=False)
+    assert sublayers is not None
+    return sublayers
 
 
 def _projection(sublayer: AttentionSublayer | None, index: int) -> ProjectionLike:
@@ -105,9 +112,9 @@ class CpuStep:
             x = normalise("generate", decoder.input_norm, residual, keys.dtype)
 
         for layer, past, source in zip(decoder.layers, self._past, self._source, strict=True):
-            own, cross, _, feed_forward = layer
-            assert own is not None
-            assert feed_forward is not None
+            own = layer.self_attention
+            cross = layer.cross_attention
+            feed_forward = layer.feed_forward
             attended = self._attend_self(project(_projection(own, 0), x), cos_and_sin, reader, *past)
             x, residual = _add_and_norm(own.residual, project(own.out, attended), residual)
             if cross is not None:

@@ -1,4 +1,4 @@
-"""The sublayers as one autograd Function each.
+"""The sublayers, alone or a whole layer of them, as one autograd Function.
 
     x ─ pre-norm ─ projections ─ attention or activation ─ output projection ─ dropout + add + post-norm
 

@@ -1,4 +1,4 @@
-"""The autograd Function that runs a forward and a backward pass written on named tensors."""
+"""The autograd Function that runs a layer's fused sublayers, whose passes are written on named tensors."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fusedformer.ops.dropout import draw_seeds, seed_for
 from fusedformer.ops.support.library import apply, first_order_only, needs_gradient, recorded
 from fusedformer.ops.support.matmuls import column_sums, common_dtype
 from fusedformer.ops.support.precision import without_autocast
@@ -85,49 +86,84 @@ def _hand_out(total: Tensor, parameters: Sequence[Tensor | None], widths: Sequen
             parameter.grad = piece
 
 
+class Fused(NamedTuple):
+    """A sublayer that is ready to run on one batch."""
+
+    passes: Passes
+    dtype: torch.dtype  # of the matmuls
+    structure: tuple[Hashable, ...]  # of its flattened parts
+    tensors: Sequence[Tensor]  # likewise
+    has_dropout: bool = False
+    lora_dropouts: int = 0
+    memory: Tensor | None = None
+
+
 class _Program(NamedTuple):
     """All of a call but its tensors."""
 
-    passes: Passes
-    structure: Hashable  # of the parts
-    dtype: torch.dtype  # of the matmuls
+    sublayers: tuple[tuple[Passes, tuple[Hashable, ...]], ...]
+    dtype: torch.dtype
 
 
 class _BackwardProgram(NamedTuple):
     program: _Program
     inputs: tuple[tuple[Sequence[int], torch.dtype, bool] | None, ...]  # what makes each input's `Leaf`
+    sum_dtypes: tuple[torch.dtype | None, ...]  # of the sum that each sublayer hands on, if it does
     saved_structure: Hashable
 
 
 def run_fused(
-    passes: Passes, dtype: torch.dtype, call: Call, structure: Hashable, tensors: Sequence[Tensor]
+    sublayers: Sequence[Fused], x: Tensor, residual: Tensor | None, seeds: Sequence[Tensor | None]
 ) -> tuple[Tensor, Tensor | None]:
-    """Return `out` and `summed`. `structure` and `tensors` are the flattened parts."""
-    program = _Program(passes, structure, dtype)
-    if not needs_gradient(*call, *tensors):
-        return _forward(program, None, *call, *tensors)
-    result = apply(Block, program, *call, *tensors)
+    """Run the sublayers in turn, as one Function, and return the last one's `out` and `summed`.
+
+    Each gets the `out` and `summed` of the one before as its `x` and residual; that `out` has the shape and dtype of
+    the first `x`. A seed that is needed but None is drawn.
+    """
+    inputs = [x, residual]
+    for sublayer, seed in zip(sublayers, seeds, strict=True):
+        seed = seed_for(sublayer.has_dropout, x, seed)
+        lora_seeds = draw_seeds(sublayer.lora_dropouts, x.device) if sublayer.lora_dropouts else None
+        inputs += sublayer.memory, seed, lora_seeds
+        inputs += sublayer.tensors
+    program = _Program(tuple([(each.passes, each.structure) for each in sublayers]), sublayers[0].dtype)
+    if not needs_gradient(*inputs):
+        return _forward(program, None, *inputs)
+    result = apply(Block, program, *inputs)
     return result if isinstance(result, tuple) else (result, None)
 
 
-def _call_and_parts(program: _Program, inputs: Sequence[Any]) -> tuple[Any, ...]:
-    count = len(Call._fields)
-    return Call(*inputs[:count]), *unflatten(program.structure, iter(inputs[count:]))
+def _unflatten_sublayers(program: _Program, inputs: Sequence[Any]) -> list[tuple[Passes, Call, tuple[Any, ...]]]:
+    """Return each sublayer's passes, call and parts. Every call has the first one's `x` and residual."""
+    x, residual, *others = inputs
+    remaining = iter(others)
+    sublayers = []
+    for passes, structure in program.sublayers:
+        call = Call(x, residual, next(remaining), next(remaining), next(remaining))
+        sublayers.append((passes, call, unflatten(structure, remaining)))
+    return sublayers
 
 
 @recorded
-def _forward(program: _Program, needs_grad: tuple[bool, ...] | None, *inputs: Tensor | None) -> tuple[Any, ...]:
+def _forward(program: _Program, needs_grad: tuple[bool, ...] | None, *inputs: Any) -> tuple[Any, ...]:
     """Return `out` and `summed` and, if gradients are needed, the backward pass's program and tensors."""
-    is_training = needs_grad is not None
-    out, summed, saved = program.passes.forward(*_call_and_parts(program, inputs), program.dtype, is_training)
+    out, summed = inputs[:2]
+    saved = []
+    sum_dtypes = []
+    for passes, call, parts in _unflatten_sublayers(program, inputs):
+        call = call._replace(x=out, residual=summed)
+        out, summed, own_saved = passes.forward(call, *parts, program.dtype, needs_grad is not None)
+        saved.append(own_saved)
+        sum_dtypes.append(None if summed is None else summed.dtype)
     if needs_grad is None:
         return out, summed
     described = [
         None if tensor is None else (tensor.shape, tensor.dtype, needs)
         for tensor, needs in zip(inputs, needs_grad, strict=True)
     ]
-    saved_structure, saved_tensors = flatten(saved)
-    return out, summed, intern(_BackwardProgram(program, tuple(described), saved_structure)), *saved_tensors
+    saved_structure, saved_tensors = flatten(tuple(saved))
+    backward = _BackwardProgram(program, tuple(described), tuple(sum_dtypes), saved_structure)
+    return out, summed, intern(backward), *saved_tensors
 
 
 @recorded
@@ -141,11 +177,25 @@ def _backward(
     """Return the gradient of each input. The matmuls depend on torch's setting, so recordings are kept apart by it."""
     backward = interned.value
     leaves = [None if described is None else Leaf(*described) for described in backward.inputs]
+    sublayers = _unflatten_sublayers(backward.program, leaves)
     saved = unflatten(backward.saved_structure, iter(saved_tensors))
     sums = ColumnSums()
-    backward.program.passes.backward(*_call_and_parts(backward.program, leaves), saved, grad_out, grad_summed, sums)
+    for index in reversed(range(len(sublayers))):
+        passes, call, parts = sublayers[index]
+        if index > 0:
+            call = _between_sublayers(call, backward.sum_dtypes[index - 1])
+        passes.backward(call, *parts, saved[index], grad_out, grad_summed, sums)
+        grad_out = call.x.grad
+        grad_summed = None if call.residual is None else call.residual.grad
     sums.finish()
     return [leaf.grad if leaf is not None and leaf.requires_grad else None for leaf in leaves]
+
+
+def _between_sublayers(call: Call, sum_dtype: torch.dtype | None) -> Call:
+    """Return the call with new leaves for `x` and the residual, which receive the gradients for the sublayer before."""
+    x: Any = Leaf(call.x.shape, call.x.dtype, True)
+    residual: Any = None if sum_dtype is None else Leaf(call.x.shape, sum_dtype, True)
+    return call._replace(x=x, residual=residual)
 
 
 class Block(torch.autograd.Function):
