@@ -22,13 +22,14 @@ def relative_error(results: Sequence[Tensor], expected: Sequence[Tensor]) -> flo
 
 
 def magnitude_error(results: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """For contenders that draw different dropout masks. Short vectors vary too much by chance to compare."""
+    """Returns how far the norms differ, for contenders that draw different dropout masks."""
+    # Short vectors vary too much by chance to compare.
     pairs = [(a, b) for a, b in zip(results, expected, strict=True) if len(b) >= _FEWEST_TO_AVERAGE]
     return _worst((a.norm() / b.norm() - 1).abs() for a, b in pairs)
 
 
 def share_that_differs(results: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """For tokens, a few of which may differ where two logits nearly tie."""
+    """Returns the share of unequal tokens. A few may differ, where two logits nearly tie."""
     return _worst((a != b).double().mean() for a, b in zip(results, expected, strict=True))
 
 

@@ -36,7 +36,9 @@ class Setting:
         return torch.bfloat16 if self.on_gpu else torch.float32
 
     def pick(self, *, gpu: Any, cpu: Any, quick: Any) -> Any:
-        return quick if self.quick else gpu if self.on_gpu else cpu
+        if self.quick:
+            return quick
+        return gpu if self.on_gpu else cpu
 
     def time(self, steps: Mapping[str, Step]) -> dict[str, Timing]:
         """Returns the timings of steps that have run before, and so need only one more call to warm up."""

@@ -73,10 +73,10 @@ class AdamW(torch.optim.AdamW):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As torch's, but `lr` and `betas` that are tensors stay those tensors: schedulers and graphs hold them."""
-        held = [(group["lr"], *group["betas"]) for group in self.param_groups]
+        places_of_groups = [(group["lr"], *group["betas"]) for group in self.param_groups]
         loaded: dict[str, Any] = {}
 
-        def prepare(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+        def prepare(_: object, saved: dict[str, Any]) -> dict[str, Any]:
             # Marked as fused, torch's own checkpoints get their step counts moved to the device.
             groups = [group | {"fused": True, "foreach": None} for group in saved["param_groups"]]
             loaded.update(saved, param_groups=groups)
@@ -85,10 +85,11 @@ class AdamW(torch.optim.AdamW):
         with self.register_load_state_dict_pre_hook(prepare):  # after the caller's hooks
             super().load_state_dict(state_dict)
         filled: dict[int, float] = {}
-        for group, saved, places in zip(self.param_groups, loaded["param_groups"], held, strict=True):
+        for group, saved, places in zip(self.param_groups, loaded["param_groups"], places_of_groups, strict=True):
             values = zip(places, (group["lr"], *group["betas"]), strict=True)
             lr, *betas = (_put_in_place(place, float(value), filled) for place, value in values)
-            group["lr"], group["betas"] = lr, tuple(betas)
+            group["lr"] = lr
+            group["betas"] = tuple(betas)
             for param, key in zip(group["params"], saved["params"], strict=True):
                 if param.dtype == torch.float16:  # torch has rounded its moments to fp16
                     for name in loaded["state"].get(key, {}).keys() & _MOMENTS:
@@ -121,7 +122,7 @@ class AdamW(torch.optim.AdamW):
         return loss
 
     def _gather(self, settings: dict[str, Any], params: list[Tensor]) -> Group:
-        """Both backends walk raw memory, so every tensor must have its parameter's device and layout."""
+        """Returns a group's tensors, each with its parameter's device and layout: both backends walk raw memory."""
         names = _MOMENTS if settings["amsgrad"] else _MOMENTS[:2]
         states = [self.state[param] for param in params]
         grads: list[Any] = [param.grad for param in params]
@@ -132,33 +133,33 @@ class AdamW(torch.optim.AdamW):
         return Group(settings, params, grads, steps, moments)
 
     def _conform(self, param: Tensor, names: Sequence[str]) -> tuple[Tensor, ...]:
-        """The parameter, its gradient, its step count and its moments, made or copied where need be."""
-        grad: Any = param.grad
+        """Returns the parameter, its gradient, its step count and its moments, made or copied where need be."""
+        grad = param.grad
+        assert grad is not None
         if grad.layout != torch.strided or not param.is_floating_point():
             raise TypeError(f"AdamW: gradients must be dense and real, but one is {grad.layout} {grad.dtype}")
         state = self.state[param]
         if not param.is_contiguous() and torch.empty_like(param, device="meta").stride() != param.stride():
             param = param.contiguous()  # it has gaps
-        layout, wide = _layout(param), moment_dtype(param.dtype)
-        moments = []
+        layout = _layout(param)
+        wide = moment_dtype(param.dtype)
         for name in names:
             moment = state.get(name)
             if moment is None:
                 _refuse_capture(param)
-                moment = state[name] = torch.zeros_like(param, dtype=wide)
+                state[name] = torch.zeros_like(param, dtype=wide)
             elif moment.dtype != wide or _layout(moment) != layout:
-                moment = state[name] = _like(param, moment, name, wide)
-            moments.append(moment)
+                state[name] = _like(param, moment, name, wide)
         step = state.get("step")
         if step is None or step.dtype != torch.float32 or step.device != param.device:
-            step = state["step"] = torch.full((), 0 if step is None else step, dtype=torch.float32, device=param.device)
+            state["step"] = torch.full((), 0 if step is None else step, dtype=torch.float32, device=param.device)
         if grad.dtype != param.dtype or _layout(grad) != layout:
             grad = _like(param, grad, "gradient", param.dtype)
-        return param, grad, step, *moments
+        return param, grad, state["step"], *(state[name] for name in names)
 
 
 def _all_conform(params: list[Tensor], steps: list[Any], others: list[list[Any]]) -> bool:
-    """The usual case, checked a whole list at a time, which takes the host half as long."""
+    """Whether no tensor needs `_conform`. Checking a whole list at a time takes the host half as long."""
     describe = operator.attrgetter("dtype", "device", "shape")
     expected = list(map(describe, params))
     try:
@@ -181,7 +182,7 @@ def _check_group(group: dict[str, Any]) -> None:
 
 
 def _put_in_place(place: Tensor | float, value: float, filled: dict[int, float]) -> Tensor | float:
-    """`value`, held in `place` if that is a tensor. `filled` has what each tensor has been given so far."""
+    """Returns `value`, put in `place` if that is a tensor. `filled` has what each tensor has been given so far."""
     if not isinstance(place, Tensor):
         return value
     if filled.setdefault(id(place), value) == value:
@@ -189,7 +190,7 @@ def _put_in_place(place: Tensor | float, value: float, filled: dict[int, float])
     return torch.full_like(place, value)  # the groups shared one tensor, and now differ
 
 
-def _layout(tensor: Tensor) -> tuple[Any, ...]:
+def _layout(tensor: Tensor) -> tuple[object, ...]:
     return tensor.device, tensor.shape, tensor.is_contiguous() or tensor.stride()
 
 
@@ -209,10 +210,10 @@ def _on_device(value: Tensor | None, param: Tensor) -> Tensor | None:
 
 
 def _use_kernel(params: Sequence[Tensor]) -> bool:
-    return use_extension("AdamW", params[0], _obstacle(params))
+    return use_extension("AdamW", params[0], _why_unsupported(params))
 
 
-def _obstacle(params: Sequence[Tensor]) -> str | None:
+def _why_unsupported(params: Sequence[Tensor]) -> str | None:
     for kind, device, dtype in {(type(param), param.device, param.dtype) for param in params}:
         if kind not in (Tensor, torch.nn.Parameter):
             return f"a parameter is a {kind.__name__}"
@@ -236,8 +237,9 @@ def _global_norm(grads: list[Tensor]) -> Tensor:
 def _torch_update(
     groups: Sequence[Group], max_grad_norm: float | None, grad_scale: Tensor | None, found_inf: Tensor | None
 ) -> Tensor | None:
-    """Clipping rides on the division by a loss scale that torch's fused kernel does anyway."""
-    norm, divisor = None, grad_scale
+    """Returns the gradients' norm, if it clips. Clipping shares the fused kernel's division by a loss scale."""
+    norm = None
+    divisor = grad_scale
     if max_grad_norm is not None:
         all_grads = [grad for group in groups for grad in group.grads]
         scale = 1 if grad_scale is None else grad_scale

@@ -54,7 +54,7 @@ def _layout(strides: tuple[int, ...], width: int, vectorise: bool) -> _Layout:
 
 @triton.jit
 def offset(tensor: Strided, AXIS: tl.constexpr, index: tl.tensor) -> tl.tensor:
-    """How many elements lie before `index` along an outer axis."""
+    """Returns how many elements lie before `index` along an outer axis."""
     return tl.cast(index, tl.int64) * (tensor.outer_strides[AXIS] // 16) * tensor.unit
 
 
@@ -65,7 +65,7 @@ def col_offset(tensor: Strided, cols: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_tile(matrix: Strided, rows: tl.tensor, cols: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    """`matrix[rows, cols]` for indices that broadcast to a tile; zeros where `inside` is False."""
+    """Returns `matrix[rows, cols]` for indices that broadcast to a tile; zeros where `inside` is False."""
     return tl.load(matrix.pointer + offset(matrix, 0, rows) + col_offset(matrix, cols), inside, other=0.0)
 
 
@@ -78,5 +78,5 @@ def store_tile(matrix: Strided, rows: tl.tensor, cols: tl.tensor, inside: tl.ten
 
 @triton.jit
 def rounded_to(matrix: Strided, tile: tl.tensor) -> tl.tensor:
-    """An fp32 tile as it would read back from `matrix`."""
+    """Returns an fp32 tile as it would read back from `matrix`."""
     return tile.to(matrix.pointer.dtype.element_ty).to(tl.float32)

@@ -28,7 +28,7 @@ def keep_mask(
     COLS: tl.constexpr,
     LIKE_ACCUMULATOR: tl.constexpr,
 ) -> tl.tensor:
-    """Which elements of a [rows, COLS] tile survive. `first_col` and `COLS` are multiples of 32.
+    """Returns which elements of a [rows, COLS] tile survive. `first_col` and `COLS` are multiples of 32.
 
     One 7-round Philox call on (column group, row, plane) gives eight 16-bit draws. They go to the eight
     columns that one thread holds, so that no draw changes threads: neighbours in a tile loaded from memory,

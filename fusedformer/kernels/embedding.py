@@ -25,7 +25,7 @@ def _load_indices(indices: Strided, tokens: tl.tensor, length: tl.tensor, live: 
 
 @triton.jit
 def _sequence_starts(offsets: Strided, sequences: tl.tensor, tokens: tl.tensor) -> tl.tensor:
-    """The last offset at or before each token, by bisection."""
+    """Returns the last offset at or before each token, by bisection."""
     sequence = tl.zeros_like(tokens)
     span = tl.cast(sequences, tl.int32)
     while span > 1:
@@ -37,7 +37,7 @@ def _sequence_starts(offsets: Strided, sequences: tl.tensor, tokens: tl.tensor) 
 
 @triton.jit
 def _look_up(table: Strided, table_rows: tl.tensor, rows: tl.tensor, cols: tl.tensor, live: tl.tensor) -> tuple:
-    """A tile of `table[rows]`, and the rows read. Zeros where a token is not live, and NaN for a row out of range."""
+    """Returns a tile of `table[rows]`, and the rows read. An unused token gives zeros, a row out of range NaN."""
     found = live & (rows >= 0) & (rows < table_rows)
     tile = load_tile(table, rows, cols, found & (cols < table.width)).to(tl.float32)
     return tl.where(live & ~found, float("nan"), tile), tl.where(found, rows, _NO_ROW)
@@ -105,7 +105,7 @@ def _row_at(rows: tl.tensor, index: tl.tensor, count: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _sort_key(rows_read: tl.tensor, tokens: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """A token's row above its own index: no two keys are equal, and within a row they keep the tokens' order."""
+    """Returns a token's row above its own index: keys are unique, and within a row keep the tokens' order."""
     return (_row_at(rows_read, tokens, count).to(tl.int64) << 32) | tokens
 
 
@@ -131,7 +131,7 @@ def embed_sort(
 
 @triton.jit
 def _add_members(sums: tl.tensor, is_member: tl.tensor, grad: tl.tensor) -> tl.tensor:
-    """`sums + is_member @ grad`. As 0 x NaN is NaN, what is not finite goes apart, and spoils only its own sum."""
+    """Returns `sums + is_member @ grad`. As 0 x NaN is NaN, what is not finite goes apart, to spoil only its sum."""
     is_finite = tl.abs(grad) < float("inf")
     sums = tl.dot(is_member.to(grad.dtype), tl.where(is_finite, grad, 0.0).to(grad.dtype), sums, input_precision="ieee")
     spoilt = tl.dot(is_member.to(tl.float16), (~is_finite).to(tl.float16))

@@ -61,7 +61,7 @@ def greedy_step(
 
 @triton.jit
 def _pick(values: tl.tensor, chosen: tl.tensor) -> tl.tensor:
-    """The element that the last axis of `chosen` marks."""
+    """Returns the element that the last axis of `chosen` marks."""
     return tl.sum(tl.where(chosen, values, 0), -1)
 
 

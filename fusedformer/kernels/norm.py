@@ -43,7 +43,7 @@ class Partials(NamedTuple):
 def _columns(
     rows: tl.tensor, row_count: tl.tensor, first_col: tl.tensor, WIDTH: tl.constexpr, COLS: tl.constexpr
 ) -> tuple:
-    """A tile's columns, as a row vector, and which of its elements exist."""
+    """Returns a tile's columns, as a row vector, and which of its elements exist."""
     cols = first_col + tl.arange(0, COLS)[None, :]
     return cols, (rows < row_count)[:, None] & (cols < WIDTH)
 
@@ -81,7 +81,7 @@ def _add(
     first_col: tl.tensor,
     COLS: tl.constexpr,
 ) -> tl.tensor:
-    """A tile of dropout(x) + residual, rounded as it is stored: backward then sees what forward normalised."""
+    """Returns a tile of dropout(x) + residual, rounded as it is stored: backward then sees what forward normalised."""
     cols, inside = _columns(rows, row_count, first_col, x.width, COLS)
     tile = load_tile(x, rows[:, None], cols, inside)
     total = _dropped(tile.to(tl.float32), dropout, rows, first_col)
@@ -97,7 +97,7 @@ def _add(
 
 @triton.jit
 def _mean_and_squares(tile: tl.tensor, inside: tl.tensor, count: tl.tensor) -> tuple:
-    """Each row's mean, and its sum of squares about that.
+    """Returns each row's mean, and its sum of squares about that.
 
     A second pass removes the first mean's rounding error, which in a constant row would be all that is normalised.
     """
@@ -177,7 +177,7 @@ def _load_for_backward(
 
 @triton.jit
 def _fold(tile: tl.tensor) -> tl.tensor:
-    """The lower rows added to the upper ones. A thread holds both, so this halves a running sum's registers."""
+    """Returns the lower rows added to the upper ones. A thread holds both, so this halves a running sum's registers."""
     if tile.shape[0] > 1:
         tile = tl.sum(tl.reshape(tile, (2, tile.shape[0] // 2, tile.shape[1])), 0)
     return tile

@@ -65,7 +65,7 @@ def _row_starts(tensor: Strided, rows: Rows) -> tl.tensor:
 
 @triton.jit
 def _half_split_columns(angles: Angles, WIDTH: tl.constexpr, PAIRS: tl.constexpr) -> tuple:
-    """The columns of each pair's features. The part of a head that rotates is cut in halves, and so is the rest."""
+    """Returns the columns of each pair's features. A head's rotated part is cut in halves, and so is the rest."""
     pairs = tl.arange(0, PAIRS)[None, :]
     ROTATING: tl.constexpr = angles.cos.width
     rotates = pairs < ROTATING
@@ -76,7 +76,7 @@ def _half_split_columns(angles: Angles, WIDTH: tl.constexpr, PAIRS: tl.constexpr
 def _load_pairs(
     starts: tl.tensor, stride: tl.tensor, exists: tl.tensor, angles: Angles, WIDTH: tl.constexpr, PAIRS: tl.constexpr
 ) -> tuple:
-    """Two fp32 tiles, from vectors of WIDTH features that begin at `starts`."""
+    """Returns two fp32 tiles, from vectors of WIDTH features that begin at `starts`."""
     if angles.interleaved:
         cols = tl.arange(0, 2 * PAIRS)[None, :]
         both = tl.load(starts + cols.to(tl.int64) * stride, exists & (cols < WIDTH), other=0.0)
@@ -137,7 +137,7 @@ def _rotate(first: tl.tensor, second: tl.tensor, rows: Rows, angles: Angles, DIR
 
 @triton.jit
 def _standardise(first: tl.tensor, second: tl.tensor, rows: Rows, heads: Heads) -> tuple:
-    """Each head divided by its root mean square, and the reciprocal of that."""
+    """Returns each head divided by its root mean square, and the reciprocal of that."""
     squares = tl.sum(first * first + second * second, 1, keep_dims=True)
     rstd = tl.where(rows.exists, tl.rsqrt(squares / heads.source.width + heads.eps), 0.0)
     return first * rstd, second * rstd, rstd
@@ -245,7 +245,7 @@ def rope_backward(
 
 
 def _by_token(heads: Tensor) -> Strided:
-    """Padded [B, H, L, D] or packed [T, H, D] heads as [B, L, H, D]."""
+    """Returns padded [B, H, L, D] or packed [T, H, D] heads as [B, L, H, D]."""
     return strided(heads.transpose(1, 2) if heads.dim() == 4 else heads[None])
 
 

@@ -1,33 +1,43 @@
 """The two sublayers, composed from the reference ops.
 
-A projection is `(weight, bias)`, and a norm has the fields of `ff.Norm`. `keep` and `inner_keep` are the masks of
-the dropout on the sublayer's output, and of the one inside it.
+`keep` and `inner_keep` are the masks of the dropout on the sublayer's output, and of the one inside it.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer.reference import ops, positions
+from fusedformer.reference.arguments import Linear, Norm
+
+_BLOCK_OPTIONS = "pre_norm", "post_norm", "residual", "dropout_p", "return_sum", "keep"
 
 
-def _norm(x: Tensor, norm: Any) -> Tensor:
+def _norm(x: Tensor, norm: Norm | None) -> Tensor:
     if norm is None:
         return x
-    options = {"eps": norm.eps, "weight_offset": norm.weight_offset}
     if not norm.rms:
-        return ops.add_layer_norm(x, None, norm.weight, norm.bias, **options)
-    return (ops.add_rms_norm(x, None, norm.weight, **options) + (0 if norm.bias is None else norm.bias)).to(x.dtype)
+        return ops.add_layer_norm(x, None, norm.weight, norm.bias, eps=norm.eps, weight_offset=norm.weight_offset)
+    normed = ops.add_rms_norm(x, None, norm.weight, eps=norm.eps, weight_offset=norm.weight_offset)
+    return normed if norm.bias is None else (normed + norm.bias).to(x.dtype)
+
+
+def _halves(linear: Linear) -> tuple[Linear, Linear]:
+    weight, bias = linear
+    half = len(weight) // 2
+    if bias is None:
+        return (weight[:half], None), (weight[half:], None)
+    return (weight[:half], bias[:half]), (weight[half:], bias[half:])
 
 
 def _block(
     x: Tensor,
     sublayer: Callable[[Tensor], Tensor],
-    pre_norm: Any = None,
-    post_norm: Any = None,
+    pre_norm: Norm | None = None,
+    post_norm: Norm | None = None,
     residual: Tensor | None = None,
     dropout_p: float = 0.0,
     return_sum: bool = False,
@@ -40,19 +50,18 @@ def _block(
 
 def feed_forward_block(
     x: Tensor,
-    up: Any,
-    down: Any,
+    up: Linear,
+    down: Linear,
     *,
-    gate: Any = None,
+    gate: Linear | None = None,
     gate_first: bool | None = None,
     activation: str = "relu",
     activation_dropout_p: float = 0.0,
     inner_keep: Tensor | None = None,
-    **frame: Any,
+    **block_options: Any,
 ) -> Any:
     if gate_first is not None:
-        half = len(up[0]) // 2
-        first, second = ([None if t is None else t[rows] for t in up] for rows in (slice(half), slice(half, None)))
+        first, second = _halves(up)
         gate, up = (first, second) if gate_first else (second, first)
     w_gate, b_gate = gate or (None, None)
 
@@ -70,13 +79,13 @@ def feed_forward_block(
             keep=inner_keep,
         )
 
-    return _block(x, sublayer, **frame)
+    return _block(x, sublayer, **block_options)
 
 
 def attention_block(
     x: Tensor,
-    qkv: Any,
-    out: Any,
+    qkv: Linear | Sequence[Linear],
+    out: Linear,
     *,
     num_heads: int,
     num_kv_heads: int | None = None,
@@ -87,24 +96,30 @@ def attention_block(
     memory_max_seqlen: int = 0,
     rope: tuple[Tensor, Tensor] | None = None,
     rope_interleaved: bool = False,
-    q_norm: Any = None,
-    k_norm: Any = None,
+    q_norm: Norm | None = None,
+    k_norm: Norm | None = None,
     attention_dropout_p: float = 0.0,
     inner_keep: Tensor | None = None,
     **options: Any,
 ) -> Any:
-    frame_names = "pre_norm", "post_norm", "residual", "dropout_p", "return_sum", "keep"
-    frame = {name: options.pop(name) for name in frame_names if name in options}
+    block_options = {name: options.pop(name) for name in _BLOCK_OPTIONS if name in options}
     options |= {"dropout_p": attention_dropout_p, "keep": inner_keep}
-    first, *others = [qkv] if isinstance(qkv[0], Tensor) else qkv
-    counts = [num_heads, *[num_kv_heads or num_heads] * 2]
+    first, *others = cast(Sequence[Linear], [qkv] if isinstance(qkv[0], Tensor) else qkv)
+    kv_heads = num_kv_heads or num_heads
+    head_counts = [num_heads, kv_heads, kv_heads]
 
     def sublayer(x: Tensor) -> Tensor:
-        projected = [F.linear(x, *first), *(F.linear(x if memory is None else memory, *other) for other in others)]
-        size = sum(part.shape[-1] for part in projected) // sum(counts)
-        heads = [part.unflatten(-1, (-1, size)).transpose(1, -2) for part in projected]
-        q, k, v = torch.split(heads[0], counts, 1) if not others else (heads[0], *torch.cat(heads[1:], 1).chunk(2, 1))
-        q, k = _norm(q, q_norm), _norm(k, k_norm)
+        source = x if memory is None else memory
+        projected = [F.linear(x, *first), *(F.linear(source, *other) for other in others)]
+        head_size = sum(part.shape[-1] for part in projected) // sum(head_counts)
+        heads = [part.unflatten(-1, (-1, head_size)).transpose(1, -2) for part in projected]
+        if others:
+            q = heads[0]
+            k, v = torch.cat(heads[1:], 1).chunk(2, 1)
+        else:
+            q, k, v = torch.split(heads[0], head_counts, 1)
+        q = _norm(q, q_norm)
+        k = _norm(k, k_norm)
         if rope is not None:
             q, k = positions.rope(q, k, *rope, interleaved=rope_interleaved)
         if cu_seqlens is None:
@@ -115,4 +130,4 @@ def attention_block(
             attended = ops.varlen_attention(q, k, v, cu_seqlens, key_offsets, *lengths, **options)
         return F.linear(attended.transpose(1, -2).flatten(-2), *out)
 
-    return _block(x, sublayer, **frame)
+    return _block(x, sublayer, **block_options)

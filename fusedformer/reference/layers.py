@@ -1,12 +1,11 @@
-"""The Transformer's blocks on padded [B, L, d_model] batches. `config` is a `TransformerConfig`."""
-
-from typing import Any
+"""The Transformer's blocks on padded [B, L, d_model] batches."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedformer.reference import ops
+from fusedformer.reference.arguments import Config
 
 
 def angles(positions: Tensor, width: int) -> Tensor:
@@ -21,19 +20,22 @@ def sinusoids(positions: Tensor, width: int) -> Tensor:
 
 
 def rotate(heads: Tensor, positions: Tensor) -> Tensor:
-    turn = angles(positions, heads.shape[-1])[:, None]
+    angle = angles(positions, heads.shape[-1])[:, None]
     first, second = heads.chunk(2, -1)
-    turned = first * turn.cos() - second * turn.sin(), first * turn.sin() + second * turn.cos()
-    return torch.cat(turned, -1).to(heads.dtype)
+    rotated = first * angle.cos() - second * angle.sin(), first * angle.sin() + second * angle.cos()
+    return torch.cat(rotated, -1).to(heads.dtype)
 
 
 class Attention(nn.Module):
-    def __init__(self, config: Any, cross: bool) -> None:
+    def __init__(self, config: Config, cross: bool) -> None:
         super().__init__()
-        self.config, width = config, config.d_model
-        self.sizes = width, config.kv_heads * config.head_size, config.kv_heads * config.head_size
+        self.config = config
+        width = config.d_model
+        kv_width = config.kv_heads * config.head_size
+        self.sizes = width, kv_width, kv_width
         if cross:
-            self.q, self.kv = nn.Linear(width, width), nn.Linear(width, sum(self.sizes[1:]))
+            self.q = nn.Linear(width, width)
+            self.kv = nn.Linear(width, 2 * kv_width)
         else:
             self.qkv = nn.Linear(width, sum(self.sizes))
         self.out = nn.Linear(width, width)
@@ -41,17 +43,22 @@ class Attention(nn.Module):
     def forward(
         self, x: Tensor, memory: Tensor | None, key_mask: Tensor, causal: bool = False, positions: Tensor | None = None
     ) -> Tensor:
-        projected = self.qkv(x).split(self.sizes, -1) if memory is None else (self.q(x), *self.kv(memory).chunk(2, -1))
-        q, k, v = (part.unflatten(-1, (-1, self.config.head_size)).transpose(1, 2) for part in projected)
+        if memory is None:
+            q, k, v = self.qkv(x).split(self.sizes, -1)
+        else:
+            q = self.q(x)
+            k, v = self.kv(memory).chunk(2, -1)
+        q, k, v = (part.unflatten(-1, (-1, self.config.head_size)).transpose(1, 2) for part in (q, k, v))
         if positions is not None and self.config.positions == "rotary":
-            q, k = rotate(q, positions), rotate(k, positions)
-        rate = self.config.attention_dropout * self.training
+            q = rotate(q, positions)
+            k = rotate(k, positions)
+        rate = self.config.attention_dropout if self.training else 0.0
         heads = ops.attention(q, k, v, key_mask=key_mask, causal=causal, dropout_p=rate)
         return self.out(heads.transpose(1, 2).flatten(2))
 
 
 class FeedForward(nn.Module):
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = config
         self.up = nn.Linear(config.d_model, config.d_ff)
@@ -64,20 +71,24 @@ class FeedForward(nn.Module):
         return self.down(F.dropout(hidden, self.config.activation_dropout, self.training))
 
 
-def _norm(config: Any) -> nn.Module:
-    return (nn.LayerNorm if config.norm == "layer" else nn.RMSNorm)(config.d_model, config.norm_eps)
+def _norm(config: Config) -> nn.Module:
+    norm_class = nn.LayerNorm if config.norm == "layer" else nn.RMSNorm
+    return norm_class(config.d_model, config.norm_eps)
 
 
 class Layer(nn.Module):
     """Each norm is named after the sublayer that it follows, also where it is the next one's pre-norm."""
 
-    def __init__(self, config: Any, attends_source: bool) -> None:
+    def __init__(self, config: Config, attends_source: bool) -> None:
         super().__init__()
         self.config = config
-        self.self_attention, self.self_attention_norm = Attention(config, cross=False), _norm(config)
+        self.self_attention = Attention(config, cross=False)
+        self.self_attention_norm = _norm(config)
         if attends_source:
-            self.cross_attention, self.cross_attention_norm = Attention(config, cross=True), _norm(config)
-        self.feed_forward, self.feed_forward_norm = FeedForward(config), _norm(config)
+            self.cross_attention = Attention(config, cross=True)
+            self.cross_attention_norm = _norm(config)
+        self.feed_forward = FeedForward(config)
+        self.feed_forward_norm = _norm(config)
 
     def forward(
         self, x: Tensor, stream: Tensor, real: Tensor, positions: Tensor, causal: bool, source: tuple | None
@@ -94,12 +105,12 @@ class Layer(nn.Module):
 
 
 class Stack(nn.Module):
-    def __init__(self, config: Any, depth: int, attends_source: bool = False) -> None:
+    def __init__(self, config: Config, layer_count: int, attends_source: bool = False) -> None:
         super().__init__()
         self.config = config
         self.positions = nn.Embedding(config.max_positions, config.d_model) if config.positions == "learned" else None
         self.input_norm = _norm(config) if config.norm_first else nn.Identity()
-        self.layers = nn.ModuleList(Layer(config, attends_source) for _ in range(depth))
+        self.layers = nn.ModuleList(Layer(config, attends_source) for _ in range(layer_count))
 
     def forward(
         self,
@@ -107,19 +118,23 @@ class Stack(nn.Module):
         real: Tensor,
         causal: bool = False,
         encoded: list[Tensor] | None = None,
-        source_real: Any = None,
+        source_real: Tensor | None = None,
     ) -> list[Tensor]:
-        """Every layer's output, with zeros for padding. Padding takes up no position."""
-        config, positions = self.config, (real.cumsum(1) - 1).clamp(min=0)
+        """Returns every layer's output, with zeros for padding. Padding takes up no position."""
+        config = self.config
+        positions = (real.cumsum(1) - 1).clamp(min=0)
         if self.positions is not None:
             x = x + self.positions(positions)
         elif config.positions == "sinusoidal":
             x = x + sinusoids(positions, config.d_model).to(x.dtype)
         stream = F.dropout(x, config.dropout, self.training)
-        x, outputs = self.input_norm(stream), []
+        x = self.input_norm(stream)
+        outputs = []
         for index, layer in enumerate(self.layers):
-            attended = config.cross_attention_layers[index] if encoded and config.cross_attention_layers else -1
-            source = None if encoded is None else (encoded[attended], source_real)
+            source = None
+            if encoded is not None:
+                attended = config.cross_attention_layers[index] if config.cross_attention_layers else -1
+                source = encoded[attended], source_real
             x, stream = layer(x, stream, real, positions, causal, source)
             outputs.append(x * real[..., None])
         return outputs

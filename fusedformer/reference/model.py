@@ -1,16 +1,15 @@
 """The models on padded batches, with the `state_dict` keys and the `forward` of the fused ones."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fusedformer.reference.arguments import Config
 from fusedformer.reference.layers import Stack, sinusoids
 
 
 class _Model(nn.Module):
-    def __init__(self, config: Any, has_encoder: bool = True) -> None:
+    def __init__(self, config: Config, has_encoder: bool = True) -> None:
         super().__init__()
         self.config = config
         self.embedding = self._embedding(config.vocab_size)
@@ -43,16 +42,18 @@ class _Model(nn.Module):
         logits = hidden @ self.embedding.weight.T
         if labels is None:
             return logits
-        logits, pad_id = logits.to(torch.promote_types(logits.dtype, torch.float32)), self.config.pad_id
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        pad_id = self.config.pad_id
         labels = labels.masked_fill((labels == -100) | ~real, pad_id)
         losses = F.cross_entropy(
             logits.mT, labels.long(), ignore_index=pad_id, reduction="none", label_smoothing=smoothing
         )
-        return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / max((labels != pad_id).sum(), 1)}[reduction]
+        mean = losses.sum() / (labels != pad_id).sum().clamp(min=1)
+        return {"none": losses, "sum": losses.sum(), "mean": mean}[reduction]
 
 
 class Transformer(_Model):
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.decoder = Stack(config, config.num_decoder_layers, attends_source=True)
 
@@ -86,7 +87,7 @@ class EncoderOnlyTransformer(_Model):
 
 
 class DecoderOnlyTransformer(_Model):
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__(config, has_encoder=False)
         self.decoder = Stack(config, config.num_decoder_layers)
 
@@ -100,7 +101,7 @@ class DecoderOnlyTransformer(_Model):
 class NonAutoregressiveTransformer(_Model):
     """Its labels are padded on the right."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.decoder = Stack(config, config.num_decoder_layers, attends_source=True)
         if config.output_length == "predicted":
@@ -116,8 +117,10 @@ class NonAutoregressiveTransformer(_Model):
         source_lengths: Tensor | None = None,
         output_lengths: Tensor | None = None,
     ) -> Tensor:
-        config, (encoded, real) = self.config, self._encode(source, source_lengths)
-        counts, length_logits = real.sum(1), None
+        config = self.config
+        encoded, real = self._encode(source, source_lengths)
+        counts = real.sum(1)
+        length_logits = None
         labels = None if labels is None else labels.masked_fill(labels == -100, config.pad_id)
         lengths = torch.full_like(counts, config.max_output_length)
         if config.output_length == "predicted":

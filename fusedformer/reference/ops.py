@@ -114,8 +114,9 @@ def attention_weights(
     softcap: float | None = None,
     scale: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The [B, H, Lq, Lk] softmax weights and their [B, H, Lq] log-sum-exp."""
-    query_count, key_count = q.shape[2], k.shape[2]
+    """Returns the [B, H, Lq, Lk] softmax weights and their [B, H, Lq] logsumexp."""
+    query_count = q.shape[2]
+    key_count = k.shape[2]
     k = k.repeat_interleave(q.shape[1] // k.shape[1], dim=1)
     scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
     if softcap is not None:
@@ -147,10 +148,10 @@ def attention_weights(
         scores = torch.cat([_wide(scores), _wide(sinks)[:, None, None].expand(*scores.shape[:3], 1)], -1)
         visible = F.pad(visible, (0, 1), value=True) & (scores != -math.inf)
 
-    blind = ~visible.any(-1, keepdim=True)
-    scores = _wide(scores).masked_fill(~visible, -math.inf).masked_fill(blind, 0)
-    lse = scores.logsumexp(-1).masked_fill(blind[..., 0], -math.inf)
-    return scores.softmax(-1).masked_fill(blind, 0)[..., :key_count], lse
+    sees_no_key = ~visible.any(-1, keepdim=True)
+    scores = _wide(scores).masked_fill(~visible, -math.inf).masked_fill(sees_no_key, 0)
+    lse = scores.logsumexp(-1).masked_fill(sees_no_key[..., 0], -math.inf)
+    return scores.softmax(-1).masked_fill(sees_no_key, 0)[..., :key_count], lse
 
 
 def attention(
@@ -186,7 +187,8 @@ def varlen_attention(
     **options: Any,
 ) -> Any:
     """Attention on one sequence at a time. `keep` is [B, H, max_seqlen_q, max_seqlen_k]."""
-    outs, lses = [], []
+    outs = []
+    lses = []
     spans = zip(itertools.pairwise(cu_seqlens_q.tolist()), itertools.pairwise(cu_seqlens_k.tolist()), strict=True)
     for index, ((q_start, q_end), (k_start, k_end)) in enumerate(spans):
         rows = q[q_start:q_end], k[k_start:k_end], v[k_start:k_end]

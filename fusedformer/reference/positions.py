@@ -1,11 +1,14 @@
 """The embedding and rotary positions as their formulas state them, with the signatures of the fused ones."""
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from fusedformer.reference.arguments import Norm
 from fusedformer.reference.ops import dropout
+
+HeadNorm = Norm | Callable[[Tensor], Tensor] | None
 
 
 def embed(
@@ -38,10 +41,11 @@ def embed(
     return dropout(out, dropout_p, keep).to(out_dtype or weight.dtype)
 
 
-def _head_norm(heads: Tensor, norm: Any) -> Tensor:
-    """`norm` is None, an `ff.Norm` or a callable."""
-    if not hasattr(norm, "weight_offset"):
-        return heads if norm is None else norm(heads)
+def _head_norm(heads: Tensor, norm: HeadNorm) -> Tensor:
+    if norm is None:
+        return heads
+    if not isinstance(norm, Norm):
+        return norm(heads)
     centred = heads if norm.rms else heads - heads.mean(-1, keepdim=True)
     normed = centred / (centred.square().mean(-1, keepdim=True) + norm.eps).sqrt()
     if norm.weight is not None:
@@ -50,18 +54,32 @@ def _head_norm(heads: Tensor, norm: Any) -> Tensor:
 
 
 def rope(
-    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False, q_norm: Any = None, k_norm: Any = None
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    interleaved: bool = False,
+    q_norm: HeadNorm = None,
+    k_norm: HeadNorm = None,
 ) -> tuple[Tensor, Tensor]:
-    wide, pairs = torch.promote_types(q.dtype, torch.float32), cos.shape[-1]
+    wide = torch.promote_types(q.dtype, torch.float32)
+    pairs = cos.shape[-1]
     cos, sin = (table.to(wide).unsqueeze(-3 if q.dim() == 4 else -2) for table in (cos, sin))
-    first, second = slice(0, pairs), slice(pairs, 2 * pairs)
     if interleaved:
-        first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
+        first = slice(0, 2 * pairs, 2)
+        second = slice(1, 2 * pairs, 2)
+    else:
+        first = slice(0, pairs)
+        second = slice(pairs, 2 * pairs)
 
-    def turned(heads: Tensor, norm: Any) -> Tensor:
+    def rotated(heads: Tensor, norm: HeadNorm) -> Tensor:
         normed = _head_norm(heads.to(wide), norm)
-        x, y, out = normed[..., first], normed[..., second], normed.clone()
-        out[..., first], out[..., second] = x * cos - y * sin, x * sin + y * cos
+        x = normed[..., first]
+        y = normed[..., second]
+        out = normed.clone()
+        out[..., first] = x * cos - y * sin
+        out[..., second] = x * sin + y * cos
         return out.to(heads.dtype)
 
-    return turned(q, q_norm), turned(k, k_norm)
+    return rotated(q, q_norm), rotated(k, k_norm)

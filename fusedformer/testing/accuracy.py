@@ -94,7 +94,7 @@ class Evaluator:
 
 
 def _upstream_gradient(output: Tensor, seed: int) -> Tensor:
-    """Normal noise in steps of 1/32, which every dtype holds exactly."""
+    """Returns normal noise in steps of 1/32, which every dtype holds exactly."""
     noise = torch.randn(output.shape, generator=torch.Generator().manual_seed(1000 + seed))
     return (noise * 32).round().div(32).to(output)
 

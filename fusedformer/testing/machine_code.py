@@ -36,7 +36,7 @@ class CompiledLaunch:
         return self._resource("STACK")
 
     def count(self, pattern: str) -> int:
-        """How many instructions have a name that starts with this regular expression, such as "HGMMA"."""
+        """Returns how many instructions have a name that starts with this regular expression, such as "HGMMA"."""
         return sum(re.match(pattern, instruction.name) is not None for instruction in self._instructions)
 
     @property

@@ -47,8 +47,11 @@ class CheckedMemory:
                 if storage not in histories:
                     histories[storage] = _History(tensor)
                 self._views.append(_View(tensor, histories[storage]))
-        self._phase = self._program_start = 0
-        self.bytes_read = self.bytes_written = self.flops = 0
+        self._phase = 0
+        self._program_start = 0
+        self.bytes_read = 0
+        self.bytes_written = 0
+        self.flops = 0
 
     def start_program(self) -> None:
         self.barrier()
@@ -86,7 +89,7 @@ class CheckedMemory:
         return bool(((phases != 0) & (phases < self._program_start)).any())
 
     def _locate(self, access: str, addresses: np.ndarray) -> tuple[_View, np.ndarray]:
-        """The one tensor that holds all these addresses, and their indices in its storage."""
+        """Returns the one tensor that holds all these addresses, and their indices in its storage."""
         addresses = addresses.view(np.int64)
         lowest = addresses.min()
         highest = addresses.max()

@@ -56,7 +56,7 @@ def parse(listing: str) -> list[Instruction]:
 
 
 def inner_loops(code: Sequence[Instruction]) -> list[list[str]]:
-    """The instruction names of each loop that holds no other, in program order."""
+    """Returns the instruction names of each loop that holds no other, in program order."""
     loops = [
         (target, branch.address)
         for branch in code
@@ -70,7 +70,7 @@ def inner_loops(code: Sequence[Instruction]) -> list[list[str]]:
 
 
 def registers_from(operand: str, count: int) -> list[str]:
-    """A wide operand is named by the first of its registers. Empty if it is a constant."""
+    """Returns a wide operand's registers, of which it names only the first; none for a constant."""
     found = re.match(r"[-~|!]*(U?R)(\d+)", operand)
     return [f"{found[1]}{int(found[2]) + word}" for word in range(count)] if found else []
 
@@ -80,7 +80,7 @@ def registers_in(operands: Sequence[str]) -> set[str]:
 
 
 def successors(code: Sequence[Instruction], index: int) -> list[int]:
-    """The indices of the instructions that may run next."""
+    """Returns the indices of the instructions that may run next."""
     instruction = code[index]
     following = [index + 1] if index + 1 < len(code) else []
     if (target := instruction.branch_target) is not None:

@@ -26,7 +26,7 @@ def find_faults(code: Code) -> list[str]:
 
 
 def _is_matmul(instruction: Instruction) -> bool:
-    """An HGMMA with no accumulator only commits the group."""
+    """Whether it multiplies: an HGMMA with no accumulator only commits the group."""
     return instruction.name.startswith("HGMMA") and instruction.operands[0] != "RZ"
 
 
@@ -35,7 +35,7 @@ def _commits_a_group(instruction: Instruction) -> bool:
 
 
 def _descriptors(matmul: Instruction) -> dict[str, list[str]]:
-    """The low and high register of each. Operand A has none if it lies in ordinary registers."""
+    """Returns the low and high register of each descriptor. Operand A has none if it lies in ordinary registers."""
     registers = registers_from(" ".join(matmul.operands).partition("gdesc[")[2], 4)
     return {"B": registers[2:]} | ({"A": registers[:2]} if matmul.operands[1].startswith("gdesc") else {})
 
@@ -78,7 +78,7 @@ def _conflicts(instruction: Instruction, running: Code) -> Iterator[str]:
 
 
 def _unwritten_reads(code: Code) -> Iterator[str]:
-    """Reads of a uniform register that no path to there has written."""
+    """Returns reads of a uniform register that no path to there has written."""
     written_before: dict[int, frozenset[str]] = {0: frozenset()}
     waiting = [0]
     while waiting:

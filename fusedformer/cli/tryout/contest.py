@@ -185,5 +185,5 @@ def _training_state_bytes(model: nn.Module, inference: bool) -> int:
 
 
 def _relative_error(result: Tensor, expected: Tensor) -> float:
-    """NaN counts as an error of 1, which JSON can hold."""
+    """Returns the norm of the difference over that of `expected`; 1 for NaN, which JSON cannot hold."""
     return float(((result - expected).norm() / expected.norm().clamp(min=1e-30)).nan_to_num(1.0, 1.0))

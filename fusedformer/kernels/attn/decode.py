@@ -26,7 +26,7 @@ _NEW_KEYS = tl.constexpr(16)  # the narrowest tile that tensor cores take
 
 @triton.jit
 def _gather_pointers(tensor: Strided, batch: tl.tensor, heads: tl.tensor, rows: tl.tensor) -> tuple:
-    """Pointers to `tensor[batch, heads, rows]`, where any index may be a vector, and which columns exist."""
+    """Returns pointers to `tensor[batch, heads, rows]`, where any index may be a vector, and which columns exist."""
     BLOCK: tl.constexpr = tensor.block
     cols = tl.arange(0, BLOCK)[None, :]
     starts = offset(tensor, 0, batch) + offset(tensor, 1, heads) + offset(tensor, 2, rows)

@@ -65,7 +65,7 @@ def attend_rows(
 
 @triton.jit
 def find_query_tile(t: Tensors, sizes: tl.tuple, done_up_to: tl.tensor, ROWS: tl.constexpr) -> tuple:
-    """This program's head and first query, and whether it has any. Late, heavy causal tiles start first."""
+    """Returns this program's head and first query, and whether it has any. Late, heavy causal tiles start first."""
     sequence, first_row = find_tile(t, sizes, (tl.num_programs(0) - 1 - tl.program_id(0)) // t.heads, ROWS, False)
     has_work = (first_row < sequence.queries.length) & (longer_side(sequence) > done_up_to)
     return Head(sequence.queries, sequence.keys, tl.program_id(0) % t.heads), first_row, has_work

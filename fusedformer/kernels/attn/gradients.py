@@ -50,7 +50,7 @@ def load_queries(t: Tensors, head: Head, first_row: tl.tensor, ROWS: tl.constexp
 
 @triton.jit
 def delta_from(row_sums: tl.tensor, queries: Queries, t: Tensors, head: Head) -> tl.tensor:
-    """Fold in the gradient of the logsumexp, whose derivative by each score is P."""
+    """Returns the row sums less the gradient of the logsumexp, whose derivative by each score is P."""
     delta = row_sums
     if t.grad_lse is not None:
         grad_lse = load_per_query(t.grad_lse, t, head, queries.first, row_sums.shape[0])

@@ -32,7 +32,7 @@ class Inputs(NamedTuple):
         return self.q, self.k, self.v
 
     def unstacked(self, kv_heads: int) -> "Inputs":
-        """The same inputs, with q, k and v as three tensors."""
+        """Returns the same inputs, with q, k and v as three tensors."""
         if self.v is not None:
             return self
         q, k, v = unstack(self.q, self.k, self.v, kv_heads)
@@ -99,7 +99,7 @@ _OPTION_FEATURES = [(name, place) for place, name in enumerate(Options._fields) 
 
 
 def features(inputs: Inputs, options: Options) -> set[str]:
-    """The names of the optional fields in use; none for a plain call.
+    """Returns the names of the optional fields in use; none for a plain call.
 
     A shortcut lists the features that it can handle, so a new field takes none until it is added to that list.
     """
@@ -109,7 +109,7 @@ def features(inputs: Inputs, options: Options) -> set[str]:
 
 
 def unstack(q: Tensor, k: Tensor | None, v: Tensor | None, kv_heads: int) -> tuple[Tensor, ...]:
-    """Views of q, k and v, however they are stacked."""
+    """Returns views of q, k and v, however they are stacked."""
     if k is None:
         return tuple(q.split_with_sizes([q.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1))
     if v is None:

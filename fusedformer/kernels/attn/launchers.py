@@ -78,7 +78,7 @@ class _Launcher:
         )
 
     def _per_score(self, tensor: Tensor | None) -> Strided | None:
-        """A mask or bias, broadcast by strides of 0. Its rows may be padded beyond the last key."""
+        """Returns a mask or bias, broadcast by strides of 0. Its rows may be padded beyond the last key."""
         if tensor is None:
             return None
         batch_size, query_count, key_count = self.sizes

@@ -46,7 +46,7 @@ def tile_slots(batch_size: int, rows: int, tile: int, packed: bool) -> int:
 
 @triton.jit
 def find_tile(t: Tensors, sizes: tl.tuple, slot: tl.tensor, TILE: tl.constexpr, OF_KEYS: tl.constexpr) -> tuple:
-    """A slot's sequence, and the first query (or key) of its tile.
+    """Returns a slot's sequence, and the first query (or key) of its tile.
 
     A packed sequence has a slot for each multiple of TILE that it spans and one more, which may lie past its end.
     """
@@ -107,7 +107,7 @@ def share_long_tiles(
 
 @triton.jit
 def _unused_rows(offsets: tl.tensor, batch_size: tl.tensor, axis_length: tl.tensor) -> Span:
-    """The rows of a packed tensor that follow its last sequence."""
+    """Returns the rows of a packed tensor that follow its last sequence."""
     start = tl.load(offsets + batch_size)
     require((start >= 0) & (start <= axis_length), "varlen_attention: cu_seqlens must end within the tensor")
     return Span(batch_size, start, axis_length - start, axis_length)

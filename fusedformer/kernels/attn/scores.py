@@ -39,14 +39,14 @@ class Keys(NamedTuple):
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, scoring: Scoring, accumulator: tl.tensor = None) -> tl.tensor:
-    """accumulator + a @ b in fp32, with `a` first rounded to the dtype of `b`."""
+    """Returns accumulator + a @ b in fp32, with `a` first rounded to the dtype of `b`."""
     PRECISION: tl.constexpr = scoring.precision
     return tl.dot(a.to(b.dtype), b, accumulator, input_precision=PRECISION)
 
 
 @triton.jit
 def diagonal(head: Head, scoring: Scoring) -> tl.tensor:
-    """The key at query 0's own position."""
+    """Returns the key at query 0's own position."""
     key = tl.cast(0, tl.int32)
     if scoring.bottom_right:
         key = head.keys.length - head.queries.length
@@ -55,7 +55,7 @@ def diagonal(head: Head, scoring: Scoring) -> tl.tensor:
 
 @triton.jit
 def visible_keys(keys: Span, first: tl.tensor, scoring: Scoring, KEYS: tl.constexpr, EDGE: tl.constexpr) -> tl.tensor:
-    """Which of KEYS keys exist and pass the key mask. Away from an EDGE they all do."""
+    """Returns which of KEYS keys exist and pass the key mask. Away from an EDGE they all do."""
     visible = tl.full((KEYS,), True, tl.int1)
     if EDGE:
         visible = rows_inside(keys, first, KEYS)
@@ -94,7 +94,7 @@ def in_window(rows: tl.tensor, cols: tl.tensor, head: Head, scoring: Scoring) ->
 
 @triton.jit
 def _load_pairs(tensor: Strided, rows: tl.tensor, cols: tl.tensor, head: Head) -> tl.tensor:
-    """A tile of the mask or the bias."""
+    """Returns a tile of the mask or the bias."""
     plane = tensor.pointer + (offset(tensor, 0, head.queries.index) + offset(tensor, 1, head.index))
     key_count = tl.cdiv(head.keys.length, tensor.unit) * tensor.unit  # its rows are padded to whole vectors
     inside = (rows < head.queries.length) & (cols < key_count)
@@ -110,7 +110,7 @@ def _bias_by_position(table: Strided, rows: tl.tensor, cols: tl.tensor, head: He
 
 @triton.jit
 def score_unit(scoring: Scoring) -> tl.tensor:
-    """What `score` leaves its result to be multiplied by: where it can, the scale is folded into the exponent."""
+    """Returns the factor that `score` leaves out: where it can, the scale is folded into the exponent."""
     unit = tl.cast(1.0, tl.float32)
     if scoring.softcap is None and scoring.bias is None and scoring.position_bias is None:
         unit = tl.cast(scoring.scale, tl.float32)
@@ -127,7 +127,7 @@ def score(
     scoring: Scoring,
     EDGE: tl.constexpr,
 ) -> tuple:
-    """A tile's scores, -inf where hidden, and the soft cap's derivative.
+    """Returns a tile's scores, -inf where hidden, and the soft cap's derivative.
 
     `rows` (queries), `cols` (keys) and `key_is_visible` broadcast to the tile, which may lie either way round.
     Only a tile at an EDGE is checked against the window, the key mask and the sequence's end.
@@ -155,7 +155,7 @@ def score(
 
 @triton.jit
 def score_tile(q: tl.tensor, rows: tl.tensor, keys: Keys, head: Head, scoring: Scoring, EDGE: tl.constexpr) -> tuple:
-    """`score` for a [queries, keys] tile."""
+    """Returns `score` for a [queries, keys] tile."""
     cols = keys.first + tl.arange(0, keys.k.shape[0])
     qk = dot(q, tl.trans(keys.k), scoring)
     return score(qk, rows[:, None], cols[None, :], keys.visible[None, :], head, scoring, EDGE)
@@ -165,5 +165,5 @@ def score_tile(q: tl.tensor, rows: tl.tensor, keys: Keys, head: Head, scoring: S
 def kept_weights(
     t: Tensors, head: Head, rows: tl.tensor, first_key: tl.tensor, scoring: Scoring, KEYS: tl.constexpr
 ) -> tl.tensor:
-    """The [rows, KEYS] dropout mask. It depends on places within the sequence, so packing does not change it."""
+    """Returns the [rows, KEYS] dropout mask. It follows places in the sequence, so packing does not change it."""
     return keep_mask(scoring.dropout, head.queries.index * t.heads + head.index, rows, first_key, KEYS, True)

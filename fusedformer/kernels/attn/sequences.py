@@ -86,7 +86,7 @@ def span_of(offsets: tl.tensor, index: tl.tensor, axis_length: tl.tensor) -> Spa
 
 @triton.jit
 def _row_pointers(tensor: Strided, span: Span, head: tl.tensor, first: tl.tensor, ROWS: tl.constexpr) -> tuple:
-    """Pointers to ROWS rows of one head, and which columns exist. Only a scalar depends on `first`."""
+    """Returns pointers to ROWS rows of one head, and which columns exist. Only a scalar depends on `first`."""
     BLOCK: tl.constexpr = tensor.block
     rows = tl.arange(0, ROWS)[:, None]
     cols = tl.arange(0, BLOCK)[None, :]
@@ -107,7 +107,7 @@ def rows_inside(span: Span, first: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def load_rows(tensor: Strided, span: Span, head: tl.tensor, first: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    """A tile of rows. Those not `wanted` read as zeros, since a weight of 0 would not cancel a NaN."""
+    """Returns a tile of rows. Those not `wanted` read as zeros, since a weight of 0 would not cancel a NaN."""
     pointers, cols_inside = _row_pointers(tensor, span, head, first, wanted.shape[0])
     return tl.load(pointers, wanted[:, None] & cols_inside, other=0.0)
 
@@ -120,7 +120,7 @@ def store_rows(tensor: Strided, span: Span, head: tl.tensor, first: tl.tensor, t
 
 @triton.jit
 def zero_rows(tensor: Strided, ROWS: tl.constexpr) -> tl.tensor:
-    """An fp32 accumulator as wide as the tensor's tiles."""
+    """Returns an fp32 accumulator as wide as the tensor's tiles."""
     BLOCK: tl.constexpr = tensor.block
     return tl.zeros((ROWS, BLOCK), tl.float32)
 

@@ -28,7 +28,7 @@ def sink_score(head: tl.tensor, scoring: Scoring) -> tl.tensor:
 
 @triton.jit
 def start_softmax(v: Strided, head: tl.tensor, scoring: Scoring, ROWS: tl.constexpr) -> Softmax:
-    """The state before any key. A sink is a score that is already there, and has no value."""
+    """Returns the state before any key. A sink is a score that is already there, and has no value."""
     running_max = tl.full((ROWS,), -float("inf"), tl.float32)
     denominator = tl.zeros((ROWS,), tl.float32)
     if scoring.sinks is not None:
@@ -75,5 +75,5 @@ def statistics_of(state: Softmax) -> tuple:
 
 @triton.jit
 def recover_weights(scores: tl.tensor, row_max: tl.tensor, log2_denominator: tl.tensor, scoring: Scoring) -> tl.tensor:
-    """The forward pass's weights before dropout, from statistics that broadcast to the tile."""
+    """Returns the forward pass's weights before dropout, from statistics that broadcast to the tile."""
     return tl.exp2((scores - row_max) * (score_unit(scoring) * LOG2_E) - log2_denominator)

@@ -28,7 +28,7 @@ class Group(NamedTuple):
 
 
 def moment_dtype(dtype: torch.dtype) -> torch.dtype:
-    """In fp16 the square of a small gradient is zero, and the update would divide by it."""
+    """Returns fp32 for fp16, in which a small gradient's square is zero, and the update would divide by it."""
     return torch.float32 if dtype == torch.float16 else dtype
 
 
@@ -67,7 +67,7 @@ def update(
 
 
 def _scheduled(settings: Mapping[str, Any], device: torch.device) -> list[Tensor | float]:
-    """The learning rate and the betas. One that is on the device is read there, so that a CUDA graph follows it."""
+    """Returns the learning rate and the betas. One on the device is read there, so that a CUDA graph follows it."""
     beta1, beta2 = settings["betas"]
     return [
         value.to(dtype).reshape(()) if isinstance(value, Tensor) and value.device == device else float(value)
@@ -75,13 +75,13 @@ def _scheduled(settings: Mapping[str, Any], device: torch.device) -> list[Tensor
     ]
 
 
-def _describe_settings(settings: Mapping[str, Any], scheduled: Sequence[Tensor | float]) -> tuple[Any, ...]:
+def _describe_settings(settings: Mapping[str, Any], scheduled: Sequence[Tensor | float]) -> tuple[object, ...]:
     address_or_value = [(value.data_ptr(), 0.0) if isinstance(value, Tensor) else (0, value) for value in scheduled]
     return *address_or_value, settings["eps"], settings["weight_decay"], bool(settings["maximize"])
 
 
 def _describe_tensors(group: Group) -> list[tuple[int, ...]]:
-    """For each parameter: its tensors' addresses, its size and its dtype."""
+    """Returns, for each parameter, its tensors' addresses, its size and its dtype."""
     params = group.params
     addresses = [list(map(Tensor.data_ptr, tensors)) for tensors in (params, group.grads, group.steps, *group.moments)]
     if not group.settings["amsgrad"]:
@@ -91,5 +91,5 @@ def _describe_tensors(group: Group) -> list[tuple[int, ...]]:
 
 
 def _upload(table: Tensor, device: torch.device) -> Tensor:
-    """From pinned memory, so that the host does not wait. torch keeps such a block for a CUDA graph that reads it."""
+    """Copies from pinned memory, so that the host does not wait. torch keeps that block for a graph that reads it."""
     return table.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else table

@@ -60,7 +60,7 @@ def module() -> ModuleType:
 
 
 def pointer(tensor: Tensor | None, dtype: torch.dtype, device: torch.device, size: int | None = None) -> int:
-    """The address of `tensor`, or 0 for None. With `size`, it must be that many contiguous elements."""
+    """Returns the address of `tensor`, or 0 for None. With `size`, it must be that many contiguous elements."""
     if tensor is None:
         return 0
     if tensor.dtype != dtype or tensor.device != device:
