@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from fusedformer.training.trainer.start import train_translator as train_translator
     from fusedformer.training.translator import Translator as Translator
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Capacity",
     "DecoderOnlyTransformer",
@@ -67,6 +67,11 @@ __all__ = [
 _LAZY_MODULES = ("nn", "optim", "reference", "testing")
 # These need the `train` extra, so `__all__` leaves them out.
 _TRAIN_EXTRA = {"Translator": "translator", "train_translator": "trainer.start"}
+
+
+def load_swapped_module(stock: type, adapters: Any) -> Any:
+    """What the pickle of a swapped module calls. It keeps this name in every release."""
+    return importlib.import_module("fusedformer.adapters.swapping").load_module(stock, adapters)
 
 
 def __getattr__(name: str) -> Any:

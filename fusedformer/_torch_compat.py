@@ -6,6 +6,7 @@ Each function is declared with `_uses`. Where torch has its names, it is left as
 import contextlib
 import functools
 import itertools
+import logging
 import math
 import pkgutil
 import sys
@@ -393,6 +394,13 @@ def global_hooks() -> Sequence[dict[int, Any]]:
     )
 
 
+@_uses(*_MODULE_HOOKS, otherwise=_answering([None]), costs=_HOOKS_COST)
+def own_hooks(module: nn.Module) -> list[Any]:
+    """Of every kind."""
+    kinds = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    return [hook for hooks in kinds for hook in hooks.values()]
+
+
 def _has_other_hooks(module: nn.Module) -> bool:
     may_have_global = all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks
     return bool(
@@ -419,17 +427,6 @@ def _has_global_forward_hooks() -> bool:
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """A module's parameters by name, without `Module.__getattr__`, which costs a microsecond each time."""
     return module._parameters
-
-
-@_uses("torch.nn.Module._modules", "torch.nn.Module._parameters", otherwise=getattr, costs="some host time")
-def member(owner: Any, name: str, default: Any) -> Any:
-    """`getattr`, which finds a module's children and parameters without `Module.__getattr__`."""
-    if isinstance(owner, nn.Module):
-        if name in owner._modules:
-            return owner._modules[name]
-        if name in owner._parameters:
-            return owner._parameters[name]
-    return getattr(owner, name, default)
 
 
 @_uses("torch.nn.Module._modules", otherwise=lambda module: list(module.modules())[1:], costs="some host time")
@@ -472,16 +469,6 @@ def ops_called(namespace: str) -> Iterator[list[str]]:
 
     with Listener():
         yield names
-
-
-@_uses(
-    "torch._C._dispatch_has_kernel_for_dispatch_key",
-    otherwise=_answering(True),
-    costs="a swapped RMSNorm its 16-bit output under autocast",
-)
-def autocast_covers(op: str) -> bool:
-    """Whether CUDA's autocast has a rule for this ATen op."""
-    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{op}", "AutocastCUDA")
 
 
 @_uses(
@@ -567,6 +554,68 @@ def is_causal_mask(mask: Tensor, x: Tensor, batch_first: bool) -> bool:
     """As torch's encoder decides it, where the caller has not said."""
     transformer = nn.modules.transformer
     return transformer._detect_is_causal_mask(as_float_mask(mask, x), None, transformer._get_seq_len(x, batch_first))
+
+
+# Observing a module on fake tensors
+
+_OBSERVING = (
+    "torch._subclasses.fake_tensor.FakeTensor",
+    "torch._subclasses.fake_tensor.FakeTensorMode",
+    "torch._C.DisableTorchFunction",
+    "torch.Tensor._version",
+    "torch.nn.Module._call_impl",
+    "torch.nn.Module._compiled_call_impl",
+    "torch.nn.Module._parameters",
+    "torch.nn.Module._buffers",
+    "torch.nn.Module._modules",
+)
+
+
+@_uses(*_OBSERVING, otherwise=_answering(False), costs="the swap all parts that it has to observe")
+def can_observe() -> bool:
+    """Whether the other functions of this section may be called."""
+    return True
+
+
+def fake_tensor_mode() -> Any:
+    return torch._subclasses.fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def fake_tensor_logger() -> logging.Logger:
+    """It prints a traceback for each op that fails."""
+    return logging.getLogger(torch._subclasses.fake_tensor.__name__)
+
+
+def fake_tensor(mode: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device, trains: bool) -> Tensor:
+    meta = torch.empty(shape, dtype=dtype, device="meta", requires_grad=trains)
+    return torch._subclasses.fake_tensor.FakeTensor(mode, meta, device)
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.fake_tensor.FakeTensor)
+
+
+def without_function_modes() -> contextlib.AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunction()
+
+
+def copy_without_hooks(module: nn.Module, twin: nn.Module, convert: Callable[[Any], Any]) -> None:
+    """Give the blank `twin` the module's attributes, children and tensors, each passed through `convert`."""
+    no_hooks = {name: value for name, value in vars(nn.Module()).items() if "hook" in name}
+    vars(twin).update({name: convert(value) for name, value in vars(module).items()} | no_hooks)
+    for name in ("_parameters", "_buffers", "_modules"):
+        vars(twin)[name] = {key: convert(value) for key, value in vars(module)[name].items()}
+
+
+def redirect_calls(module: nn.Module, function: Callable[..., Any]) -> None:
+    """Have `Module.__call__` call `function`, in place of the hooks and `forward`."""
+    vars(module).update(_call_impl=function, _compiled_call_impl=None)
+
+
+def named_own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Its parameters, buffers and plain tensors, but not its children's."""
+    members = vars(module) | module._parameters | module._buffers
+    return {name: value for name, value in members.items() if isinstance(value, Tensor)}
 
 
 # torch.compile

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from fusedformer.adapters.hf.by_name import NAME
+from fusedformer.adapters.huggingface.by_name import NAME
 from fusedformer.adapters.loss.trainer import SmoothingTrainer
 from fusedformer.optim import AdamW
 

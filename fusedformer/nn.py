@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from fusedformer.adapters.adapter import STOCK_CLASSES, Adapter, adapted_method, install
-from fusedformer.adapters.norms import NormAdapter
-from fusedformer.adapters.torch_nn.layers import ADAPTERS
+from fusedformer.adapters.installing import STOCK_CLASSES, Adapter, adapted_forward, install
+from fusedformer.adapters.parts.modules import NormModule
+from fusedformer.adapters.recognising import torch_adapter
 
 __all__ = [
     "LayerNorm",
@@ -22,7 +22,10 @@ __all__ = [
 ]
 
 _Class = TypeVar("_Class", bound=type[nn.Module])
-_ADAPTERS: dict[type, Adapter] = ADAPTERS | dict.fromkeys((nn.LayerNorm, nn.RMSNorm), NormAdapter())
+
+
+def _adapter_of(cls: type) -> Adapter | None:
+    return NormModule() if cls in (nn.LayerNorm, nn.RMSNorm) else torch_adapter(cls, check=False)
 
 
 def _fused(cls: _Class) -> _Class:
@@ -34,13 +37,12 @@ def _fused(cls: _Class) -> _Class:
     def construct(self: nn.Module, *args: Any, **kwargs: Any) -> None:
         stock.__init__(self, *args, **kwargs)
         for module in self.modules():
-            if type(module) in _ADAPTERS:
-                install(module, _ADAPTERS[type(module)], ExitStack())
+            if (adapter := _adapter_of(type(module))) is not None:
+                install(module, adapter, ExitStack())
 
     members: dict[str, Any] = {"__init__": construct, "fused_by": ()}
-    if stock in _ADAPTERS:
-        adapter = _ADAPTERS[stock]
-        members |= {"forward": adapted_method(stock, adapter, stock.forward, stock.forward), "fused_by": (adapter,)}
+    if (adapter := _adapter_of(stock)) is not None:
+        members |= {"forward": adapted_forward(stock, adapter, stock.forward, stock.forward), "fused_by": (adapter,)}
     for name, member in members.items():
         setattr(cls, name, member)
     return cls

@@ -4,26 +4,42 @@ A module is fused by giving it a subclass of its own class. Nothing else about i
 """
 
 import dataclasses
-import sys
+import importlib
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
 
-from fusedformer._torch_compat import ops_called
-from fusedformer.adapters import old_pickles, verification
-from fusedformer.adapters.adapter import STOCK_CLASSES, Adapter, Fusions, adapters_of, install
+from fusedformer.adapters import comparing, old_pickles
+from fusedformer.adapters.installing import STOCK_CLASSES, Adapter, blank_module, change_class, install, reaches_forward
 from fusedformer.adapters.loss.language_model import loss_adapters
-from fusedformer.adapters.mlp import recognise_mlp
-from fusedformer.adapters.norms import recognise_norm
-from fusedformer.adapters.report import Entry, SwapReport
-from fusedformer.adapters.rows import REPLACED_FORWARD, has_kernels, looks_like, rows_of, width_of
-from fusedformer.adapters.torch_nn.layers import ADAPTERS as TORCH_ADAPTERS
+from fusedformer.adapters.recognising import (
+    Recognised,
+    Recogniser,
+    called_paths,
+    may_hold_transformers,
+    torch_adapter,
+    width_of,
+)
+from fusedformer.adapters.report import verification
+from fusedformer.adapters.report.entries import UNPADDING, Entry, SwapReport
+from fusedformer.adapters.report.rows import looks_like, rows_of, verdict_of
+from fusedformer.log import log_once
+from fusedformer.ops.support import guard
+
+_REPLACED_FORWARD = "forward is replaced on this instance, by code that does not call its class's"
 
 
 def swap(
-    model: nn.Module, fuse_loss: bool = False, verify: Any = None, *, unpad: bool = False, timed: bool = False
+    model: nn.Module,
+    fuse_loss: bool = False,
+    verify: Any = None,
+    *,
+    unpad: bool = False,
+    timed: bool = False,
+    check: bool = True,
 ) -> SwapReport:
     """Make `model` run the fused kernels, in place, and report what was fused and what was left.
 
@@ -35,28 +51,30 @@ def swap(
         unpad: a Hugging Face model runs its layers on real tokens alone, on any device. Its hidden states at padded
             positions become zeros; see docs/unpadding.md.
         timed: also time the stock and the swapped model on those inputs, and put the ratio in the report.
+        check: compare the first call of each kind of fused part with the stock code, and under `unpad` raise if a
+            gradient shows that padded positions are read.
     """
     _check_model("swap", model)
     if timed and verify is None:
         raise ValueError("swap: timed=True needs example inputs in verify")
     with ExitStack() as undo:
-        for module in model.modules():  # an earlier swap may be out of date
-            old_pickles.restore_attention(module)
-            if "fused_by" in vars(type(module)) and type(module).__module__ == STOCK_CLASSES[type(module)].__module__:
-                undo.callback(setattr, module, "__class__", type(module))
-                module.__class__ = STOCK_CLASSES[type(module)]
-        losses = [module for module in _with_python_code(model) if fuse_loss and loss_adapters(module)]
-        before = None if verify is None else verification.observe(model, verify, losses, unpad)
-        stock_time = verification.seconds_per_step(model, verify) if timed else None
-        report = SwapReport(tuple(_swap_modules(model, fuse_loss, unpad, undo)))
+        undo.callback(_forget_descriptions, model)
+        _remove_earlier_swap(model, undo)
+        comparing.mismatches.clear()
+        entries = _swap_modules(model, fuse_loss, unpad, check, undo)
+        report = SwapReport(tuple(entries), verdict=verdict_of(model, entries, unpad))
         if not report.fused:
             details = f"\n{report}" if report.entries else " It has no norm, MLP, attention or loss that we recognise."
             raise ValueError(f"swap: there is nothing to fuse in {type(model).__name__}.{details}")
-        if before is not None:
-            report = dataclasses.replace(report, notes=(_verify(model, verify, losses, unpad, before),))
-        if stock_time is not None:
-            report = _with_times(report, model, stock_time, verification.seconds_per_step(model, verify))
+        if verify is not None:
+            report = dataclasses.replace(report, notes=(verification.verify(model, verify),))
+        if timed:
+            note, speedup = verification.time_both(model, verify)
+            report = dataclasses.replace(report, notes=(*report.notes, note), speedup=speedup)
         undo.pop_all()
+    stacks = [entry for entry in entries if entry.part == UNPADDING]
+    if unpad and all(entry.reason is not None for entry in stacks):
+        log_once(f"swap: unpad=True does nothing for {type(model).__name__}, because {stacks[-1].reason}")
     return report
 
 
@@ -69,7 +87,15 @@ def restore(model: nn.Module) -> None:
     for module in model.modules():
         old_pickles.restore_attention(module)
         if type(module) in STOCK_CLASSES:
-            module.__class__ = STOCK_CLASSES[type(module)]
+            change_class(module, STOCK_CLASSES[type(module)], ExitStack())
+    _forget_descriptions(model)
+
+
+def load_module(stock: type, recipes: Any) -> nn.Module:
+    """For a pickle. The adapters of transformers' models are imported only where they may be needed."""
+    if may_hold_transformers():
+        importlib.import_module("fusedformer.adapters.unpadding.finding")
+    return blank_module(stock, recipes)
 
 
 def _check_model(op: str, model: object) -> None:
@@ -77,74 +103,83 @@ def _check_model(op: str, model: object) -> None:
         raise TypeError(f"{op}: model must be a torch.nn.Module, not {type(model).__name__}")
 
 
-def _with_python_code(model: nn.Module) -> list[nn.Module]:
-    return [x for x in model.modules() if not isinstance(x, torch.jit.ScriptModule | torch.fx.GraphModule)]
+def _forget_descriptions(model: nn.Module) -> None:
+    for module in model.modules():
+        guard.forget(module)
 
 
-def _verify(model: nn.Module, inputs: Any, losses: list[nn.Module], unpad: bool, before: Any) -> str:
-    with ops_called("fusedformer") as ops:
-        after = verification.observe(model, inputs, losses, unpad)
-    problem = verification.mismatch(model, before, after)
-    if problem is not None:
-        raise RuntimeError(f"swap: undone, because {problem}")
-    kernels = ", ".join(sorted({name.removesuffix("_forward") for name in ops}))
-    if not kernels or not any(has_kernels(output) for output in after.values()):
-        return "verify: the outputs agree, but no kernel ran, so none was checked. Verify on a GPU."
-    return f"verify: the outputs agree, with these kernels running: {kernels}."
+def _remove_earlier_swap(model: nn.Module, undo: ExitStack) -> None:
+    """It may be out of date. The classes of `ff.nn` stay."""
+    for module in model.modules():
+        old_pickles.restore_attention(module)
+        stock = STOCK_CLASSES.get(type(module))
+        if stock is not None and type(module).__module__ == stock.__module__:
+            guard.forget(module)
+            change_class(module, stock, undo)
 
 
-def _with_times(report: SwapReport, model: nn.Module, stock: float, swapped: float) -> SwapReport:
-    step = "forward and backward" if model.training else "forward"
-    note = f"timed, {step}: stock {stock * 1e3:.3g} ms, swapped {swapped * 1e3:.3g} ms, {stock / swapped:.2f}x."
-    return dataclasses.replace(report, notes=(*report.notes, note), speedup=stock / swapped)
+def _swap_modules(model: nn.Module, fuse_loss: bool, unpad: bool, check: bool, undo: ExitStack) -> list[Entry]:
+    found = _recognise_all(model, check)
+    for module, recognised in found.items():
+        if _is_fused_by_class(module):
+            continue
+        if losses := loss_adapters(module):
+            found[module] = _install_loss(module, losses, fuse_loss, undo)
+        elif recognised.adapter is not None and not reaches_forward(module):
+            found[module] = Recognised(fusions=dict.fromkeys(recognised.fusions, _REPLACED_FORWARD))
+        elif recognised.adapter is not None:
+            install(module, recognised.adapter, undo)
+    entries = rows_of(model, found)
+    if unpad and may_hold_transformers():
+        from fusedformer.adapters.unpadding.finding import unpad_stacks
 
-
-def _swap_modules(model: nn.Module, fuse_loss: bool, unpad: bool, undo: ExitStack) -> list[Entry]:
-    """Children go first, because what a layer can fuse depends on them."""
-    modules = _with_python_code(model)
-    widths = {x: width_of(owner) for owner in modules if looks_like(owner) == "attention" for x in owner.children()}
-    entries = rows_of(model, {x: _swap_module(x, widths.get(x), fuse_loss, undo) for x in reversed(modules)})
-    if unpad and _may_hold_transformers():
-        from fusedformer.adapters.hf.stacks import unpad_stacks
-
-        entries += unpad_stacks(model, undo)
+        all_blocks = {module for module, each in found.items() if each.plan and not called_paths(each.plan)}
+        entries += unpad_stacks(model, all_blocks, check, undo)
+    elif unpad:
+        entries.append(Entry("", type(model).__name__, UNPADDING, "it holds no model of transformers"))
     if fuse_loss and not any(entry.part == "loss" for entry in entries):
         entries.append(Entry("", type(model).__name__, "loss", "it holds no language model that takes labels"))
     return entries
 
 
-def _may_hold_transformers() -> bool:
-    return "transformers.modeling_utils" in sys.modules
+def _is_fused_by_class(module: nn.Module) -> bool:
+    """As the modules of `ff.nn` are, and those whose class someone has derived from a fused one."""
+    return not STOCK_CLASSES.keys().isdisjoint(type(module).__mro__)
 
 
-def _recognise(module: nn.Module, width: int | None) -> Adapter | None:
-    if type(module) in TORCH_ADAPTERS:
-        return TORCH_ADAPTERS[type(module)]
-    if _may_hold_transformers():
-        from fusedformer.adapters.hf import attention, layers
+def _install_loss(model: nn.Module, adapters: dict[nn.Module, Adapter], fuse_loss: bool, undo: ExitStack) -> Recognised:
+    if not fuse_loss:
+        return Recognised(fusions={"loss": "pass fuse_loss=True, if you need no logits in training"})
+    wrapper = getattr(vars(model).get("forward"), "__func__", None)
+    if getattr(wrapper, "__globals__", {}).get("__name__", "").startswith("trl."):
+        return Recognised(fusions={"loss": "TRL has replaced its forward, and computes the loss by itself"})
+    if not reaches_forward(model):
+        return Recognised(fusions={"loss": _REPLACED_FORWARD})
+    for module, adapter in adapters.items():
+        install(module, adapter, undo)
+    return Recognised(adapters[model], adapters[model].fusions(model))
 
-        adapter = layers.recognise(module) or attention.recognise_attention(module)
-        if adapter is not None:
-            return adapter
-    found = recognise_norm(module, width), recognise_mlp(module)
-    return next((adapter for adapter in found if not isinstance(adapter, str)), None)
 
+def _recognise_all(model: nn.Module, check: bool) -> dict[nn.Module, Recognised]:
+    """From the outside in, and before any class changes."""
+    recogniser = Recogniser(check)
+    found: dict[nn.Module, Recognised] = {}
 
-def _swap_module(module: Any, width: int | None, fuse_loss: bool, undo: ExitStack) -> Fusions:
-    cls: Any = type(module)
-    if STOCK_CLASSES.keys().isdisjoint(cls.__mro__):
-        loss = loss_adapters(module)
-        if loss and not fuse_loss:
-            return {"loss": "pass fuse_loss=True, if you need no logits in training"}
-        adapter = loss.pop(module) if module in loss else _recognise(module, width)
-        if adapter is None:
-            known = next((base for base in cls.__mro__ if base in TORCH_ADAPTERS), None)
-            return {} if known is None else {"its own code": f"it is a subclass of {known.__name__}"}
-        if "forward" in vars(module):
-            part = "loss" if loss_adapters(module) else looks_like(module) or "its own code"
-            return {part: REPLACED_FORWARD}
-        # Even a module with nothing to fuse now gets the class: each call looks again, and hooks come and go.
-        for target, each in {module: adapter, **loss}.items():
-            install(target, each, undo)
-    adapters = adapters_of(module)
-    return dict(adapters[0].fusions(module)) if adapters else {}
+    def visit(module: nn.Module, is_in_layer: bool, model_width: int | None) -> None:
+        if module in found or isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule):
+            return
+        cls = type(module)
+        base = next((base for base in cls.__mro__[1:] if torch_adapter(base, check) is not None), None)
+        if is_parametrized(module):  # removing a parametrisation goes back one class
+            found[module] = Recognised(reasons={"norm": "its weights are parametrised"})
+        elif base is not None and not _is_fused_by_class(module):
+            found[module] = Recognised(fusions={"its own code": f"it is a subclass of {base.__name__}"})
+        else:
+            found[module] = recogniser.recognise(module, is_in_layer, model_width)
+        is_layer = found[module].plan is not None
+        width = width_of(module) if looks_like(module) == "attention" else None
+        for child in module.children():
+            visit(child, is_in_layer or is_layer, width)
+
+    visit(model, False, None)
+    return found

@@ -81,8 +81,9 @@ def build(name, **options):
 
 
 def swapped_copy(model, **options):
+    """Without the first call's comparison, which would add launches, and hide a wrong result behind the stock one."""
     twin = copy.deepcopy(model)
-    ff.swap(twin, **options)
+    ff.swap(twin, **{"check": False} | options)
     return twin
 
 

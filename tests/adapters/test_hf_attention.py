@@ -12,7 +12,7 @@ from transformers.models.llama import modeling_llama
 
 import fusedformer as ff
 import fusedformer.hf
-from fusedformer.adapters.hf.attention import attention_function
+from fusedformer.adapters.huggingface.attention import attend
 from tests.adapters.models import attention_forwards, batch, build, kernels_in, swapped_copy
 from tests.helpers import DEVICE, kernels_running
 
@@ -120,7 +120,7 @@ def test_one_set_of_queries_may_serve_a_batch():
     module = swapped_copy(build("bart")).model.decoder.layers[0].encoder_attn
     queries, keys = torch.randn(1, 2, 3, 16).to(DEVICE), torch.randn(2, 2, 5, 16).to(DEVICE)
     with kernels_running():
-        ours = attention_function(module)(module, queries, keys, keys, None)[0]
+        ours = attend(ALL_ATTENTION_FUNCTIONS["sdpa"], module, queries, keys, keys, None)[0]
     assert_close(ours, F.scaled_dot_product_attention(queries, keys, keys).transpose(1, 2))
 
 
@@ -258,7 +258,7 @@ def test_two_towers(launches):
     config = transformers.CLIPConfig(text_config=text, vision_config=tower | {"image_size": 8, "patch_size": 4})
     model = transformers.CLIPModel(config).to(DEVICE).eval()
     stock = copy.deepcopy(model)
-    ff.swap(model)
+    ff.swap(model, check=False)
     inputs = batch(build("bert"), "right") | batch(build("vit"))
     assert_close(model(**inputs).logits_per_text, stock(**inputs).logits_per_text)
     assert attention_forwards(launches) == 2

@@ -6,20 +6,10 @@ import transformers
 from torch import nn
 
 import fusedformer as ff
-from fusedformer.adapters.hf.known_layers import ATTENTIONS, LAYERS, SPLIT_LAYERS
-from fusedformer.adapters.hf.known_stacks import STACKS
-from fusedformer.adapters.known_code import example_digest
 from tests.adapters.models import FAMILIES, assert_same, batch, blocks_behind, build, swapped_copy
 from tests.helpers import DEVICE, randn
 
 OTHERS = ["electra", "modernbert", "qwen3", "phi3", "smollm3", "mbart", "opt"]
-
-
-def test_every_row_is_the_code_of_the_installed_transformers():
-    codes = [row.code for row in (*ATTENTIONS, *LAYERS, *SPLIT_LAYERS, *STACKS)]
-    codes += [code for row in (*LAYERS, *SPLIT_LAYERS) for _, code in row.wrappers]
-    codes += [row.loop for row in STACKS if row.loop is not None]
-    assert [code.example for code in codes if example_digest(code.example) not in code.digests] == []
 
 
 @pytest.mark.parametrize("family", FAMILIES + OTHERS)
@@ -66,8 +56,9 @@ def test_rotary_tables_whose_halves_differ_are_honoured(launches):
     stock = build("llama", use_cache=False)
     stock.model.rotary_emb.register_forward_hook(skew)
     inputs = batch(stock, "right")
+    real = inputs["attention_mask"].bool()
     for options in ({}, {"unpad": True}):
-        torch.testing.assert_close(swapped_copy(stock, **options)(**inputs).logits, stock(**inputs).logits)
+        torch.testing.assert_close(swapped_copy(stock, **options)(**inputs).logits[real], stock(**inputs).logits[real])
 
 
 def test_a_known_method_whose_children_were_never_built_is_left(launches):

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from fusedformer.adapters.hf.masks import structure_of
+from fusedformer.adapters.parts.masks import structure_of
 
 
 def dense(shape, key_mask=None, causal=False, window=None, cu_seqlens=None, max_seqlen=None):

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import fusedformer as ff
-from tests.adapters.models import kernels_in
-from tests.helpers import DEVICE, kernels_running, randn
+from tests.adapters.models import kernels_in, swapped_copy
+from tests.helpers import DEVICE, all_pairs, kernels_running, randn
 
 WIDTH = 16
 SEEN, SCALE = [], 1.0
@@ -83,12 +83,14 @@ LOOK_ALIKES = {
     "a clamp": lambda self, x: rms(x, self.eps).clamp(-99, 99) * self.w,
     "a scale": lambda self, x: rms(x, self.eps) * self.w * 1.0001,
     "a dropout in training": lambda self, x: F.dropout(rms(x, self.eps), 1e-9, self.training),
-    "a branch on the mode": lambda self, x: rms(x, self.eps if self.training else 1.0),
     "a branch on a value": lambda self, x: x if x.mean(-1, keepdim=True) > 99 else rms(x, self.eps),
     "a branch on a size": lambda self, x: x if x.shape[0] == 99 else rms(x, self.eps),
-    "a branch on a dtype": lambda self, x: x if x.dtype == torch.float16 else rms(x, self.eps),
     "a branch on chance": lambda self, x: x if random.random() < 1e-9 else rms(x, self.eps),
-    "a branch on autograd": lambda self, x: rms(x, self.eps) if torch.is_grad_enabled() else x,
+    "a branch on a large size": lambda self, x: x if x.numel() > 1e9 else rms(x, self.eps),
+    "a constant from a size": lambda self, x: rms(x, 1.0 / x.shape[1]),
+    "a slice of the tokens": lambda self, x: rms(x[:, :4096], self.eps),
+    "a clamp made of ReLU": lambda self, x: self.down(self.act((y := self.up(x)) - F.relu(y - 1e6))),
+    "a far soft cap": lambda self, x: self.down(self.act(1e4 * (self.up(x) / 1e4).tanh())),
     "a detached input": lambda self, x: rms(x.detach(), self.eps),
     "a coarse cast": lambda self, x: rms(x, self.eps).to(torch.bfloat16).to(x.dtype),
     "eps outside the root": lambda self, x: x / (x.pow(2).mean(-1, keepdim=True).sqrt() + self.eps),
@@ -102,7 +104,6 @@ LOOK_ALIKES = {
     "a scaled MLP": lambda self, x: self.down(self.act(self.up(x))) / math.sqrt(2),
     "a residual": lambda self, x: x + self.down(self.act(self.up(x))),
     "a dropout at the input": lambda self, x: self.down(self.act(self.up(self.drop(x)))),
-    "a dropout that is always on": lambda self, x: self.down(F.dropout(self.act(self.up(x)), 1e-9)),
     "a call for nothing": lambda self, x: (self.gate(x), self.down(self.act(self.up(x))))[1],
     "another activation": lambda self, x: self.down(torch.tanh(self.up(x))),
 }
@@ -118,7 +119,7 @@ def test_any_spelling_is_fused(name):
     kernel, forward = RECOGNISED[name]
     stock, x = module_with(forward), randn(3, WIDTH)
     model = copy.deepcopy(stock)
-    ff.swap(model)
+    ff.swap(model, check=False)
     for training in (False, True):
         out, kernels = run(model.train(training), x)
         assert kernels == {kernel}
@@ -132,6 +133,29 @@ def test_a_look_alike_is_left(name):
     assert not SEEN
 
 
+BY_STATE = {
+    "the mode": lambda self, x: rms(x, self.eps if self.training is True else 1.0),
+    "a dtype": lambda self, x: x if x.dtype == torch.float16 else rms(x, self.eps),
+    "autograd": lambda self, x: rms(x, self.eps) if torch.is_grad_enabled() else x,
+    "autocast": lambda self, x: rms(x, 1.0 if torch.is_autocast_enabled(DEVICE) else self.eps),
+    "the number of axes": lambda self, x: rms(x, 1.0 if x.dim() == 2 else self.eps),
+    "a dropout that is always on": lambda self, x: self.down(F.dropout(self.act(self.up(x)), 1.0)),
+}
+
+
+@pytest.mark.parametrize("name", BY_STATE)
+def test_each_state_is_observed_by_itself(name, launches):
+    stock = module_with(BY_STATE[name])
+    model = swapped_copy(stock)
+    states = all_pairs(train=[True, False], half=[False, True], grad=[True, False], cast=[False, True], axes=[2, 3])
+    for state in states:
+        dtype = torch.float16 if state["half"] else torch.float32
+        x = randn(*[3] * (state["axes"] - 1), WIDTH, dtype=dtype)
+        with torch.set_grad_enabled(state["grad"]), torch.autocast(DEVICE, torch.float16, state["cast"]):
+            ours, theirs = (each.to(dtype).train(state["train"])(x) for each in (model, stock))
+        torch.testing.assert_close(ours, theirs, atol=2e-3, rtol=2e-3)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -139,7 +163,7 @@ def test_norms_return_the_stock_dtype(dtype, autocast):
     norms = [module_with(forward) for kernel, forward in RECOGNISED.values() if kernel == "norm"]
     for stock in (*norms, nn.LayerNorm(WIDTH, device=DEVICE), nn.RMSNorm(WIDTH, device=DEVICE)):
         model, x = copy.deepcopy(stock.to(dtype)), randn(3, WIDTH, dtype=torch.bfloat16 if autocast else dtype)
-        ff.swap(model)
+        ff.swap(model, check=False)
         with torch.autocast(DEVICE, torch.bfloat16, autocast), ff.backend("kernels"):
             assert model(x).dtype == stock(x).dtype
 
@@ -174,13 +198,13 @@ def test_a_change_counts_whenever_it_is_made_and_only_while_it_lasts(change, whe
     stock, x = nn.Sequential(Scaled(WIDTH), mlp, nn.RMSNorm(WIDTH)).to(DEVICE), randn(3, WIDTH)
     model, unchanged = copy.deepcopy(stock), stock(x)
     if when == "after":
-        ff.swap(model)
+        ff.swap(model, check=False)
         assert run(model, x)[1] == {"norm", "ffn"}
     with monkeypatch.context() as patch:
         for each in (model, stock):
             CHANGES[change](each, patch)
         if when == "before":
-            ff.swap(model)
+            ff.swap(model, check=False)
         assert not torch.allclose(stock(x), unchanged)
         torch.testing.assert_close(run(model, x)[0], stock(x))
     torch.testing.assert_close(run(model, x)[0], stock(x))
@@ -190,7 +214,7 @@ def test_code_with_no_source_file_is_recognised():
     scope = {"rms": rms}
     exec("def forward(self, x): return rms(x, self.eps)", scope)
     model = module_with(scope["forward"])
-    ff.swap(model)
+    ff.swap(model, check=False)
     assert run(model, randn(3, WIDTH))[1] == {"norm"}
 
 

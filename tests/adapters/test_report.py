@@ -9,7 +9,6 @@ import transformers
 from torch import nn
 
 import fusedformer as ff
-from fusedformer.adapters.hf import attention
 from tests.adapters.models import batch, build, kernels_in, swapped_copy
 from tests.helpers import DEVICE, OpCalls, kernels_running
 
@@ -22,13 +21,16 @@ def test_on_a_cpu_only_the_loss_is_called_fused():
     model = build("gemma2").cpu()
     inputs = {name: x.cpu() for name, x in batch(model, labels=True).items()}
     assert str(ff.swap(model, fuse_loss=True, verify=inputs)).splitlines() == [
+        "On cpu, this model takes its training loss without holding the logits. "
+        "If your batches are padded, unpad=True would gain the most.",
+        "",
         "Module             Count  Part          Outcome",
-        "Gemma2ForCausalLM  1      loss          fused in training",
+        "Gemma2ForCausalLM  1      loss          fused in training, when its forward is given labels",
         "Gemma2Attention    1      attention     stock on cpu, fused on a GPU",
         "Gemma2Attention    1      RoPE          stock on cpu, fused on a GPU",
         "Gemma2MLP          1      feed-forward  stock on cpu, fused on a GPU",
         "Gemma2RMSNorm      5      norm          stock on cpu, fused on a GPU",
-        "verify: the outputs agree, but no kernel ran, so none was checked. Verify on a GPU.",
+        "verify: the outputs and the training loss agree, but no kernel ran, so none was checked. Verify on a GPU.",
     ]
 
 
@@ -60,7 +62,7 @@ def test_what_is_left_has_a_row_that_says_why(launches):
     stock.model.norm = Clamped(32, device=DEVICE)
     model = copy.deepcopy(stock)
     found = outcomes(ff.swap(model))
-    assert found["Clamped", "norm"].startswith("its code uses Tensor.clamp; ff.add_layer_norm")
+    assert found["Clamped", "norm"].startswith("its code uses clamp; ff.add_layer_norm")
     assert found["Gemma2MLP", "feed-forward"].startswith("its code uses mish; ff.feed_forward")
     assert found["Gemma2ForCausalLM", "loss"].startswith("pass fuse_loss=True")
     torch.testing.assert_close(model(**batch(stock)).logits, stock(**batch(stock)).logits)
@@ -85,13 +87,6 @@ def test_recording_hidden_states_once_unfuses_nothing(family):
     assert traces[0] == traces[2]
 
 
-def test_in_an_untested_transformers_only_known_code_is_fused(monkeypatch):
-    monkeypatch.setattr(attention, "_STOCK_SDPA", None)
-    assert not ff.swap(build("llama"), fuse_loss=True).left
-    monkeypatch.setattr(attention, "_MEANINGS", {})
-    assert "not code that we know" in outcomes(ff.swap(build("llama")))["LlamaAttention", "attention"]
-
-
 def test_a_large_model_on_the_meta_device():
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig())
@@ -101,22 +96,22 @@ def test_a_large_model_on_the_meta_device():
 
 
 @pytest.mark.gpu(arithmetic=False)
-def test_the_kernels_run_from_the_reported_size_or_under_capture():
+def test_the_kernels_run_from_the_reported_size():
     def kernels_run(tokens):
         with OpCalls() as calls, torch.no_grad():
             model(x[:tokens])
         return bool(calls.ours())
 
     model = nn.LayerNorm(1024, device="cuda", dtype=torch.bfloat16)
-    (entry,) = ff.swap(model).fused
+    (entry,) = ff.swap(model, check=False).fused
     smallest = int(re.fullmatch(r"fused from ([\d,]+) tokens a batch", entry.runs)[1].replace(",", ""))
     x = torch.zeros(smallest, 1024, device="cuda", dtype=torch.bfloat16)
     assert kernels_run(smallest)
     assert not kernels_run(smallest - 1)
     with ff.backend("kernels"):
         assert kernels_run(2)
-    with torch.cuda.graph(torch.cuda.CUDAGraph()):
-        assert kernels_run(2)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):  # as in its eager warm-up, which loaded no kernel
+        assert not kernels_run(2)
 
 
 @pytest.mark.gpu(arithmetic=False)
@@ -124,7 +119,8 @@ def test_the_kernels_run_from_the_reported_size_or_under_capture():
 def test_below_the_reported_sizes_a_model_runs_its_stock_ops(family):
     stock = build(family, hidden_size=512, intermediate_size=2048, head_dim=256).bfloat16()
     model, traces = copy.deepcopy(stock), []
-    (smallest,) = {int(re.search(r"[\d,]+", entry.runs)[0].replace(",", "")) for entry in ff.swap(model).fused}
+    report = ff.swap(model, check=False)
+    (smallest,) = {int(re.search(r"\d[\d,]*", entry.runs)[0].replace(",", "")) for entry in report.fused}
     for each in (model, stock):
         with OpCalls() as calls, torch.no_grad():
             each(torch.zeros((smallest - 1) // 16, 16, dtype=torch.long, device="cuda"))

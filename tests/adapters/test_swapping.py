@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 import fusedformer as ff
-from fusedformer.adapters import norms
 from fusedformer.adapters.loss import logits
+from fusedformer.adapters.parts import modules
 from tests.adapters.models import attention_forwards, batch, build, kernels_in, swapped_copy
 from tests.helpers import DEVICE, kernels_running
 
@@ -294,7 +294,7 @@ def test_verify_runs_the_kernels_where_torch_has_a_shortcut(launches):
 
 @pytest.mark.parametrize("fault", ["output", "training loss"])
 def test_verify_rolls_back(fault, launches, monkeypatch):
-    place, name = (norms, "add_layer_norm") if fault == "output" else (logits, "linear_cross_entropy")
+    place, name = (modules, "normalise") if fault == "output" else (logits, "linear_cross_entropy")
     right = getattr(place, name)
     monkeypatch.setattr(place, name, lambda *args, **kwargs: right(*args, **kwargs) * 1.1)
     model = build("bart")

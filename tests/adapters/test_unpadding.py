@@ -12,8 +12,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusedformer as ff
-from fusedformer.adapters.hf import unpad
-from fusedformer.adapters.hf.layers import WholeLayer
+from fusedformer.adapters.gating import this_thread
+from fusedformer.adapters.unpadding import stack
+from fusedformer.adapters.unpadding.layers import PackedLayer
 from tests.adapters.models import MODELS, VOCABULARY, build, swapped_copy
 from tests.helpers import DEVICE
 
@@ -86,13 +87,15 @@ def assert_same_step(model, stock, inputs, **options):
 @pytest.fixture
 def packed_layers(monkeypatch):
     """A list that gains the number of tokens of each layer that runs unpadded."""
-    counts, run_blocks = [], WholeLayer.run_blocks
+    counts, run = [], PackedLayer.run
 
-    def counting(self, module, parts, x, arguments, packing):
-        counts.extend([] if packing is None else [len(packing.tokens.pack(x))])
-        return run_blocks(self, module, parts, x, arguments, packing)
+    def counting(self, module, x, arguments):
+        turn = arguments.get("fusedformer_turn")
+        if turn is not None and not this_thread.is_comparing:
+            counts.append(len(turn.packing.tokens.places))
+        return run(self, module, x, arguments)
 
-    monkeypatch.setattr(WholeLayer, "run_blocks", counting)
+    monkeypatch.setattr(PackedLayer, "run", counting)
     return counts
 
 
@@ -100,8 +103,7 @@ def check_family(family, padding, packed_layers):
     stock = two_layers(family)
     inputs = examples(stock, padding, decoder_mask=padding != "right")
     assert_same_step(swapped_copy(stock, unpad=True), stock, inputs)
-    counts_distance = family in ("modernbert", "mistral") or "t5" in family
-    if (padding == "holes" and counts_distance) or (padding == "empty row" and family in SEQ2SEQ):
+    if padding == "empty row" and family in SEQ2SEQ:
         assert not packed_layers
     else:
         assert packed_layers[:2] == [inputs["attention_mask"].sum()] * 2
@@ -224,7 +226,6 @@ def test_the_report_says_which_stacks_are_unpadded():
     assert rows(build("t5")) == {"encoder": None, "decoder": None}
     assert rows(nn.ModuleDict({"text": build("bert").bert})) == {"text": None}
     assert "softmax over padded" in rows(two_layers("bert", "ForQuestionAnswering"))[""]
-    assert "BloomModel is no stack that we know" in rows(build("bloom"))[""]
     assert "no model of transformers" in rows(nn.TransformerEncoderLayer(32, 2))[""]
 
 
@@ -234,7 +235,6 @@ def test_the_report_says_which_stacks_are_unpadded():
         {"use_cache": True},
         {"output_attentions": True},
         {"logits_to_keep": 2, "labels": None},
-        {"is_causal": False},
         {"attention_mask": mask_of("right").bool()[:, None, None]},
     ],
     ids=lambda change: next(iter(change)),
@@ -260,7 +260,7 @@ def test_generation(family):
 @pytest.mark.parametrize("family", ["llama", "t5"])
 def test_the_cache_that_a_decoder_makes_by_default_can_be_continued(family, packed_layers):
     stock = two_layers(family)
-    inputs = examples(stock, "left")
+    inputs = examples(stock, "left" if family == "t5" else "right")
     del inputs["labels"]
     ids, mask = inputs["input_ids"], inputs["attention_mask"]
     if family == "t5":
@@ -294,19 +294,34 @@ def test_training_without_labels_keeps_what_predicts_a_real_token(packed_layers)
         assert len(packed_layers) == layers
 
 
-def test_hooks_see_the_stock_shapes(packed_layers):
-    def steer(module, arguments, output):
-        return output + torch.arange(7, device=DEVICE)[:, None] / 7
-
+def test_a_decoder_that_is_told_not_to_be_causal(packed_layers):
     stock = two_layers("llama")
-    stock.model.layers[0].register_forward_hook(steer)
-    assert_same_step(swapped_copy(stock, unpad=True), stock, examples(stock))
-    assert len(packed_layers) == 2
     model = swapped_copy(stock, unpad=True)
-    for twin in (model, stock):
-        twin.model.layers[1].mlp.down_proj.register_forward_hook(steer)
-    assert_same_step(model, stock, examples(stock))
-    assert len(packed_layers) == 2
+    for change in ({}, {}, {"is_causal": False}, {"is_causal": False}, {}):
+        assert_same_step(model, stock, examples(stock) | change)
+    assert len(packed_layers) == 10
+
+
+def shift_tokens(module, arguments, output):
+    return output.roll(1, 1)
+
+
+def see_only_oneself(module, args, kwargs):
+    return args, kwargs | {"attention_mask": torch.eye(7, dtype=torch.bool, device=DEVICE).expand(3, 1, 7, 7)}
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("where", ["model.layers.0", "model.layers.1", "model.layers.1.mlp.down_proj"])
+def test_a_stack_with_hooks_runs_padded(where, when, packed_layers):
+    stock = two_layers("llama")
+    model = swapped_copy(stock, unpad=True)
+    for module in (model.get_submodule(where), stock.get_submodule(where)):
+        if where.endswith("1"):
+            module.register_forward_pre_hook(see_only_oneself, with_kwargs=True)
+        else:
+            module.register_forward_hook(shift_tokens)
+    assert_same_step(model if when == "after" else swapped_copy(stock, unpad=True), stock, examples(stock))
+    assert not packed_layers
 
 
 @pytest.mark.parametrize("name", ["BertSelfAttention", "BertIntermediate", "BertLayer", "BertEncoder"])
@@ -316,7 +331,7 @@ def test_a_class_that_is_patched_after_the_swap_is_honoured(name, monkeypatch, p
     original = cls.forward
     monkeypatch.setattr(cls, "forward", lambda self, x, *args, **kwargs: original(self, x.flip(1), *args, **kwargs))
     assert_same_step(model, stock, examples(stock))
-    assert not packed_layers
+    assert bool(packed_layers) == (name == "BertEncoder")  # which flips the tokens before any is dropped
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -330,11 +345,11 @@ def test_gradient_checkpointing(family, reentrant, packed_layers):
 
 
 @pytest.mark.parametrize("family", ["bert decoder", "gpt2"])
-def test_cross_attention_that_we_do_not_know_runs_padded(family, packed_layers):
+def test_cross_attention_that_is_added_to_a_decoder(family, packed_layers):
     stock = two_layers(family, add_cross_attention=True)
     inputs = examples(stock) | {"encoder_hidden_states": torch.randn(3, 4, 32).to(DEVICE)}
     assert_same_step(swapped_copy(stock, unpad=True), stock, inputs)
-    assert not packed_layers
+    assert packed_layers
 
 
 def test_layerdrop_may_skip_the_last_layer(packed_layers):
@@ -402,7 +417,7 @@ def test_a_large_batch_without_padding_is_packed_only_for_a_faster_matmul(family
     inputs = examples(stock, "none", decoder_mask=True)
     with (
         ff.backend("torch"),
-        mock.patch.multiple(unpad, _FEWEST_TOKENS_WORTH_THE_BLOCKS=18, outruns_torch=lambda weight: is_faster),
+        mock.patch.multiple(stack, _FEWEST_TOKENS_WORTH_THE_BLOCKS=18, outruns_torch=lambda weight: is_faster),
     ):
         assert_same_step(swapped_copy(stock, unpad=True), stock, inputs)
     assert bool(packed_layers) == is_faster

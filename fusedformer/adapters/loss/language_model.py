@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from fusedformer._torch_compat import allows_graph_breaks, can_defer_values, has_hooks, in_forward_mode, never_compiled
-from fusedformer.adapters.adapter import Adapter, Fusions, adapters_of, fall_back, install, stock_class
-from fusedformer.adapters.conditions import is_dense, is_ordinary
-from fusedformer.adapters.hf.heads import READS, Reads
+from fusedformer.adapters.gating import is_dense, is_ordinary
+from fusedformer.adapters.installing import Adapter, Fusions, adapters_of, install, stock_class
 from fusedformer.adapters.loss.logits import Logits, Origin, autograd_state, logits_of
+from fusedformer.adapters.refusal import log_refusal
+from fusedformer.adapters.unpadding.heads import Reads, current_reads
 from fusedformer.ops.support.library import run_at_trace_time
 from fusedformer.ops.support.precision import matmul_dtype
 
@@ -98,14 +99,14 @@ class LanguageModel(Adapter):
             return None
         reason = self._why_unsupported(module)
         if reason is not None:
-            fall_back(module, reason)
+            log_refusal(module, reason)
             return self.proceed(module, x, **arguments)
         output_layer = self._modules_on_path(module)[-1]
         if not adapters_of(output_layer) and not torch.compiler.is_dynamo_compiling():
             install(output_layer, OutputLayer(), ExitStack())  # resizing the vocabulary makes a new one
 
         call_class = _Call if torch.compiler.is_dynamo_compiling() else _EagerCall
-        call = call_class(output_layer, arguments.get(READS))
+        call = call_class(output_layer, current_reads())
         outer_call = _this_thread.call
         _this_thread.call = call
         try:
@@ -116,7 +117,7 @@ class LanguageModel(Adapter):
             _this_thread.call = outer_call
         output, is_fused = call.finish(outputs, loss_of_logits)
         if not is_fused:
-            fall_back(module, "its logits were read, or reached no cross-entropy that can be fused")
+            log_refusal(module, "its logits were read, or reached no cross-entropy that can be fused")
         return output
 
     def _modules_on_path(self, model: nn.Module) -> list[nn.Module]:

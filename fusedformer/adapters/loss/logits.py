@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer import _torch_compat
-from fusedformer.adapters.hf.heads import Reads
 from fusedformer.adapters.loss.deferred import Deferred, DeferredLinear, Pending, tensors_in
 from fusedformer.adapters.loss.formula import RULES, Formula
+from fusedformer.adapters.unpadding.heads import Reads
 from fusedformer.ops.loss import linear_cross_entropy
 from fusedformer.ops.support.checks import INDEX_DTYPES
 from fusedformer.ops.support.library import define_op

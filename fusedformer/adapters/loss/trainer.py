@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from fusedformer.adapters.adapter import adapters_of
+from fusedformer.adapters.installing import adapters_of
 from fusedformer.adapters.loss.language_model import LOSS_OF_LOGITS, LanguageModel
 
 

@@ -135,7 +135,7 @@ class _Reading:
 
 def _attributes(module: nn.Module) -> list[Any]:
     attributes = vars(module).copy()
-    del attributes[ATTRIBUTE]
+    attributes.pop(ATTRIBUTE, None)
     return list(attributes.values())
 
 
@@ -191,6 +191,11 @@ def state_of(module: nn.Module) -> State:
         guard.changes_in_a_row = 0
         return guard.states[0]
     return guard.find(module)
+
+
+def settings_of(module: nn.Module) -> Hashable:
+    """Returns a value that is equal for two modules that differ only in the values of their weights."""
+    return _Reading(module).settings
 
 
 def changes_in_a_row(module: nn.Module) -> int:

@@ -1,1 +1,0 @@
-"""Adapters for Hugging Face models. Only imported once transformers is."""

@@ -1,0 +1,1 @@
+"""The adapters of norms, MLPs, attention and whole layers, on padded tokens."""

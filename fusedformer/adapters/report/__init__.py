@@ -1,0 +1,1 @@
+"""What a swap did, what it leaves, and `verify=`."""

@@ -1,1 +1,0 @@
-"""Adapters for the Transformer classes of torch.nn."""

@@ -1,0 +1,1 @@
+"""`unpad=True`: a stack of layers runs on the real tokens alone."""

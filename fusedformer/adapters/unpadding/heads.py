@@ -1,0 +1,186 @@
+"""Which positions a stock head reads. A stack may drop its padding only if the head reads none of it."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fusedformer._torch_compat import allows_graph_breaks, never_compiled
+from fusedformer.adapters.installing import Adapter
+from fusedformer.adapters.refusal import Refusal
+from fusedformer.ops.support.backends import can_read_values
+from fusedformer.ops.support.library import run_at_trace_time
+
+_IGNORED = -100
+
+
+class Reads:
+    """What a head tells the stack that it reads from. Masks are boolean, and broadcast to [B, L]."""
+
+    def __init__(self, positions: Tensor | None, tokens: Tensor | None = None, has_labels: bool = False) -> None:
+        self.positions = positions
+        self.tokens = tokens  # for a decoder with no mask: it may drop what follows each row's last True
+        self.has_labels = has_labels
+        self.wants_cache = False  # the caller said so; a model in between may fill in the config's default
+        self.count: int | None = None  # of the labelled positions, once the stack has read them on the host
+
+    def labelled_rows(self, hidden: Tensor, labels: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
+        """The rows of [tokens, d] that count in a loss, and their labels, if finding them takes no wait for a GPU."""
+        if labels.is_cpu and can_read_values(labels):
+            rows = (labels != ignore_index).nonzero()[:, 0]
+        elif self.count is not None and ignore_index == _IGNORED:
+            rows = torch.nonzero_static(labels != _IGNORED, size=self.count)[:, 0]
+        else:
+            return hidden, labels
+        return hidden.index_select(0, rows), labels[rows]
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.reads: Reads | None = None
+
+
+_this_thread = _ThreadState()
+
+
+def current_reads() -> Reads | None:
+    """Those of the head whose call is in progress."""
+    return _this_thread.reads
+
+
+def _labelled(model: Any, ids: Tensor | None, arguments: dict[str, Any]) -> Reads:
+    labels = arguments.get("labels")
+    return Reads(None if labels is None else labels != _IGNORED, has_labels=labels is not None)
+
+
+def _real_tokens(model: Any, ids: Tensor | None, arguments: dict[str, Any]) -> Reads:
+    """It applies the attention mask to its loss itself."""
+    return Reads(None)
+
+
+def _next_token(model: Any, ids: Tensor | None, arguments: dict[str, Any]) -> Reads:
+    labels, shifted, kept = arguments.get("labels"), arguments.get("shift_labels"), arguments.get("logits_to_keep", 0)
+    if isinstance(kept, Tensor) or kept:  # generation, or a loss of the caller's own
+        return _everything()
+    if labels is None:
+        return _before_tokens(arguments.get("attention_mask"))
+    positions = _shift(labels != _IGNORED, -1) if shifted is None else shifted != _IGNORED
+    pad_id = getattr(model.config, "pad_token_id", None)
+    if ids is None or pad_id is None or ids.shape != labels.shape or arguments.get("attention_mask") is not None:
+        return Reads(positions, has_labels=True)
+    return Reads(positions, (labels != _IGNORED) | (ids != pad_id).to(labels.device), has_labels=True)
+
+
+def _target(model: Any, ids: Tensor | None, arguments: dict[str, Any]) -> Reads:
+    if not model.config.is_encoder_decoder:  # a language model behind a tower for images or sound
+        return _next_token(model, ids, arguments)
+    labels, inputs = arguments.get("labels"), arguments.get("decoder_input_ids")
+    if labels is None:
+        return _before_tokens(arguments.get("decoder_attention_mask"))
+    positions = labels != _IGNORED
+    if arguments.get("decoder_inputs_embeds") is not None or (inputs is not None and inputs.shape != labels.shape):
+        return Reads(positions, has_labels=True)
+    if inputs is None:
+        return Reads(positions, positions, has_labels=True)
+    inputs = inputs.to(labels.device)  # the last label is shifted into the first padded position
+    return Reads(positions, (inputs != model.config.pad_token_id) & (inputs != _shift(labels, 1)), has_labels=True)
+
+
+def _before_tokens(mask: Any) -> Reads:
+    """Without labels the caller computes any loss or score, so each real token's prediction may count."""
+    return Reads(_shift(mask.bool(), -1) if isinstance(mask, Tensor) and mask.dim() == 2 else None)
+
+
+def _one_token(model: Any, ids: Tensor | None, arguments: dict[str, Any]) -> Reads:
+    """A classifier reads the first token; over a decoder, the last that is not `pad_token_id`, or the end tokens."""
+    config, has_labels = model.config, arguments.get("labels") is not None
+    if config.is_encoder_decoder:
+        return _everything() if ids is None else Reads(ids == config.eos_token_id, has_labels=has_labels)
+    mask = arguments.get("attention_mask")
+    if not isinstance(mask, Tensor):
+        return Reads(None)
+    if ids is not None and ids.shape != mask.shape:  # the mask covers a prefix too
+        return _everything()
+    columns = torch.arange(mask.shape[-1], device=mask.device)
+    if not hasattr(model, "score"):
+        return Reads(columns == 0, has_labels=has_labels)
+    if ids is None or config.pad_token_id is None:
+        return Reads(columns == mask.shape[-1] - 1, has_labels=has_labels)
+    last = (columns * (ids != config.pad_token_id)).argmax(-1, keepdim=True)
+    return Reads(columns == last, has_labels=has_labels)
+
+
+def _everything() -> Reads:
+    return Reads(torch.ones(1, dtype=torch.bool, device="cpu"))
+
+
+def _shift(x: Tensor, step: int) -> Tensor:
+    """One position to the right (1) or to the left (-1), filling with zeros."""
+    return F.pad(x, (step, -step))
+
+
+# By the ending of the class's name, which transformers uses alike in every family.
+_READERS: dict[str, Callable[[Any, Tensor | None, dict[str, Any]], Reads]] = {
+    "ForMaskedLM": _labelled,
+    "ForTokenClassification": _labelled,
+    "ElectraForPreTraining": _real_tokens,
+    "ForPreTraining": _labelled,
+    "ForCausalLM": _next_token,
+    "LMHeadModel": _next_token,
+    "ForConditionalGeneration": _target,
+    "MTModel": _target,
+    "ForSequenceClassification": _one_token,
+    "ForMultipleChoice": _one_token,
+    "ForNextSentencePrediction": _one_token,
+}
+
+
+@dataclass(frozen=True)
+class Head(Adapter):
+    """Hands the stacks below a `Reads`, and changes nothing else."""
+
+    kind: str
+
+    def takes(self, module: Any, x: Any) -> bool:
+        return not torch.compiler.is_dynamo_compiling() or can_break_graph()
+
+    def run(self, module: Any, x: Any, arguments: dict[str, Any]) -> Any:
+        outer = _this_thread.reads
+        _this_thread.reads = _reads_of(self.kind, module, x, arguments)
+        try:
+            return self.proceed(module, x, **arguments)
+        finally:
+            _this_thread.reads = outer
+
+
+@never_compiled
+def _reads_of(kind: str, module: Any, x: Any, arguments: dict[str, Any]) -> Reads:
+    ids = x if isinstance(x, Tensor) and not x.is_floating_point() else None
+    reads = _READERS[kind](module, ids, arguments)
+    reads.wants_cache = bool(arguments.get("use_cache"))
+    return reads
+
+
+@run_at_trace_time
+def can_break_graph() -> bool:
+    return allows_graph_breaks()
+
+
+def recognise_head(model: nn.Module, cls: type) -> Head | None:
+    """The adapter of a model with the `forward` of transformers' class `cls`, or None if it only joins its stacks.
+
+    Raises a `Refusal` for a head that may read padding.
+    """
+    if "ForQuestionAnswering" in cls.__name__:
+        raise Refusal("question answering takes a softmax over padded positions too; see docs/unpadding.md")
+    kind = next(filter(cls.__name__.endswith, _READERS), None)
+    summary = getattr(model, "sequence_summary", None)
+    if kind is not None and (summary is None or summary.summary_type == "first"):
+        return Head(kind)
+    if cls.__name__.endswith("Model") and "Head" not in cls.__name__:
+        return None
+    raise Refusal(f"{cls.__name__} may read padded positions; if it does not, swap the model inside it")

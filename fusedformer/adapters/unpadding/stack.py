@@ -1,0 +1,276 @@
+"""A stack of layers that drops its padding.
+
+The stack's own `forward` still runs, so embeddings, positions, checkpointing and recorded outputs are the stock ones.
+The first layer packs the real tokens, and the last restores the shape.
+"""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.utils import is_tracing
+
+from fusedformer._torch_compat import in_functorch_transform, never_compiled
+from fusedformer.adapters.gating import keeps_gpu_busy, this_thread
+from fusedformer.adapters.installing import Adapter, has_adapter
+from fusedformer.adapters.observing.signatures import Signature, arguments_of, remember, signature_of
+from fusedformer.adapters.observing.twins import follow
+from fusedformer.adapters.refusal import Refusal
+from fusedformer.adapters.unpadding.batches import Masks, check_readers, check_shapes, read_masks
+from fusedformer.adapters.unpadding.heads import Reads, can_break_graph, current_reads
+from fusedformer.adapters.unpadding.layers import PackedLayer, this_stack
+from fusedformer.adapters.unpadding.own_code import MixesTokens
+from fusedformer.adapters.unpadding.packing import SIGNIFICANT_BITS, AttentionKey, Packing, RunPadded, Visibility
+from fusedformer.adapters.unpadding.readers import watch_of
+from fusedformer.adapters.unpadding.stack_plan import MASKS, StackPlan, observe_stack, passes_masks_unread, plan_stack
+from fusedformer.log import log_once
+from fusedformer.ops.packing import Tokens
+from fusedformer.ops.support.guard import changes_in_a_row, state_of
+from fusedformer.ops.support.library import run_at_trace_time
+from fusedformer.ops.torch_path.linear import outruns_torch
+
+_FEWEST_TOKENS_WORTH_THE_BLOCKS = 256
+_MOST_CHANGES_IN_A_ROW = 8
+
+
+class _Description:
+    """A stack in one state and one kind of call, and what its calls have shown of its masks."""
+
+    def __init__(self, stack: nn.Module, plan: StackPlan) -> None:
+        self.plan = plan
+        self.routes = {follow(stack, path): route for path, route in plan.routes.items()}
+        self.is_checkpointed = any(
+            vars(each).get("gradient_checkpointing") and each.training for each in stack.modules()
+        )
+        self.visibilities: dict[AttentionKey, Visibility] = {}
+        self.longest_read = 0  # they hold for the positions before this one
+        self.takes_stand_ins: bool | None = None if plan.masks_are_plain else False
+
+
+@dataclasses.dataclass(frozen=True)
+class Unpadded(Adapter):
+    """Decides on each call whether the stack drops its padding. The fields are what the swap observed."""
+
+    width: int
+    is_causal: bool
+    reads_first_token: bool
+    is_all_blocks: bool
+    feeds_decoder: bool  # it is the encoder of a sequence-to-sequence model
+    check: bool
+
+    def takes(self, module: Any, x: Any) -> bool:
+        return True
+
+    def run(self, module: Any, x: Any, arguments: dict[str, Any]) -> Any:
+        if torch.compiler.is_dynamo_compiling() and not can_break_graph():
+            return _log_padded(type(module).__name__, "one whole graph cannot read the mask; compile without fullgraph")
+        return self._run_eagerly(module, x, arguments)
+
+    @never_compiled
+    def _run_eagerly(self, stack: Any, ids: Any, arguments: dict[str, Any]) -> Any:
+        """Returns None if the stock code should run as it was called."""
+        reads = None if self.feeds_decoder else current_reads()
+        if reads is None:
+            reads = Reads(None)
+            reads.wants_cache = bool(arguments.get("use_cache"))
+        x = arguments.get("inputs_embeds") if ids is None else ids
+        if not isinstance(x, Tensor) or not x.numel() or not self._may_have_padding(arguments, reads):
+            return None
+        masks = None
+        try:
+            masks = self._read_masks(stack, x, arguments, reads)
+            if not masks.tokens.any():
+                return None
+            if self._gains(stack, x, masks):
+                output = self._run_packed(stack, ids, x, arguments, masks, reads)
+            elif masks.tokens.all():
+                return None
+            else:
+                output = self.proceed(stack, ids, **arguments)
+        except Refusal as refusal:
+            return None if masks is not None and masks.is_full else _log_padded(type(stack).__name__, str(refusal))
+        return self._with_zeros(stack, output, masks.tokens)
+
+    def _may_have_padding(self, arguments: dict[str, Any], reads: Reads) -> bool:
+        """Generation, which passes or asks for a KV cache, runs padded."""
+        if reads.wants_cache or any(hasattr(value, "get_seq_length") for value in arguments.values()):
+            return False
+        if arguments.get("attention_mask") is not None:
+            return True
+        if arguments.get("position_ids") is not None:  # without a mask, they mark packed documents
+            return False
+        return arguments.get("encoder_attention_mask") is not None or (reads.tokens is not None and self.is_causal)
+
+    def _read_masks(self, stack: Any, x: Tensor, arguments: dict[str, Any], reads: Reads) -> Masks:
+        config = stack.config
+        if arguments.get("output_attentions", getattr(config, "output_attentions", False)):
+            raise Refusal("the attention weights are wanted")
+        if arguments.get("cu_seq_lens_q") is not None:
+            raise Refusal("it was given packed documents")
+        if is_tracing(x) or in_functorch_transform() or x.is_meta:
+            raise Refusal("its mask cannot be read during a trace or a CUDA graph's capture")
+        shape = x.shape[:-1] if x.is_floating_point() else x.shape
+        check_shapes(shape, arguments, reads)
+        pad_id = None if self.is_causal or x.is_floating_point() else getattr(config, "pad_token_id", None)
+        masks = read_masks(shape, None if pad_id is None else x, arguments, reads)
+        if self.check:
+            watch_of(stack).test_arrivals()
+        check_readers(masks, pad_id, self.reads_first_token, self.feeds_decoder)
+        return masks
+
+    def _gains(self, stack: Any, x: Tensor, masks: Masks) -> bool:
+        """Whether packing this batch is likely to be the faster."""
+        count = masks.tokens.numel()
+        is_full = masks.is_full
+        if x.is_cuda and self.is_all_blocks and stack.training:  # the blocks take less host time than stock layers
+            return not is_full
+        if not x.is_cuda and not is_full:
+            return True
+        weight = _first_weight(stack)
+        if x.is_cuda:
+            return not is_full and keeps_gpu_busy(count * self.width**2, weight)
+        # On a CPU only packed layers reach the blocks, whose matmuls may repay the packing by themselves.
+        return count >= _FEWEST_TOKENS_WORTH_THE_BLOCKS and outruns_torch(weight)
+
+    def _run_packed(
+        self, stack: Any, ids: Any, x: Tensor, arguments: dict[str, Any], masks: Masks, reads: Reads
+    ) -> Any:
+        tokens = Tokens(masks.tokens, x.device, SIGNIFICANT_BITS)
+        memory = None if masks.memory is None else Tokens(masks.memory, x.device, SIGNIFICANT_BITS)
+        is_derived = arguments.get("attention_mask") is None
+        if is_derived:
+            arguments = arguments | {"attention_mask": tokens.mask.long()}
+        if reads.has_labels and stack.training and self.is_causal:
+            arguments = arguments | {"use_cache": False}  # nobody asked for it, and filling it would split attention
+        observed = arguments_of((ids,), arguments | {"use_cache": False})
+        signature = signature_of(observed, 0 if ids is x else "inputs_embeds", tokens.shape)
+        description = _describe(stack, signature)
+        plan = description.plan
+        if (plan.reads_first_token and not self.reads_first_token) or (
+            is_derived and reads.tokens is not None and not plan.is_causal
+        ):
+            raise Refusal("it has changed since the swap")
+
+        records = arguments.get("output_hidden_states", getattr(stack.config, "output_hidden_states", False))
+        packing = Packing(tokens, memory, description.routes, masks.has_holes, self.check)
+        packing.calls_left = plan.layer_calls if plan.is_direct and not records else None
+        packing.shares_results = not description.is_checkpointed
+        if description.takes_stand_ins and not packing.has_holes and masks.extent <= description.longest_read:
+            packing.has_masks = False
+            packing.visibilities = description.visibilities
+            arguments = arguments | _stand_ins(arguments, tokens, memory)
+
+        outer = this_stack.packing
+        this_stack.packing = packing
+        try:
+            output = self.proceed(stack, ids, **arguments)
+        except RunPadded:
+            description.longest_read = 0
+            raise
+        finally:
+            this_stack.packing = outer
+        if packing.calls_left:
+            raise Refusal("it called fewer layers than it was observed to")
+        this_thread.packed_calls += 1
+        if packing.has_masks and not packing.needs_masks and not packing.has_holes:
+            _learn(stack, description, signature, packing)
+        return output
+
+    def _with_zeros(self, stack: nn.Module, output: Any, mask: Tensor) -> Any:
+        """Returns the output with zeros at the padding of its hidden states. A last LayerNorm would leave its bias."""
+        if mask.all():
+            return output
+        last = output[0]
+        is_real = mask.to(last.device, non_blocking=True)[..., None]
+        zeroed: dict[int, Tensor] = {}
+
+        def zero(state: Any) -> Any:
+            if not isinstance(state, Tensor) or state.shape[:-1] != mask.shape:
+                return state
+            if id(state) not in zeroed:
+                zeroed[id(state)] = torch.where(is_real, state, 0)
+                if self.check:
+                    watch_of(stack).watch(zeroed[id(state)], mask)
+            return zeroed[id(state)]
+
+        def cleaned(value: Any) -> Any:
+            """Of all hidden states, the first is the embedding, which is the stock one."""
+            if type(value) is tuple and value:
+                return value[0], *map(zero, value[1:])
+            return zero(value) if value is last else value
+
+        if not isinstance(output, dict):
+            return tuple(map(cleaned, output))
+        for name, value in list(output.items()):
+            output[name] = cleaned(value)
+        return output
+
+
+def _first_weight(stack: nn.Module) -> Tensor:
+    """A replica of `nn.DataParallel` lists no parameters."""
+    weights = (getattr(module, "weight", None) for module in stack.modules())
+    return next(weight for weight in weights if isinstance(weight, Tensor))
+
+
+def _is_layer(module: nn.Module) -> bool:
+    return has_adapter(module, PackedLayer)
+
+
+def _describe(stack: nn.Module, signature: Signature) -> _Description:
+    state = state_of(stack)
+    description = state.descriptions.get(signature)
+    if description is not None and description.plan.watched.holds():
+        return description
+    plan = state.findings.get(signature)
+    if plan is None or (isinstance(plan, StackPlan) and not plan.watched.holds()):
+        if changes_in_a_row(stack) > _MOST_CHANGES_IN_A_ROW:
+            raise Refusal("its settings change with every call")
+        try:
+            plan = plan_stack(
+                observe_stack(stack, signature), _is_layer, lambda module: has_adapter(module, MixesTokens)
+            )
+        except Refusal as refusal:
+            plan = str(refusal)
+        remember(state.findings, signature, plan)
+    if isinstance(plan, str):
+        raise Refusal(plan)
+    description = _Description(stack, plan)
+    remember(state.descriptions, signature, description)
+    return description
+
+
+def _stand_ins(arguments: dict[str, Any], tokens: Tokens, memory: Tokens | None) -> dict[str, Tensor]:
+    """4-D masks, which transformers passes on unread. So it builds none of its own, and does not wait for the GPU."""
+    masks = zip(MASKS, (tokens, memory), strict=True)
+    return {
+        name: each.mask[:, None, None] for name, each in masks if each is not None and arguments.get(name) is not None
+    }
+
+
+def _learn(stack: nn.Module, description: _Description, signature: Signature, packing: Packing) -> None:
+    """After a call whose masks all came down to a `Visibility`."""
+    if description.takes_stand_ins is None:
+        kinds = [
+            (key, ("tensor", (kind[1][0], 1, 1, kind[1][1]), torch.bool, False))
+            if key in MASKS and kind
+            else (key, kind)
+            for key, kind in signature.arguments
+        ]
+        findings = state_of(stack).findings
+        if ("stand-ins", signature) not in findings:
+            try:
+                observation = observe_stack(stack, signature._replace(arguments=tuple(kinds)))
+                findings["stand-ins", signature] = passes_masks_unread(observation, _is_layer, description.plan)
+            except Refusal:
+                findings["stand-ins", signature] = False
+        description.takes_stand_ins = findings["stand-ins", signature]
+    is_complete = {layer for layer, _ in packing.visibilities} == description.routes.keys()
+    if is_complete and packing.tokens.max_seqlen > description.longest_read:
+        description.visibilities = packing.visibilities
+        description.longest_read = packing.tokens.max_seqlen
+
+
+@run_at_trace_time
+def _log_padded(name: str, reason: str) -> None:
+    log_once(f"swap: {name} computes its padding in some calls, because {reason}")
