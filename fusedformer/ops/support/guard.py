@@ -8,7 +8,7 @@ cheap enough for every call. Only when it differs are the settings compared by v
 import itertools
 import operator
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -57,7 +57,7 @@ def _are_same(now: list[Any], before: list[Any]) -> bool:
     return len(now) == len(before) and all(map(operator.is_, now, before))
 
 
-def read_setting(value: Any, containers: dict[int, Iterable[Any]], depth: int = _DEEPEST_SETTING) -> Hashable:
+def read_setting(value: Any, containers: dict[int, Iterable[Any]], depth: int = _DEEPEST_SETTING) -> object:
     """A value that is equal for equal settings. What may change in place inside it is added to `containers`."""
     if isinstance(value, _SCALARS):
         return type(value), value
@@ -106,8 +106,8 @@ class _Reading:
         self._attributes = _attributes(root)
 
         containers: dict[int, Iterable[Any]] = {id(module): vars(module).values() for module in self._descendants}
-        read: dict[int, Hashable] = {}  # by id, since many modules hold one config
-        settings: list[Hashable] = [read_setting(hooks, containers) for hooks in _torch_compat.global_hooks()]
+        read: dict[int, object] = {}  # by id, since many modules hold one config
+        settings: list[object] = [read_setting(hooks, containers) for hooks in _torch_compat.global_hooks()]
         for module in modules:
             settings.append(type(module))
             for name, value in vars(module).items():
@@ -149,7 +149,7 @@ class State:
 
 
 class _Guard:
-    def __init__(self, module: nn.Module, findings: dict[Hashable, dict[Any, Any]]) -> None:
+    def __init__(self, module: nn.Module, findings: dict[object, dict[Any, Any]]) -> None:
         self.owner = weakref.ref(module)
         self.states: list[State] = []  # the latest first
         self.findings = findings  # by settings
@@ -193,7 +193,7 @@ def state_of(module: nn.Module) -> State:
     return guard.find(module)
 
 
-def settings_of(module: nn.Module) -> Hashable:
+def settings_of(module: nn.Module) -> object:
     """Returns a value that is equal for two modules that differ only in the values of their weights."""
     return _Reading(module).settings
 
