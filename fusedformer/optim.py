@@ -1,6 +1,7 @@
 """AdamW with the clipping of the gradients' global norm built in."""
 
 import operator
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -82,7 +83,9 @@ class AdamW(torch.optim.AdamW):
             loaded.update(saved, param_groups=groups)
             return loaded
 
-        with self.register_load_state_dict_pre_hook(prepare):  # after the caller's hooks
+        with self.register_load_state_dict_pre_hook(prepare), warnings.catch_warnings():  # after the caller's hooks
+            # The moments get their dtype below or in the next step, whichever torch gives them.
+            warnings.filterwarnings("ignore", "Optimizer.load_state_dict currently casts", FutureWarning)
             super().load_state_dict(state_dict)
         filled: dict[int, float] = {}
         for group, saved, places in zip(self.param_groups, loaded["param_groups"], places_of_groups, strict=True):

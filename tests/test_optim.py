@@ -211,6 +211,7 @@ def test_state_dict_goes_to_torch_and_back(amsgrad):
 
 @on_both
 @pytest.mark.parametrize("amsgrad", [False, True])
+@pytest.mark.filterwarnings("error::FutureWarning")
 def test_small_fp16_gradients_move_as_far_as_in_fp64_across_a_save(amsgrad):
     params = [torch.zeros(203, dtype=torch.float16, device=DEVICE, requires_grad=True)]
     twins = twins_of(params)
