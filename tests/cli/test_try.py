@@ -3,6 +3,8 @@
 import gzip
 import json
 import sys
+import threading
+from unittest import mock
 
 import pytest
 import tokenizers
@@ -93,6 +95,22 @@ def test_a_faster_swap_gets_its_line_unless_its_gradients_are_wrong(run, monkeyp
     said = run("bert")
     assert "DIFFER: loss 0e+00, gradients 1e+00" in said
     assert "Do not swap" in said
+
+
+def test_a_swap_has_settled_before_it_is_timed_however_little_time_there_is(run, monkeypatch):
+    time_in_turns = timing.time_in_turns
+    threads = mock.Mock(side_effect=threading.Thread)  # every observation and comparison runs in one of its own
+
+    def counting_threads(*arguments, **options):
+        assert threads.called
+        threads.reset_mock()
+        timings = time_in_turns(*arguments, **options)
+        assert not threads.called
+        return timings
+
+    monkeypatch.setattr(threading, "Thread", threads)
+    monkeypatch.setattr(timing, "time_in_turns", counting_threads)
+    run("bert")
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ COMPILED = "torch.compile(model)"
 _TOLERANCES = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
 _MOST_TIMED_BATCHES = 16
 _WANTED_ROUNDS = 5
+_CALLS_UNTIL_SETTLED = 2
 
 
 @dataclasses.dataclass
@@ -42,7 +43,7 @@ class Side:
 
 
 def run_contest(workload: Workload, compiled: bool, seconds: float, display: Display) -> list[Side]:
-    """Returns the sides, stock first. It takes about `seconds`, or two steps a side if those take longer."""
+    """Returns the sides, stock first. It takes about `seconds`, or a few steps a side if those take longer."""
     contest = _Contest(workload, display)
     for options in _swap_options(workload):
         contest.add_swap(options)
@@ -114,7 +115,7 @@ class _Contest:
         steps_per_side = seconds / max(seconds_per_step, 1e-3) / len(self._running())
         count = min(max(int(steps_per_side / (_WANTED_ROUNDS + 1)), 1), _MOST_TIMED_BATCHES)
         batches = self._workload.typical_batches(count)
-        is_slow = steps_per_side < 3  # comparing the results was its warm-up
+        is_slow = steps_per_side < 3  # comparing the results was stock's warm-up
 
         def run(name: str) -> None:
             for batch in batches:
@@ -128,6 +129,9 @@ class _Contest:
                     self._warm_up_on_gpu(side, steps[side.name])
                 elif side.name == COMPILED:
                     steps[side.name]()
+                elif side.is_swap:  # it observes the model anew in training mode, and checks what it finds
+                    for _ in range(_CALLS_UNTIL_SETTLED):
+                        self._workload.step(self._models[side.name], batches[-1])
 
         self._display.say(f"Timing {len(self._running())} sides in turns, on {len(batches)} of the batches")
         timings = timing.time_in_turns(
