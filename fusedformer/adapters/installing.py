@@ -105,8 +105,10 @@ def with_replaced(wrapper: Any, old: Any, new: Any, depth: int = _DEEPEST_WRAPPE
         twin = copy_function(
             wrapper, wrapper.__globals__, tuple(new_cells.get(id(x), x) for x in wrapper.__closure__ or ())
         )
-    else:
+    elif isinstance(wrapper, functools.partial):
         twin = copy.copy(wrapper)
+    else:  # accelerate's refuses to be copied
+        twin = type(wrapper).__new__(type(wrapper))
     twin.__dict__ = {name: changes.get(id(value), value) for name, value in vars(wrapper).items()}
     return twin
 

@@ -97,7 +97,7 @@ class Recogniser:
             guess = *_tokens(inputs), (required[0], _tensor(BATCH, LENGTH, outputs))
             if not isinstance(self._plan(OutputModule, module, [guess]), Refusal):
                 return Recognised(OutputModule(self._check, outputs), {"add + norm": None})
-        if not is_in_layer and len(linears) in _LINEARS_IN_A_LAYER and not hasattr(module, "base_model"):
+        if not is_in_layer and len(linears) in _LINEARS_IN_A_LAYER and not _is_wrapper(module, linears):
             guesses = list(_layer_arguments(module, required))
             plan = self._plan(WholeLayer, module, guesses)
             if isinstance(plan, FailedRun):
@@ -197,6 +197,12 @@ def _features(linear: Any) -> tuple[int, int]:
 
 def _linears_in(module: nn.Module) -> list[nn.Module]:
     return [inner for child in module.children() for inner in ([child] if is_linear(child) else _linears_in(child))]
+
+
+def _is_wrapper(module: nn.Module, linears: list[nn.Module]) -> bool:
+    """Whether it is a whole model, or only lies around one layer."""
+    inner = [each for each in module.modules() if each is not module and not isinstance(each, nn.ModuleList)]
+    return hasattr(module, "base_model") or any(len(_linears_in(each)) == len(linears) for each in inner)
 
 
 def _holds_only_buffers(module: nn.Module) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import warnings
 
 import torch
 import transformers
@@ -85,6 +86,11 @@ def swapped_copy(model, **options):
     twin = copy.deepcopy(model)
     ff.swap(twin, **{"check": False} | options)
     return twin
+
+
+def enable_checkpointing(model, reentrant):
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # newer releases have renamed it
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
 
 
 def batch(model, padding=None, labels=False):

@@ -15,7 +15,7 @@ from torch import nn
 import fusedformer as ff
 from fusedformer.adapters.loss import logits
 from fusedformer.adapters.parts import modules
-from tests.adapters.models import attention_forwards, batch, build, kernels_in, swapped_copy
+from tests.adapters.models import attention_forwards, batch, build, enable_checkpointing, kernels_in, swapped_copy
 from tests.helpers import DEVICE, kernels_running
 
 ALL_KERNELS = {"attention", "norm", "ffn"}
@@ -172,7 +172,7 @@ def test_gradient_checkpointing_replays_dropout(family, reentrant, launches):
     inputs, results, counts = batch(model, "right", labels=True) | {"use_cache": False}, [], []
     for checkpointing in (False, True):
         if checkpointing:
-            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+            enable_checkpointing(model, reentrant)
         torch.manual_seed(0)
         results.append(loss_and_gradients(model, inputs))
         counts.append(attention_forwards(launches))

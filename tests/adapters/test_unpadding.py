@@ -12,91 +12,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusedformer as ff
-from fusedformer.adapters.gating import this_thread
 from fusedformer.adapters.unpadding import stack
-from fusedformer.adapters.unpadding.layers import PackedLayer
-from tests.adapters.models import MODELS, VOCABULARY, build, swapped_copy
+from tests.adapters.models import build, enable_checkpointing, swapped_copy
+from tests.adapters.padded import assert_same_step, examples, mask_of, real_outputs, step, two_layers
 from tests.helpers import DEVICE
 
-MASKS = {
-    "right": ["1111111", "1111000", "1100000"],
-    "left": ["1111111", "0001111", "0000011"],
-    "holes": ["1111111", "1101100", "1000101"],
-    "empty row": ["1111111", "0000000", "1110000"],
-    "none": ["1111111"] * 3,
-}
 ENCODERS = ["bert", "roberta", "xlm-roberta", "distilbert", "electra", "modernbert"]
 DECODERS = ["llama", "mistral", "qwen2", "qwen3", "phi3", "smollm3", "gemma", "gpt2", "bert decoder"]
 SEQ2SEQ = ["bart", "marian", "mbart", "m2m100", "pegasus", "t5", "gated t5", "mt5"]
 ONE_OF_EACH = ["bert", "modernbert", "qwen3", "gpt2", "bart", "t5"]
-
-
-def two_layers(family, head=None, **options):
-    """So that packed tokens pass from one layer to the next."""
-    deep = {name: 2 for name in MODELS[family][1] if name.endswith(("layer", "layers"))}
-    model = build(family, **deep | options)
-    if head is None:
-        return model
-    other = getattr(transformers, type(model.config).__name__.removesuffix("Config") + head)(model.config)
-    other.base_model.load_state_dict(model.base_model.state_dict(), strict=False)
-    return other.to(DEVICE).eval()
-
-
-def mask_of(padding):
-    return torch.tensor([[int(digit) for digit in row] for row in MASKS[padding]], device=DEVICE)
-
-
-def examples(model, padding="right", decoder_mask=False):
-    """With a label wherever it is predicted from a real token."""
-    mask = mask_of(padding)
-    ids = torch.randint(3, VOCABULARY, mask.shape, generator=torch.Generator().manual_seed(1)).to(DEVICE) * mask
-    inputs = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
-    if model.config.is_encoder_decoder:
-        target_mask = (mask if decoder_mask else mask_of("right")).roll(1, 0)[:, :6]
-        inputs["labels"] = (ids.flip(1)[:, :6] % 40 + 3).masked_fill(target_mask == 0, -100)
-        if decoder_mask:
-            inputs |= {"decoder_attention_mask": target_mask, "decoder_input_ids": ids[:, 1:] % 40 + 3}
-    elif model.can_generate():
-        inputs["labels"][:, 1:].masked_fill_(mask[:, :-1] == 0, -100)
-    return inputs
-
-
-def real_outputs(inputs):
-    if "decoder_attention_mask" in inputs:
-        return inputs["decoder_attention_mask"].bool()
-    return inputs["attention_mask"].bool() if inputs["labels"].shape[1] == 7 else inputs["labels"] != -100
-
-
-def step(model, inputs, **options):
-    model.zero_grad()
-    output = model(**inputs, **options)
-    output.loss.backward()
-    return output, {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
-
-
-def assert_same_step(model, stock, inputs, **options):
-    (ours, our_gradients), (theirs, their_gradients) = step(model, inputs, **options), step(stock, inputs, **options)
-    torch.testing.assert_close(ours.loss, theirs.loss)
-    torch.testing.assert_close(our_gradients, their_gradients, atol=2e-5, rtol=1e-4)
-    if ours.logits is not None:
-        real = real_outputs(inputs) if ours.logits.dim() == 3 else slice(None)
-        torch.testing.assert_close(ours.logits[real], theirs.logits[real], atol=2e-5, rtol=1e-4)
-    return ours, theirs
-
-
-@pytest.fixture
-def packed_layers(monkeypatch):
-    """A list that gains the number of tokens of each layer that runs unpadded."""
-    counts, run = [], PackedLayer.run
-
-    def counting(self, module, x, arguments):
-        turn = arguments.get("fusedformer_turn")
-        if turn is not None and not this_thread.is_comparing:
-            counts.append(len(turn.packing.tokens.places))
-        return run(self, module, x, arguments)
-
-    monkeypatch.setattr(PackedLayer, "run", counting)
-    return counts
 
 
 def check_family(family, padding, packed_layers):
@@ -339,7 +263,7 @@ def test_a_class_that_is_patched_after_the_swap_is_honoured(name, monkeypatch, p
 def test_gradient_checkpointing(family, reentrant, packed_layers):
     stock = two_layers(family, **{"dropout_rate": 0.0} if family == "t5" else {}).train()
     model = swapped_copy(stock, unpad=True, fuse_loss=True)
-    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    enable_checkpointing(model, reentrant)
     assert_same_step(model, stock, examples(stock))
     assert len(packed_layers) == (8 if family == "t5" else 4)
 
@@ -453,7 +377,7 @@ def test_compile(fullgraph):
 
 
 @pytest.mark.slow
-def test_compiled_graphs_serve_batches_of_any_size():
+def test_compiled_graphs_serve_batches_of_any_size(packed_layers):
     torch.compiler.reset()
     graphs, counts = [], []
     stock = two_layers("llama").train()
@@ -463,7 +387,7 @@ def test_compiled_graphs_serve_batches_of_any_size():
         assert_same_step(model, stock, {name: value.repeat(copies, 1) for name, value in examples(stock).items()})
         counts.append(len(graphs))
     assert counts[2] == counts[4]
-    assert sum("linear" in str(node.target) for graph in graphs for node in graph.graph.nodes) >= 2 * 4
+    assert len(packed_layers) == 2 * 5
 
 
 @pytest.mark.slow
@@ -491,6 +415,7 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
     [
         ("google-bert/bert-base-uncased", "ForMaskedLM"),
         (MINILM, "ForSequenceClassification"),
+        ("sentence-transformers/all-mpnet-base-v2", "ForSequenceClassification"),
         ("google-t5/t5-small", "ForSeq2SeqLM"),
         ("HuggingFaceTB/SmolLM2-135M-Instruct", "ForCausalLM"),
     ],
@@ -500,11 +425,12 @@ def test_real_weights(name, kind, packed_layers):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="right")
     inputs = dict(tokenizer(SENTENCES, padding=True, return_tensors="pt").to(DEVICE))
     real = inputs["attention_mask"].bool()
-    inputs["labels"] = torch.arange(4, device=DEVICE) % 2 if name == MINILM else inputs["input_ids"].where(real, -100)
+    classifies = kind == "ForSequenceClassification"
+    inputs["labels"] = torch.arange(4, device=DEVICE) % 2 if classifies else inputs["input_ids"].where(real, -100)
     theirs, their_gradients = step(model, inputs)
     ff.swap(model, unpad=True)
     ours, our_gradients = step(model, inputs)
-    real = slice(None) if name == MINILM else real
+    real = slice(None) if classifies else real
     torch.testing.assert_close((ours.loss, ours.logits[real]), (theirs.loss, theirs.logits[real]), atol=1e-3, rtol=1e-4)
     for key, expected in their_gradients.items():
         assert (our_gradients[key] - expected).norm() <= 1e-3 * expected.norm() + 1e-5, key

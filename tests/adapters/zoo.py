@@ -201,12 +201,12 @@ def _inputs(task, image_size):
     }.get(task, labelled)
 
 
-def _without_dropout(config):
+def without_dropout(config):
     for name, value in vars(config).items():
         if "drop" in name and isinstance(value, float):
             setattr(config, name, 0.0)
         elif isinstance(value, transformers.PreTrainedConfig):
-            _without_dropout(value)
+            without_dropout(value)
     return config
 
 
@@ -221,7 +221,7 @@ def build(name, table=ARCHITECTURES):
 
         model = VisionTransformer(16, 8, num_classes=5, embed_dim=32, depth=1, num_heads=2)
     else:
-        config = _without_dropout(transformers.AutoConfig.for_model(name, **copy.deepcopy(settings)))
+        config = without_dropout(transformers.AutoConfig.for_model(name, **copy.deepcopy(settings)))
         model = getattr(transformers, _AUTO_CLASSES.get(task, "AutoModel")).from_config(config)
     with torch.no_grad():
         for parameter in model.parameters():

@@ -84,7 +84,8 @@ def route_of(observation: Observation, layer: Call, masks: set[Value], can_pad: 
     given = named_arguments(layer)
     floats = [x for _, x in places(given) if x.data is None and x.dtype.is_floating_point and len(x.shape) == 3]
     tokens = downstream([x for x in floats if x.shape[0] == primes[BATCH] and count_lengths(x, primes) == 1], nodes)
-    _check_mixing(calls, nodes, tokens, masks, primes)
+    _check_calls(calls, masks, primes)
+    _check_ops(nodes, tokens, masks, primes)
 
     mixing = {call for call in calls if _needs_padding(call, layer)}
     mixing |= {node.call for node in nodes if not (_is_in_attention(node) or _is_packable(node, primes))}
@@ -126,48 +127,45 @@ def _padded_around(
     return {call: child for call, child in padded.items() if padded.keys().isdisjoint(list(call.lineage())[1:])}
 
 
-def _check_mixing(calls: list[Call], nodes: list[Node], tokens: set[Value], masks: set[Value], primes: Primes) -> None:
+def _check_calls(calls: list[Call], masks: set[Value], primes: Primes) -> None:
+    """Refuse a layer in which something that we cannot see may read the padding."""
     for call in calls:
         name = type(call.module).__name__
         if has_live_hooks(call) or is_compiled(call.module):
             raise Refusal(f"{name} has hooks or is compiled, and so may read the padding")
-        for kind, reason in call.faults:
-            is_attention = call.function is not None and kind == "corner"
-            if kind in ("size", "error", "foreign") and not (
-                call.runs_experts or is_attention or _is_small_kernel(call)
-            ):
-                raise Refusal(f"{name} may mix tokens past the mask: {reason}")
+        faults = call.faults_of("size", "error", "foreign")
+        if faults and not call.runs_experts and not _is_small_kernel(call):
+            raise Refusal(f"{name} may mix tokens past the mask: {faults[0].reason}")
         if call.function is not None:
-            keys = call.arguments[1]
-            if (
-                call.arguments.get(3, call.arguments.get("attention_mask")) not in masks
-                and keys.shape[-2] != primes[OTHER]
-            ):
+            mask = call.arguments.get(3, call.arguments.get("attention_mask"))
+            is_cross = call.arguments[1].shape[-2] == primes[OTHER]
+            if mask not in masks and not is_cross:
                 raise Refusal(f"{name} attends without the padding mask")
-    lengths = without_batch(primes)
+
+
+def _check_ops(nodes: list[Node], tokens: set[Value], masks: set[Value], primes: Primes) -> None:
+    """Refuse a layer that mixes tokens by anything but attention under the mask."""
+    has_memory_mask = any(primes[OTHER] in mask.shape for mask in masks)
     for node in nodes:
         rows = [x for x in node.operands if x in tokens and count_lengths(x, primes) == 1]
-        if (
-            not rows
-            or _is_in_attention(node)
-            or node.name in RESHAPES | TRANSPOSES
-            or treats_tokens_alone(node, lengths)
-        ):
-            continue
-        if node.name == "unobserved" and (node.call.runs_experts or _is_small_kernel(node.call)):
+        if not rows or _is_in_attention(node) or _keeps_tokens_apart(node, rows[0], primes):
             continue
         makes_scores = bool(node.results) and all(count_lengths(x, primes) == 2 for x in node.results)
-        is_masked = any(x in masks and x not in rows and count_lengths(x, primes) for x in node.operands)
         is_weighted_sum = node.name in ("matmul", "bmm", "einsum", "scaled_dot_product_attention")
-        of_memory = all(x.shape[-2] == primes[OTHER] for x in rows[-1:]) and not any(
-            OTHER in _names(x, primes) for x in masks
-        )
-        if not (makes_scores or (is_weighted_sum and (is_masked or of_memory))):
+        is_masked = any(x in masks and x not in rows and count_lengths(x, primes) for x in node.operands)
+        needs_no_mask = rows[-1].shape[-2:-1] == (primes[OTHER],) and not has_memory_mask
+        if not (makes_scores or (is_weighted_sum and (is_masked or needs_no_mask))):
             raise Refusal(f"{type(node.call.module).__name__} mixes tokens past the mask, with {node.name}")
 
 
-def _names(value: Value, primes: Primes) -> list[str]:
-    return [name for name, prime in primes.items() if prime in value.shape]
+def _keeps_tokens_apart(node: Node, rows: Value, primes: Primes) -> bool:
+    """On the padded batch, where an op may depend on the layout."""
+    if node.name in RESHAPES | TRANSPOSES or treats_tokens_alone(node, primes):
+        return True
+    if node.name == "unobserved":
+        return node.call.runs_experts or _is_small_kernel(node.call)
+    is_batched = node.name in ("matmul", "bmm") and len(rows.shape) > 2 and rows.shape[0] % primes[BATCH] == 0
+    return is_batched and treats_tokens_alone(node, without_batch(primes))
 
 
 def _is_small_kernel(call: Call) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedformer.adapters.installing import stock_forward
-from fusedformer.adapters.matching.tokens import treats_tokens_alone, without_batch
+from fusedformer.adapters.matching.tokens import count_lengths, treats_tokens_alone
 from fusedformer.adapters.observing.graph import Argument, Call, Node, Observation, Value, downstream, leaves, upstream
 from fusedformer.adapters.observing.recorder import observe
 from fusedformer.adapters.observing.signatures import Signature
@@ -112,7 +112,8 @@ def _check_glue(observation: Observation, layers: list[Call], glue: list[Node]) 
     outputs = downstream([tokens_in(layer.result) for layer in layers], observation.nodes)
     reads_first_token = False
     for node in glue:
-        if outputs.isdisjoint(node.operands) or treats_tokens_alone(node, without_batch(primes)):
+        has_tokens = any(x in outputs and count_lengths(x, primes) for x in node.operands)
+        if not has_tokens or treats_tokens_alone(node, primes):
             continue
         if node.name != "getitem" or not isinstance(node.args[1], tuple) or node.args[1][:2] != (slice(None), 0):
             raise Refusal(f"{type(node.call.module).__name__} mixes tokens past the mask, with {node.name}")
