@@ -3,14 +3,12 @@
 There the host's side of a call is real, down to Triton's launcher and the allocator, and the device does nothing.
 """
 
-import contextlib
 import dataclasses
 import itertools
 import json
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
@@ -61,24 +59,23 @@ class FineTuning(NamedTuple):
     def _step(self, swapped: bool) -> Step:
         model = self._model(swapped)
         inputs: dict[str, Tensor] = {"input_ids": torch.full((self.batch_size, _LENGTH), 3).cuda()}
-        reading_the_mask: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
         if self.family.startswith("ViT"):
             inputs = {"pixel_values": torch.empty(self.batch_size, 3, 224, 224, device="cuda")}
         elif self.options.get("unpad"):
             mask = torch.arange(_LENGTH) < torch.linspace(0, _LENGTH, self.batch_size + 1)[1:, None]
-            inputs["attention_mask"] = mask.long().cuda()
-            reading_the_mask = partial(_host_reads_give, mask)
+            inputs = {"input_ids": (3 * mask).cuda(), "attention_mask": mask.long().cuda()}
 
         def run() -> None:
-            with reading_the_mask(), torch.set_grad_enabled(self.is_training), torch.autocast("cuda", torch.bfloat16):
+            with torch.set_grad_enabled(self.is_training), torch.autocast("cuda", torch.bfloat16):
                 logits = model(**inputs).logits
             if self.is_training:
                 logits.sum().backward()
                 model.zero_grad()
 
+        step = _with_true_masks(run) if "attention_mask" in inputs else run
         for _ in range(_STEPS_TO_SETTLE):
-            run()
-        return run
+            step()
+        return step
 
     def _model(self, swapped: bool) -> nn.Module:
         from transformers.initialization import no_init_weights
@@ -93,23 +90,29 @@ class FineTuning(NamedTuple):
             config = peft.LoraConfig(r=16, target_modules="all-linear", lora_dropout=self.lora_dropout)
             model = peft.get_peft_model(model, config)
         if swapped:
-            ff.swap(model, **self.options)
+            ff.swap(model, check=False, **self.options)  # the mock computes nothing to compare
         return model.train(self.is_training)
 
 
-@contextlib.contextmanager
-def _host_reads_give(mask: Tensor) -> Iterator[None]:
-    """The mock computes nothing, so when booleans come back from the device, `mask` and then zeros fill them."""
+def _with_true_masks(run: Step) -> Step:
+    """The mock computes nothing. So run one step with its masks computed, and give later ones what that one read."""
     copy_to_host = Tensor.cpu
+    values: dict[torch.Size, Tensor] = {}
 
     def cpu(tensor: Tensor) -> Tensor:
         copy = copy_to_host(tensor)
-        if tensor.is_cuda and copy.dtype == torch.bool and copy.numel() >= mask.numel():
-            copy.zero_().view(-1)[: mask.numel()] = mask.flatten()
-        return copy
+        return values.setdefault(copy.shape, copy) if tensor.is_cuda else copy
 
-    with mock.patch.object(Tensor, "cpu", cpu):
-        yield
+    def step() -> None:
+        Tensor.cpu = cpu  # type: ignore[assignment, method-assign]  # `mock.patch` would show in the time
+        try:
+            run()
+        finally:
+            del Tensor.cpu  # which is its base class's
+
+    with arithmetic.IntegerArithmetic():
+        step()
+    return step
 
 
 def _patches(pixels: Tensor) -> Tensor:
@@ -177,6 +180,8 @@ def _cpu_seconds(run: Step, calls: int) -> float:
 
 def _all_indices(mask: Tensor) -> Tensor:
     """In the place of `nonzero`, by which the loss finds the tokens that have a label: the mock holds no labels."""
+    if mask.is_cpu:
+        return torch.nonzero(mask)
     torch.cuda.current_stream().synchronize()
     return torch.arange(len(mask), device=mask.device)[:, None]
 

@@ -236,6 +236,15 @@ class _Arithmetic(TorchDispatchMode):
             return _compute(op, args, kwargs)
 
 
+class IntegerArithmetic(_Arithmetic):
+    """Computes masks and indices alone, which is quick at any size. Ops on floats only launch."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if any(isinstance(x, Tensor) and x.is_floating_point() for x in tree_leaves((args, kwargs))):
+            return op(*args, **(kwargs or {}))
+        return super().__torch_dispatch__(op, types, args, kwargs)
+
+
 def _capture_end(graph, real=torch.cuda.CUDAGraph.capture_end):
     _graphs[graph] = _captured.pop(driver.current_capture(), [])
     return real(graph)
