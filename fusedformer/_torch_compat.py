@@ -328,6 +328,17 @@ def gpu_allocator() -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype],
     return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
+def strided_view(base: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Tensor:
+    """`as_strided`, with an offset in elements from the start of `base`."""
+    return base.as_strided(shape, strides, base.storage_offset() + offset)
+
+
+@_uses("torch._C._dynamo.guards._reinterpret_tensor", otherwise=_answering(strided_view), costs="some host time")
+def untracked_viewer() -> Callable[[Tensor, tuple[int, ...], tuple[int, ...], int], Tensor]:
+    """`strided_view` in a fifth of its time. Autograd does not know that the result shares memory with `base`."""
+    return torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+
+
 @_uses(
     "torch._C._get_fp32_precision_getter",
     otherwise=lambda: torch.backends.cuda.matmul.fp32_precision,

@@ -78,7 +78,7 @@ def keeping_memory():
         return keep(call(function, *arguments))
 
     def replayed_call(step, memory, *others):
-        matmuls.append((step.function, *replay._resolve(step.arguments, memory)))
+        matmuls.append((step.function, *step.arguments.filled(memory)))
         run(step, memory, *others)
         kept.extend(memory)
 

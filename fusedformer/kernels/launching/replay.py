@@ -31,30 +31,31 @@ class _View(NamedTuple):
     """A tensor, by the place of its memory in a list: the arguments, then the buffers, then what torch returned."""
 
     place: int
-    layout: tuple[torch.Size, tuple[int, ...]] | None  # None for that tensor itself
-    offset: int  # in elements
+    layout: tuple[tuple[int, ...], tuple[int, ...], int] | None  # (shape, strides, offset), or None for the whole
 
 
-def _resolve(values: Sequence[Any], memory: list[Tensor]) -> list[Any]:
-    """Returns the values, with a tensor for each `_View`."""
-    resolved = []
-    for value in values:
-        if type(value) is _View:
-            place, layout, offset = value
-            value = memory[place]
-            if layout is not None:
-                value = value.as_strided(*layout, value.storage_offset() + offset)
-        resolved.append(value)
-    return resolved
+class _Template:
+    """A list of values, whose tensors each replay fills in. `make_view(base, *layout)` gives those that are views."""
+
+    def __init__(self, values: Sequence[object], make_view: Callable[..., Tensor]) -> None:
+        self._values = list(values)
+        self._views = [(index, *value) for index, value in enumerate(values) if isinstance(value, _View)]
+        self._make_view = make_view
+
+    def filled(self, memory: list[Tensor]) -> list[Any]:
+        values = self._values.copy()
+        for index, place, layout in self._views:
+            values[index] = memory[place] if layout is None else self._make_view(memory[place], *layout)
+        return values
 
 
 class _TorchCall(NamedTuple):
     function: Callable[..., Tensor]
-    arguments: list[Any]
+    arguments: _Template
     allocates: bool
 
     def run(self, memory: list[Tensor], addresses: list[int], _stream: int) -> None:
-        result = self.function(*_resolve(self.arguments, memory))
+        result = self.function(*self.arguments.filled(memory))
         if self.allocates:
             memory.append(result)
             addresses.append(result.data_ptr())
@@ -64,7 +65,7 @@ class _Recording(NamedTuple):
     buffers: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]
     steps: list[BoundLaunch | _TorchCall]
     distances: list[tuple[int, int, int]]  # (place, other place, bytes between them), where the recording needs that
-    outputs: list[Any]
+    outputs: _Template
     pack_outputs: Callable[[list[Any]], Any]
 
 
@@ -99,7 +100,7 @@ class Recordings(threading.local):
         addresses += map(Tensor.data_ptr, allocated)
         for step in steps:
             step.run(memory, addresses, stream)
-        return pack_outputs(_resolve(outputs, memory))
+        return pack_outputs(outputs.filled(memory))
 
     def run(self, arguments: Sequence[Any]) -> Any:
         """Replay the call, or else run it the ordinary way and record it."""
@@ -167,16 +168,17 @@ def _recording_of(trace: runtime.Trace, tensors: list[Tensor], outputs: Any) -> 
             if isinstance(step, runtime.TracedLaunch):
                 steps.append(BoundLaunch(step.compiled, step.programs, step.arguments, memory.locate))
             else:
-                arguments = memory.views(step.arguments)
+                arguments = _Template(memory.views(step.arguments), _torch_compat.untracked_viewer())
                 allocates = not any(step.result is argument for argument in step.arguments)
                 steps.append(_TorchCall(step.function, arguments, allocates))
                 if allocates:
                     memory.add(step.result)
-        views = memory.views(listed)
+        # Autograd must know what these are views of, to notice a change to a tensor that was saved for backward.
+        template = _Template(memory.views(listed), _torch_compat.strided_view)
     except CannotReplay:
         return None
     buffers = [(tuple(buffer.shape), buffer.stride(), buffer.dtype) for buffer in trace.buffers]
-    return _Recording(buffers, steps, list(memory.distances), views, pack_outputs)
+    return _Recording(buffers, steps, list(memory.distances), template, pack_outputs)
 
 
 class _Memory:
@@ -211,16 +213,16 @@ class _Memory:
             self.distances.add((places[0], other, self._spans[other].start - start))
         return places[0], address - start
 
-    def views(self, values: Sequence[Any]) -> list[Any]:
+    def views(self, values: Sequence[object]) -> list[object]:
         return [self._view(value) if isinstance(value, Tensor) else value for value in values]
 
     def _view(self, tensor: Tensor) -> _View:
         place, offset = self.locate(tensor)
         if self._tensors[place] is tensor:
-            return _View(place, None, 0)
+            return _View(place, None)
         if self._tensors[place].dtype != tensor.dtype:
             raise CannotReplay
-        return _View(place, (tensor.shape, tensor.stride()), offset // tensor.element_size())
+        return _View(place, (tuple(tensor.shape), tensor.stride(), offset // tensor.element_size()))
 
 
 def _extent_in_bytes(tensor: Tensor) -> int:
