@@ -57,7 +57,8 @@ class FineTuning(NamedTuple):
         return Work(name, peer, partial(self._step, swapped=True), partial(self._step, swapped=False))
 
     def _step(self, swapped: bool) -> Step:
-        model = self._model(swapped)
+        with arithmetic.IntegerArithmetic():  # for buffers of positions
+            model = self._model(swapped)
         inputs: dict[str, Tensor] = {"input_ids": torch.full((self.batch_size, _LENGTH), 3).cuda()}
         if self.family.startswith("ViT"):
             inputs = {"pixel_values": torch.empty(self.batch_size, 3, 224, 224, device="cuda")}
@@ -96,19 +97,22 @@ class FineTuning(NamedTuple):
 
 def _with_true_masks(run: Step) -> Step:
     """The mock computes nothing. So run one step with its masks computed, and give later ones what that one read."""
-    copy_to_host = Tensor.cpu
-    values: dict[torch.Size, Tensor] = {}
+    values: dict[tuple[str, torch.Size], object] = {}
 
-    def cpu(tensor: Tensor) -> Tensor:
-        copy = copy_to_host(tensor)
-        return values.setdefault(copy.shape, copy) if tensor.is_cuda else copy
+    def remembering(name: str) -> Callable[[Tensor], object]:
+        read = getattr(Tensor, name)
+        return lambda x: values.setdefault((name, x.shape), read(x)) if x.is_cuda else read(x)
+
+    readers = {name: remembering(name) for name in ("cpu", "__bool__")}
 
     def step() -> None:
-        Tensor.cpu = cpu  # type: ignore[assignment, method-assign]  # `mock.patch` would show in the time
+        for name, reader in readers.items():  # `mock.patch` would show in the time
+            setattr(Tensor, name, reader)
         try:
             run()
         finally:
-            del Tensor.cpu  # which is its base class's
+            for name in readers:
+                delattr(Tensor, name)  # which leaves its base class's
 
     with arithmetic.IntegerArithmetic():
         step()
