@@ -16,7 +16,7 @@ from fusedformer.ops.blocks import (
     read_norm,
     read_projection,
 )
-from fusedformer.ops.support.guard import is_plain
+from fusedformer.ops.support.guard import is_patched, is_plain
 from fusedformer.transformer.config import TransformerConfig
 from fusedformer.transformer.context import Context
 
@@ -95,5 +95,6 @@ def _projection(module: nn.Module, dropout: bool) -> ProjectionLike:
 
 def runs_our_forward(module: nn.Module) -> bool:
     """Whether calling `module` runs a `forward` from `model.py`, and nothing else."""
-    defined_in = getattr(type(module).forward, "__globals__", {}).get("__name__")  # also shows a patch on the class
-    return defined_in == "fusedformer.transformer.model" and is_plain(module) and not _torch_compat.is_compiled(module)
+    if is_patched(type(module).forward, "fusedformer.transformer.model"):
+        return False
+    return is_plain(module) and not _torch_compat.is_compiled(module)

@@ -17,6 +17,7 @@ from fusedformer.adapters.installing import Adapter, Fusions, adapters_of, insta
 from fusedformer.adapters.loss.logits import Logits, Origin, autograd_state, logits_of
 from fusedformer.adapters.refusal import log_refusal
 from fusedformer.adapters.unpadding.heads import Reads, current_reads
+from fusedformer.ops.support.guard import is_patched
 from fusedformer.ops.support.library import run_at_trace_time
 from fusedformer.ops.support.precision import matmul_dtype
 
@@ -169,12 +170,7 @@ def _break_graph() -> None:
 
 
 def _is_linear(layer: nn.Module) -> bool:
-    return stock_class(layer) is nn.Linear and _is_torchs(nn.Linear.forward)
-
-
-@run_at_trace_time
-def _is_torchs(method: Any) -> bool:
-    return getattr(method, "__globals__", {}).get("__name__") == nn.Linear.__module__
+    return stock_class(layer) is nn.Linear and not is_patched(nn.Linear.forward, nn.Linear.__module__)
 
 
 def _without_logits(output: Any) -> Any:

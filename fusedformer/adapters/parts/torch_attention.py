@@ -16,7 +16,7 @@ from fusedformer.ops.attn import runs_kernels, torch_is_faster
 from fusedformer.ops.attn.padded import attention
 from fusedformer.ops.blocks import Projection
 from fusedformer.ops.support.backends import KERNEL_DTYPES
-from fusedformer.ops.support.library import run_at_trace_time
+from fusedformer.ops.support.guard import is_patched
 from fusedformer.ops.support.precision import autocast_dtype
 
 
@@ -28,14 +28,8 @@ class Masks(NamedTuple):
     is_causal: bool | None  # a hint that `pairs` is the causal mask
 
 
-@run_at_trace_time
-def is_patched(method: Any) -> bool:
-    """Whether a method of one of torch's classes was written elsewhere. `functools.wraps` does not copy globals."""
-    return not getattr(method, "__globals__", {}).get("__name__", "").startswith("torch.nn.")
-
-
 def why_unsupported(module: nn.MultiheadAttention) -> str | None:
-    if is_patched(nn.MultiheadAttention.forward):
+    if is_patched(nn.MultiheadAttention.forward, "torch.nn"):
         return "its forward is patched"
     if module.bias_k is not None or module.add_zero_attn:
         return "add_bias_kv and add_zero_attn have no kernel"

@@ -23,10 +23,10 @@ from fusedformer.adapters.observing.signatures import Arguments
 from fusedformer.adapters.parts import torch_attention as attention
 from fusedformer.adapters.parts.describing import Part
 from fusedformer.adapters.parts.layer import Child, Layer, Sublayer, bind_layer, run_sublayers
-from fusedformer.adapters.parts.torch_attention import Masks, is_patched
+from fusedformer.adapters.parts.torch_attention import Masks
 from fusedformer.adapters.refusal import Refusal
 from fusedformer.ops.blocks import AttentionBatch, AttentionSublayer, Projection
-from fusedformer.ops.support.guard import is_plain
+from fusedformer.ops.support.guard import is_patched, is_plain
 
 LAYERS = nn.TransformerEncoderLayer, nn.TransformerDecoderLayer
 _ATTENTIONS = "self_attn", "multihead_attn"
@@ -46,7 +46,7 @@ def _match(observation: Observation) -> LayerPlan:
     blocks = [
         getattr(layer, name, layer.forward).__func__ for name in ("_sa_block", "_mha_block") if hasattr(stock, name)
     ]
-    if any(map(is_patched, (stock.forward, *blocks))):
+    if any(is_patched(method, "torch.nn") for method in (stock.forward, *blocks)):
         raise Refusal("one of its methods is overridden or patched")
     steps = []
     for index, (normed, branch_output) in enumerate(zip(*reader.root.result, strict=True)):
@@ -76,8 +76,9 @@ def _bind(module: nn.Module, plan: LayerPlan) -> _Description:
 
 def _is_readable(module: nn.Module) -> bool:
     """Whether a layer may do this attention module's work without calling it."""
-    is_stock = stock_class(module) is nn.MultiheadAttention and not is_patched(nn.MultiheadAttention.forward)
-    return is_stock and is_plain(module)
+    if stock_class(module) is not nn.MultiheadAttention or is_patched(nn.MultiheadAttention.forward, "torch.nn"):
+        return False
+    return is_plain(module)
 
 
 def _as_sublayer(child: Any, is_cross: bool) -> AttentionSublayer:
@@ -168,8 +169,8 @@ class TorchEncoder(Adapter):
     def run(self, module: Any, x: Tensor, arguments: dict[str, Any]) -> Any:
         layers = module.layers
         if (
-            is_patched(nn.TransformerEncoder.forward)
-            or is_patched(nn.TransformerEncoderLayer.forward)
+            is_patched(nn.TransformerEncoder.forward, "torch.nn")
+            or is_patched(nn.TransformerEncoderLayer.forward, "torch.nn")
             or (module.use_nested_tensor and not layers[0].training)  # torch may drop the padding, and return zeros
             or not all(stock_class(layer) is nn.TransformerEncoderLayer and is_plain(layer) for layer in layers)
         ):

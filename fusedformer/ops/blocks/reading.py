@@ -16,21 +16,19 @@ from fusedformer._torch_compat import own_parameters
 from fusedformer.kernels.calls import Norm
 from fusedformer.log import log_once
 from fusedformer.ops.blocks.projection import Lora, Projection
-from fusedformer.ops.support.guard import is_plain
+from fusedformer.ops.support.guard import is_patched, is_plain
 
 Finding = TypeVar("Finding")
 
 _DENSE_OR_ABSENT = Tensor, nn.Parameter, type(None)
-_STOCK_FORWARDS: dict[type, Callable[..., Any]] = {
-    cls: cls.forward
-    for cls in (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Dropout, nn.Identity)
-    if cls.forward.__globals__["__name__"] == cls.__module__  # else it was patched before this import
-}
 
 
-def _is_stock(module: Any) -> bool:
+def _is_stock(module: nn.Module, *classes: type[nn.Module]) -> bool:
+    """Whether `module` is of exactly one of these classes of torch's, and a call of it runs torch's code alone."""
     cls = type(module)
-    return cls in _STOCK_FORWARDS and cls.forward is _STOCK_FORWARDS[cls] and is_plain(module)
+    if cls not in classes or is_patched(cls.forward, cls.__module__):
+        return False
+    return cls.forward.__qualname__ == cls.__name__ + ".forward" and is_plain(module)
 
 
 def _weight_and_bias(module: nn.Module) -> tuple[Any, Any] | None:
@@ -45,7 +43,7 @@ def _weight_and_bias(module: nn.Module) -> tuple[Any, Any] | None:
 
 def read_norm(module: object) -> Norm | None:
     """Return the settings of an `nn.LayerNorm` or `nn.RMSNorm` over one axis, or None if it has to be called."""
-    if not (isinstance(module, (nn.LayerNorm, nn.RMSNorm)) and _is_stock(module)):
+    if not (isinstance(module, (nn.LayerNorm, nn.RMSNorm)) and _is_stock(module, nn.LayerNorm, nn.RMSNorm)):
         return None
     parameters = _weight_and_bias(module)
     if parameters is None or len(module.normalized_shape) != 1 or module.eps is None:
@@ -59,7 +57,7 @@ def read_projection(module: object) -> Projection | None:
     It reads `nn.Linear`, GPT-2's `Conv1D`, and PEFT's plain LoRA around either, as that is switched just now.
     """
     if type(module) is nn.Linear:
-        parameters = _weight_and_bias(module) if _is_stock(module) else None
+        parameters = _weight_and_bias(module) if _is_stock(module, nn.Linear) else None
         return None if parameters is None else Projection(*parameters)
     if not isinstance(module, nn.Module) or torch.compiler.is_compiling():  # which traces the call, and fuses it
         return None
@@ -179,7 +177,7 @@ def _read_lora_layer(layer: Any, example: dict[str, Any]) -> Projection | None:
     scale = layer.scaling[name]
     if a is None or b is None or not (_is_bare(a) and _is_bare(b)) or not isinstance(scale, (int, float)):
         return None
-    if type(dropout) not in (nn.Dropout, nn.Identity) or not _is_stock(dropout):
+    if not _is_stock(dropout, nn.Dropout, nn.Identity):
         return None
     rate = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
     return base._replace(lora=Lora(a.weight, b.weight, float(scale), float(rate)))

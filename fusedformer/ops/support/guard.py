@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedformer import _torch_compat
+from fusedformer.ops.support.library import run_at_trace_time
 
 Description = TypeVar("Description")
 
@@ -34,23 +35,33 @@ def is_plain(module: nn.Module) -> bool:
     return type(module).__call__ is nn.Module.__call__
 
 
+@run_at_trace_time
+def is_patched(function: object, package: str) -> bool:
+    """Whether `function` was defined outside this package or module. `functools.wraps` does not copy its globals."""
+    defined_in = getattr(function, "__globals__", {}).get("__name__", "")
+    return not (defined_in + ".").startswith(package + ".")
+
+
 class Snapshot:
     """What some containers hold now, and what some names in some namespaces mean."""
 
     def __init__(self, containers: Iterable[Iterable[Any]], names: Iterable[tuple[dict[str, Any], str]] = ()) -> None:
-        pairs = list(names)
-        views = list(containers)  # live ones
-        self._containers = [view for view in views if view]
-        self._empty = [view for view in views if not view]  # most are, such as those of hooks, and cost less to check
-        self._namespaces = [namespace for namespace, _ in pairs]
-        self._names = [name for _, name in pairs]
-        self._values = self._read()
-
-    def _read(self) -> list[Any]:
-        return [*itertools.chain.from_iterable(self._containers), *map(dict.get, self._namespaces, self._names)]
+        containers = list(containers)
+        self._empty = [each for each in containers if not each]  # most are, such as the tables of hooks
+        self._views = [each.values() if isinstance(each, dict) else each for each in containers if each]
+        self._views.append([object()])  # marks the end, and so shows a change in length
+        self._values = list(itertools.chain.from_iterable(self._views))
+        names = list(names)
+        self._namespaces = [namespace for namespace, _ in names]
+        self._names = [name for _, name in names]
+        self._meanings = list(map(dict.get, self._namespaces, self._names))
 
     def holds(self) -> bool:
-        return not any(self._empty) and _are_same(self._read(), self._values)
+        return (
+            not any(self._empty)
+            and all(map(operator.is_, itertools.chain.from_iterable(self._views), self._values))
+            and all(map(operator.is_, map(dict.get, self._namespaces, self._names), self._meanings))
+        )
 
 
 def _are_same(now: list[Any], before: list[Any]) -> bool:
@@ -71,7 +82,7 @@ def read_setting(value: Any, containers: dict[int, Iterable[Any]], depth: int = 
         return _Identity(value)
     values = items.values() if isinstance(items, dict) else items
     if not isinstance(items, tuple | frozenset):
-        containers[id(items)] = values
+        containers[id(items)] = items
     keys = tuple(items) if isinstance(items, dict) else ()
     return type(value), keys, tuple([read_setting(item, containers, depth - 1) for item in values])
 
@@ -105,13 +116,13 @@ class _Reading:
         self._facts = list(map(_tensor_facts, self._tensors))
         self._attributes = _attributes(root)
 
-        containers: dict[int, Iterable[Any]] = {id(module): vars(module).values() for module in self._descendants}
+        containers: dict[int, Iterable[Any]] = {id(module): vars(module) for module in self._descendants}
         read: dict[int, object] = {}  # by id, since many modules hold one config
         settings: list[object] = [read_setting(hooks, containers) for hooks in _torch_compat.global_hooks()]
         for module in modules:
             settings.append(type(module))
             for name, value in vars(module).items():
-                if name != ATTRIBUTE and "state_dict_" not in name:
+                if name != ATTRIBUTE and not _is_bookkeeping(name):
                     if id(value) not in read:
                         read[id(value)] = read_setting(value, containers)
                     settings.append((name, read[id(value)]))
@@ -131,6 +142,11 @@ class _Reading:
             and [type(root), *map(type, self._descendants)] == self._classes
             and list(map(_tensor_facts, self._tensors)) == self._facts
         )
+
+
+def _is_bookkeeping(name: str) -> bool:
+    """Whether this attribute of `nn.Module` only concerns saving, or says more about hooks that others list."""
+    return "state_dict_" in name or name.endswith(("_hooks_with_kwargs", "_hooks_always_called", "_buffers_set"))
 
 
 def _attributes(module: nn.Module) -> list[Any]:
