@@ -20,7 +20,8 @@ from fusedformer.adapters.parts.attention import AttentionFunction, function_of
 from fusedformer.adapters.parts.describing import Part
 from fusedformer.adapters.parts.modules import bind_mlp, bind_norm, bind_projection
 from fusedformer.adapters.parts.rope import one_column_per_pair
-from fusedformer.ops.blocks import AttentionBatch, AttentionSublayer, FeedForwardSublayer, Residual
+from fusedformer.ops import blocks
+from fusedformer.ops.blocks import AttentionBatch, AttentionSublayer, FeedForwardSublayer, Residual, run_layer
 
 
 class Attention(NamedTuple):
@@ -38,6 +39,13 @@ class Child(NamedTuple):
     def call(self, sources: "Sources", x: Tensor) -> Tensor:
         result = call_with(self.module, {key: sources.get(item, x) for key, item in self.plan.arguments})
         return result if self.plan.place is None else result[self.plan.place]
+
+    def run(self, call: Callable[[Tensor], Tensor], x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Return the next `(x, residual)`, with `call` as the branch."""
+        if self.residual is None:
+            return call(x), None
+        result = self.residual.add(call(self.residual.branch_input(x)), x if residual is None else residual)
+        return result if isinstance(result, tuple) else (result, None)
 
 
 Sublayer = Attention | AttentionSublayer | FeedForwardSublayer | Child
@@ -69,23 +77,21 @@ def bind_residuals(module: nn.Module, steps: Sequence[Step]) -> list[Residual]:
     return residuals
 
 
-def run_sublayers(sublayers: Sequence[Sublayer], x: Tensor, inputs: Sequence[Any]) -> Tensor:
-    """`inputs` has an `Input` for each sublayer."""
+def run_sublayers(sublayers: Sequence[Sublayer], x: Tensor, inputs: Sequence[Input]) -> Tensor:
+    """Return the layer's tokens. The sublayers between two children run together, as one Function where they can."""
     residual = None
+    steps: list[blocks.Step] = []
     for sublayer, given in zip(sublayers, inputs, strict=True):
-        if isinstance(sublayer, Attention):
-            sublayer = sublayer.fused if given.attend is None else sublayer.around_attend
-        if isinstance(sublayer, AttentionSublayer):
-            result = sublayer.run(x, given, residual)
-        elif isinstance(sublayer, FeedForwardSublayer):
-            result = sublayer.run(x, residual)
-        elif sublayer.residual is None:
-            result = given(x)
+        if isinstance(sublayer, Child):
+            assert callable(given)
+            x, residual = sublayer.run(given, *run_layer(steps, x, residual))
+            steps = []
         else:
-            branch = given(sublayer.residual.branch_input(x))
-            result = sublayer.residual.add(branch, x if residual is None else residual)
-        x, residual = result if isinstance(result, tuple) else (result, None)
-    return x
+            assert not callable(given)
+            if isinstance(sublayer, Attention):
+                sublayer = sublayer.fused if given is None or given.attend is None else sublayer.around_attend
+            steps.append(blocks.Step(sublayer, given))
+    return run_layer(steps, x, residual)[0]
 
 
 def _bind(module: nn.Module, step: Step, residual: Residual, is_packed: bool) -> Sublayer:

@@ -48,7 +48,7 @@ def run_layer(steps: Sequence[Step], x: Tensor, residual: Tensor | None = None) 
 
 
 def _all_fused(steps: Sequence[Step], x: Tensor, residual: Tensor | None) -> list[Fused] | None:
-    if torch.compiler.is_compiling() or not use_kernels("layer", x):
+    if not steps or torch.compiler.is_compiling() or not use_kernels("layer", x):
         return None
     found: list[Fused] = []
     for index, step in enumerate(steps):

@@ -148,7 +148,10 @@ def recorded(function: Function) -> Function:
     recordings = replay.Recordings(lambda arguments: function(*arguments))
 
     def call(*arguments: Any) -> Any:
-        return function(*arguments) if torch.compiler.is_compiling() else recordings.run(arguments)
+        if torch.compiler.is_compiling():
+            return function(*arguments)
+        outputs = recordings.replay(arguments)
+        return recordings.record(arguments) if outputs is replay.NOT_RECORDED else outputs
 
     return typing.cast(Function, call)
 

@@ -1,12 +1,12 @@
 """The autograd Function that runs a layer's fused sublayers, whose passes are written on named tensors."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fusedformer.ops.dropout import draw_seeds, seed_for
+from fusedformer.ops.dropout import draw_seeds
 from fusedformer.ops.support.library import apply, first_order_only, needs_gradient, recorded
 from fusedformer.ops.support.matmuls import column_sums, common_dtype
 from fusedformer.ops.support.precision import without_autocast
@@ -17,10 +17,10 @@ class Call(NamedTuple):
     """The tensors that differ from one call of a sublayer to the next."""
 
     x: Tensor
-    residual: Tensor | None = None  # None where it is x
-    memory: Tensor | None = None
-    seed: Tensor | None = None
-    lora_seeds: Tensor | None = None  # a row for each LoRA with dropout
+    residual: Tensor | None  # None where it is x
+    memory: Tensor | None
+    seed: Tensor | None
+    lora_seeds: Iterator[Tensor]  # gives one for each LoRA with dropout
 
 
 class Outputs(NamedTuple):
@@ -101,7 +101,7 @@ class Fused(NamedTuple):
 class _Program(NamedTuple):
     """All of a call but its tensors."""
 
-    sublayers: tuple[tuple[Passes, tuple[Hashable, ...]], ...]
+    sublayers: tuple[tuple[Passes, tuple[Hashable, ...], bool], ...]  # with whether each takes a seed that is drawn
     dtype: torch.dtype
 
 
@@ -118,40 +118,52 @@ def run_fused(
     """Run the sublayers in turn, as one Function, and return the last one's `out` and `summed`.
 
     Each gets the `out` and `summed` of the one before as its `x` and residual; that `out` has the shape and dtype of
-    the first `x`. A seed that is needed but None is drawn.
+    the first `x`. One launch draws LoRA's seeds, and those that are needed but None.
     """
-    inputs = [x, residual]
+    kinds = []
+    inputs = [x, residual, None]
+    draws = 0
     for sublayer, seed in zip(sublayers, seeds, strict=True):
-        seed = seed_for(sublayer.has_dropout, x, seed)
-        lora_seeds = draw_seeds(sublayer.lora_dropouts, x.device) if sublayer.lora_dropouts else None
-        inputs += sublayer.memory, seed, lora_seeds
+        draws_seed = sublayer.has_dropout and seed is None
+        draws += draws_seed + sublayer.lora_dropouts
+        kinds.append((sublayer.passes, sublayer.structure, draws_seed))
+        inputs += sublayer.memory, seed if sublayer.has_dropout else None
         inputs += sublayer.tensors
-    program = _Program(tuple([(each.passes, each.structure) for each in sublayers]), sublayers[0].dtype)
+    if draws:
+        inputs[2] = draw_seeds(draws, x.device)
+    program = _Program(tuple(kinds), sublayers[0].dtype)
     if not needs_gradient(*inputs):
         return _forward(program, None, *inputs)
     result = apply(Block, program, *inputs)
     return result if isinstance(result, tuple) else (result, None)
 
 
-def _unflatten_sublayers(program: _Program, inputs: Sequence[Any]) -> list[tuple[Passes, Call, tuple[Any, ...]]]:
-    """Return each sublayer's passes, call and parts. Every call has the first one's `x` and residual."""
-    x, residual, *others = inputs
+class _Unflattened(NamedTuple):
+    passes: Passes
+    call: Call  # with the first sublayer's `x` and residual
+    parts: tuple[Any, ...]
+    draws_seed: bool
+
+
+def _unflatten_sublayers(program: _Program, inputs: Sequence[Any]) -> list[_Unflattened]:
+    x, residual, _, *others = inputs
     remaining = iter(others)
     sublayers = []
-    for passes, structure in program.sublayers:
-        call = Call(x, residual, next(remaining), next(remaining), next(remaining))
-        sublayers.append((passes, call, unflatten(structure, remaining)))
+    for passes, structure, draws_seed in program.sublayers:
+        call = Call(x, residual, memory=next(remaining), seed=next(remaining), lora_seeds=iter(()))
+        sublayers.append(_Unflattened(passes, call, unflatten(structure, remaining), draws_seed))
     return sublayers
 
 
 @recorded
 def _forward(program: _Program, needs_grad: tuple[bool, ...] | None, *inputs: Any) -> tuple[Any, ...]:
     """Return `out` and `summed` and, if gradients are needed, the backward pass's program and tensors."""
-    out, summed = inputs[:2]
+    out, summed, drawn = inputs[:3]
+    seeds = iter(() if drawn is None else drawn.unbind())
     saved = []
     sum_dtypes = []
-    for passes, call, parts in _unflatten_sublayers(program, inputs):
-        call = call._replace(x=out, residual=summed)
+    for passes, call, parts, draws_seed in _unflatten_sublayers(program, inputs):
+        call = Call(out, summed, call.memory, next(seeds) if draws_seed else call.seed, seeds)
         out, summed, own_saved = passes.forward(call, *parts, program.dtype, needs_grad is not None)
         saved.append(own_saved)
         sum_dtypes.append(None if summed is None else summed.dtype)
@@ -181,7 +193,7 @@ def _backward(
     saved = unflatten(backward.saved_structure, iter(saved_tensors))
     sums = ColumnSums()
     for index in reversed(range(len(sublayers))):
-        passes, call, parts = sublayers[index]
+        passes, call, parts, _ = sublayers[index]
         if index > 0:
             call = _between_sublayers(call, backward.sum_dtypes[index - 1])
         passes.backward(call, *parts, saved[index], grad_out, grad_summed, sums)

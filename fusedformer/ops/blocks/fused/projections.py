@@ -92,22 +92,30 @@ def cast_operands(
     groups: Sequence[Sequence[Projection]],
     activations: Sequence[Tensor],
     dtype: torch.dtype,
-    lora_seeds: Tensor | None,
+    seeds: Iterator[Tensor],
     join: bool,
 ) -> tuple[list[Group], list[Tensor]]:
     """Return the groups and the activations in `dtype`, from at most one launch.
 
-    A group that needs a cast becomes one weight. With `join` every group does, so that one matmul serves it.
+    A group that needs a cast becomes one weight. With `join` so does any other that gains by one matmul.
     """
-    joins = [join or any(each.weight.dtype != dtype for each in group) for group in groups]
+    joins = [_needs_cast(group, dtype) or (join and _gains_by_joining(group)) for group in groups]
     sources = [[activation] for activation in activations]
     for group, is_joined in zip(groups, joins, strict=True):
         sources += _sources_of(group, is_joined)
     ready = iter(_cast_and_concatenate(sources, dtype))
-    seeds = iter(() if lora_seeds is None else lora_seeds.unbind())
     cast_activations = [next(ready) for _ in activations]
     cast_groups = [_group_of(group, is_joined, ready, seeds) for group, is_joined in zip(groups, joins, strict=True)]
     return cast_groups, cast_activations
+
+
+def _needs_cast(group: Sequence[Projection], dtype: torch.dtype) -> bool:
+    return any(each.weight.dtype != dtype for each in group)
+
+
+def _gains_by_joining(group: Sequence[Projection]) -> bool:
+    """LoRA's base weights are read where they lie, unless they have biases: cuBLAS adds one only to a whole matrix."""
+    return all(each.lora is None for each in group) or any(each.bias is not None for each in group)
 
 
 def _sources_of(group: Sequence[Projection], is_joined: bool) -> list[list[Tensor]]:
@@ -130,7 +138,7 @@ def _group_of(group: Sequence[Projection], is_joined: bool, ready: Iterator[Tens
     if is_joined:
         weights = (next(ready),)
         biases = (next(ready) if any(bias is not None for bias in biases) else None,)
-        if any(each.weight.dtype != weights[0].dtype for each in group):
+        if _needs_cast(group, weights[0].dtype):
             weights_to_save = weights
     loras: list[CastLora | None] = []
     for each in group:
