@@ -63,7 +63,8 @@ def package_without(*names):
     replacements = {getattr(_torch_compat, name): getattr(other, name) for name in DECLARED}
     ours = [module for name, module in sys.modules.items() if name.startswith("fusedformer")]
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(sys.modules, {other.__name__: other}))
+        sys.modules[other.__name__] = other  # `patch.dict` would also drop whatever is first imported inside
+        stack.callback(sys.modules.pop, other.__name__)
         for module in ours:
             for name, value in list(vars(module).items()):
                 if inspect.isfunction(value) and value in replacements:

@@ -141,11 +141,11 @@ def attention_forwards(launches):
     return sum(name.startswith("attention") and name.endswith("forward") for name in names(launches))
 
 
-def blocks_behind(output):
-    """How many fused blocks its backward will run."""
+def fused_functions_behind(output):
+    """For each fused Function that its backward will run, the number of sublayers in that."""
     nodes, pending = set(), [output.grad_fn]
     for node in pending:
         if node is not None and node not in nodes:
             nodes.add(node)
             pending += [source for source, _ in node.next_functions]
-    return sum("Block" in node.name() for node in nodes)
+    return sorted(len(node.program.value.program.sublayers) for node in nodes if node.name() == "BlockBackward")

@@ -6,19 +6,18 @@ import transformers
 from torch import nn
 
 import fusedformer as ff
-from tests.adapters.models import FAMILIES, assert_same, batch, blocks_behind, build, swapped_copy
+from tests.adapters.models import FAMILIES, assert_same, batch, build, fused_functions_behind, swapped_copy
 from tests.helpers import DEVICE, randn
 
 OTHERS = ["electra", "modernbert", "qwen3", "phi3", "smollm3", "mbart", "opt"]
 
 
 @pytest.mark.parametrize("family", FAMILIES + OTHERS)
-def test_each_sublayer_is_one_block(family, launches):
+def test_each_layer_is_one_function(family, launches):
     model = swapped_copy(build(family))
     cache = {"use_cache": False} if model.can_generate() else {}
-    assert blocks_behind(model(**batch(model, "right"), **cache).logits) == (
-        5 if model.config.is_encoder_decoder else 2
-    )
+    logits = model(**batch(model, "right"), **cache).logits
+    assert fused_functions_behind(logits) == ([2, 3] if model.config.is_encoder_decoder else [2])
 
 
 @pytest.mark.parametrize(
@@ -46,7 +45,7 @@ def test_pruned_heads_are_counted_from_the_weights(launches):
     model, inputs = swapped_copy(stock), batch(stock, "right")
     logits = model(**inputs).logits
     torch.testing.assert_close(logits, stock(**inputs).logits, atol=1e-4, rtol=1e-4)
-    assert blocks_behind(logits) == 2
+    assert fused_functions_behind(logits) == [2]
 
 
 def test_rotary_tables_whose_halves_differ_are_honoured(launches):

@@ -8,7 +8,7 @@ from torch.func import functional_call
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fusedformer as ff
-from tests.adapters.models import assert_same, blocks_behind, kernels_in, swapped_copy
+from tests.adapters.models import assert_same, fused_functions_behind, kernels_in, swapped_copy
 from tests.helpers import DEVICE, OpCalls, all_pairs, describe, kernels_running, randn
 
 ALL_KERNELS = {"attention", "norm", "ffn"}
@@ -292,11 +292,11 @@ def test_fx_still_treats_the_layers_as_leaves():
 
 @pytest.mark.parametrize("batch_first", [False, True])
 @pytest.mark.parametrize("norm_first", [False, True])
-def test_a_layer_is_one_autograd_function_for_each_sublayer(norm_first, batch_first, launches):
+def test_a_layer_is_one_autograd_function(norm_first, batch_first, launches):
     layer = ff.nn.TransformerDecoderLayer(32, 2, 48, norm_first=norm_first, batch_first=batch_first, device=DEVICE)
     out = layer(sequence(2), sequence(2))
     assert out.is_contiguous()
-    assert blocks_behind(out) == 3
+    assert fused_functions_behind(out) == [3]
 
 
 def test_per_sample_gradients():
