@@ -366,7 +366,48 @@ def end_capture(graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> None:
         raise
 
 
+@_uses(
+    "torch._C._construct_storage_from_data_pointer",
+    "torch._utils._flatten_dense_tensors",
+    "torch._utils._unflatten_dense_tensors",
+    "torch.nn.Module._modules",
+    "torch.nn.Module._parameters",
+    otherwise=_answering(False),
+    costs="a swapped model its CUDA graphs",
+)
+def can_graph_layers() -> bool:
+    """Whether the next three functions, and `saved_tensors_hooks`, may be called."""
+    return can_defer_values()
+
+
+def borrowed(tensor: Tensor) -> Tensor:
+    """The same memory without owning it, so that a later capture in its pool may use it too."""
+    owned = tensor.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(owned.data_ptr(), tensor.device, owned.nbytes())
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def copied_together(tensors: list[Tensor]) -> Sequence[Tensor]:
+    """Copies of contiguous tensors of one dtype, as views of one buffer."""
+    flat = torch._utils._flatten_dense_tensors(tensors) if len(tensors) > 1 else tensors[0].flatten().clone()
+    return torch._utils._unflatten_dense_tensors(flat, tensors)
+
+
+def copies_with_parameters(modules: Sequence[nn.Module], parameters: dict[int, nn.Parameter]) -> list[nn.Module]:
+    """Shallow copies of the modules and their descendants. `parameters` has replacements, by the original's id."""
+    copies = {module: object.__new__(type(module)) for root in modules for module in root.modules()}
+    for module, copy in copies.items():
+        vars(copy).update(vars(module))
+        vars(copy)["_modules"] = {name: copies.get(child) for name, child in module._modules.items()}
+        vars(copy)["_parameters"] = {name: parameters.get(id(x), x) for name, x in module._parameters.items()}
+    return [copies[module] for module in modules]
+
+
 # Modules
+
+
+def is_managed_by_fsdp(module: nn.Module) -> bool:
+    return getattr(module, "_is_fsdp_managed_module", False)
 
 
 _MODULE_HOOKS = (

@@ -1,11 +1,11 @@
-"""Replaying a step as a CUDA graph."""
+"""Recording steps as CUDA graphs, and replaying them."""
 
 import contextlib
 import functools
 import gc
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch.cuda import CUDAGraph
 from fusedformer import _torch_compat
 
 Step = Callable[[], object]
+PoolHandle = Any  # torch gives its type no public name
 
 _one_capture_at_a_time = threading.Lock()
 
@@ -28,30 +29,63 @@ class Graph:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.reserved_bytes = 0  # for the step's intermediate tensors
-        self._device, self._calls = device, 0
+        self._pool = Pool(device)
+        self._calls = 0
         self._graph: CUDAGraph | None = None
 
     @property
     def is_captured(self) -> bool:
         return self._graph is not None
 
+    @property
+    def reserved_bytes(self) -> int:
+        """For the step's intermediate tensors."""
+        return self._pool.reserved_bytes
+
     def run(self, step: Step) -> None:
         self._calls += 1
         if self._calls == 2:
-            self._try_to_record(step)
+            try:
+                (self._graph,) = self._pool.record([step])
+            except RuntimeError as error:
+                message = f"running eagerly, because CUDA graph capture failed: {cause_of(error)}"
+                logging.getLogger("fusedformer").warning(message)
         if self._graph is None:
             step()
         else:
             self._graph.replay()
 
-    def _try_to_record(self, step: Step) -> None:
-        with _one_capture_at_a_time, _no_garbage_collection(), torch.cuda.device(self._device):
+
+class Pool:
+    """Memory that graphs share, so they must not run at the same time. It is freed with the last of them."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.reserved_bytes = 0
+        self._handle: PoolHandle | None = None
+
+    def record(self, steps: Sequence[Step]) -> list[CUDAGraph]:
+        """Return a graph of each step, without running any. After a RuntimeError the pool is of no more use."""
+        with _one_capture_at_a_time, _no_garbage_collection(), torch.cuda.device(self.device):
+            recorder = _recorder_for(torch.cuda.current_stream())
+            _use_cublas()  # a thread's handle cannot be created during a capture
+            recorder.place_workspaces()
+            torch.cuda.empty_cache()  # a pool cannot use what eager calls left cached
+            if self._handle is None:
+                self._handle = torch.cuda.graph_pool_handle()
             try:
-                self._graph, self.reserved_bytes = _recorder_for(torch.cuda.current_stream()).record(step)
-            except RuntimeError as error:
-                cause = str(error.__context__ or error).partition("\n")[0]
-                logging.getLogger("fusedformer").warning(f"running eagerly, because CUDA graph capture failed: {cause}")
+                graphs = [recorder.capture(step, self._handle) for step in steps]
+            except RuntimeError:
+                recorder.place_workspaces()  # torch 2.11 refuses random ops until a capture succeeds
+                raise
+            segments = torch.cuda.memory_snapshot(self._handle, include_traces=False)
+            self.reserved_bytes = sum(segment["total_size"] for segment in segments)
+        return graphs
+
+
+def cause_of(error: RuntimeError) -> str:
+    """Return the first line of the error that spoilt a capture."""
+    return str(error.__context__ or error).partition("\n")[0]
 
 
 class _Recorder:
@@ -68,21 +102,11 @@ class _Recorder:
         self._workspace_pool = torch.cuda.graph_pool_handle()
         self._pool_owner: CUDAGraph | None = None
 
-    def record(self, step: Step) -> tuple[CUDAGraph, int]:
-        """The graph, and the bytes that its own pool has reserved."""
-        _use_cublas()  # a thread's handle cannot be created during a capture
-        workspaces = self._capture(_use_cublas, self._workspace_pool)
+    def place_workspaces(self) -> None:
+        workspaces = self.capture(_use_cublas, self._workspace_pool)
         self._pool_owner = self._pool_owner or workspaces
-        torch.cuda.empty_cache()  # a new pool cannot use what eager calls left cached
-        pool = torch.cuda.graph_pool_handle()
-        try:
-            graph = self._capture(step, pool)
-        except RuntimeError:
-            self._capture(_use_cublas, self._workspace_pool)  # torch 2.11 refuses random ops until a capture succeeds
-            raise
-        return graph, sum(segment["total_size"] for segment in torch.cuda.memory_snapshot(pool, include_traces=False))
 
-    def _capture(self, step: Step, pool: Any) -> CUDAGraph:
+    def capture(self, step: Step, pool: PoolHandle) -> CUDAGraph:
         graph = CUDAGraph()
         with torch.cuda.stream(self._stream):
             graph.capture_begin(pool, capture_error_mode="thread_local")  # a loader's thread may go on pinning memory
@@ -102,7 +126,8 @@ def _use_cublas() -> None:
     """Call cuBLAS and cuBLASLt on this thread and, unless gradients are off, on autograd's."""
 
     def matmuls(square: Tensor) -> None:
-        F.linear(square @ square, square, square[0])
+        with torch.autocast("cuda", enabled=False):
+            F.linear(square @ square, square, square[0])
 
     ones = torch.ones(16, 16, dtype=torch.float32, device="cuda")
     matmuls(ones)

@@ -1,0 +1,146 @@
+"""The forward and backward graphs of a stack's layers, for inputs of one shape."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from fusedformer import _torch_compat, graphs
+
+RunLayers = Callable[[Sequence[nn.Module], Sequence[Tensor]], Tensor]
+"""Runs the given layers on the given tensors, and uses no other tensor."""
+
+Gradients = list[Tensor | None]
+
+# The same kernels run on both sides, so only the order of atomic sums can differ.
+_TOLERANCE = 1e-2
+_SHARE_OF_LARGEST = 1e-2  # a smaller gradient, such as a key's bias has, is mostly rounding
+
+
+class Capture:
+    """Its tensors borrow a memory pool's space, which the other captures in that pool use as well."""
+
+    def __init__(
+        self,
+        run: RunLayers,
+        layers: Sequence[nn.Module],
+        trained: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+        pool: graphs.Pool,
+    ) -> None:
+        """Raises a RuntimeError if the layers cannot be captured."""
+        call = _Call(run, layers, trained)
+        has_backward = torch.is_grad_enabled() and (len(trained) > 0 or any(x.requires_grad for x in inputs))
+        static_inputs: list[Tensor] = []
+        outputs: list[Tensor] = []  # the result, and then its gradient
+        gradients: Gradients = []
+
+        def forward() -> None:
+            static_inputs.extend(torch.empty_like(x, memory_format=torch.contiguous_format) for x in inputs)
+            outputs.append(call.forward(static_inputs, [x.requires_grad for x in inputs]))
+
+        def backward() -> None:
+            outputs.append(torch.empty_like(outputs[0]))
+            gradients.extend(call.backward(*outputs))
+
+        self._graphs = pool.record([forward, backward] if has_backward else [forward])
+        self.has_backward = has_backward
+        self._inputs = [_torch_compat.borrowed(x) for x in static_inputs]
+        self._outputs = [_torch_compat.borrowed(x) for x in outputs]
+        self._gradients = [None if x is None else _torch_compat.borrowed(x) for x in gradients]
+        self._by_dtype: dict[torch.dtype, dict[int, Tensor]] = {}
+        for index, gradient in enumerate(self._gradients[len(inputs) :], len(inputs)):
+            if gradient is not None:
+                self._by_dtype.setdefault(gradient.dtype, {})[index] = gradient
+
+    def forward(self, inputs: Sequence[Tensor]) -> Tensor:
+        for static, given in zip(self._inputs, inputs, strict=True):
+            static.copy_(given)
+        self._graphs[0].replay()
+        return self._outputs[0].clone()
+
+    def backward(self, grad_out: Tensor) -> Gradients:
+        """Return the inputs' gradients and then the parameters'. Nothing else may have used the pool since `forward`.
+
+        They are copies: `.grad` may keep what it is given, and the next replay would overwrite that.
+        """
+        self._outputs[1].copy_(grad_out)
+        self._graphs[1].replay()
+        gradients = [None if x is None else x.clone() for x in self._gradients[: len(self._inputs)]]
+        gradients += [None] * (len(self._gradients) - len(gradients))
+        for group in self._by_dtype.values():
+            for index, copy in zip(group, _torch_compat.copied_together(list(group.values())), strict=True):
+                gradients[index] = copy
+        return gradients
+
+
+class _Call:
+    """One forward and backward, on copies of the layers whose parameters are new leaves over the same memory.
+
+    Hooks and DistributedDataParallel do not see those, and autograd has not tied them to another stream.
+    """
+
+    def __init__(self, run: RunLayers, layers: Sequence[nn.Module], trained: Sequence[Tensor]) -> None:
+        leaves = {id(parameter): nn.Parameter(parameter.detach()) for parameter in trained}
+        self._run = run
+        self._layers = _torch_compat.copies_with_parameters(layers, leaves)
+        self._parameters = list(leaves.values())
+        self._inputs: list[Tensor] = []
+
+    def forward(self, inputs: Sequence[Tensor], require_grad: Sequence[bool]) -> Tensor:
+        self._inputs = [x.detach().requires_grad_(wanted) for x, wanted in zip(inputs, require_grad, strict=True)]
+        dtype = torch.get_autocast_dtype("cuda")
+        # A cast that autocast had cached would stay out of the graph, and go stale.
+        with torch.autocast("cuda", dtype, torch.is_autocast_enabled("cuda"), cache_enabled=False):
+            return self._run(self._layers, self._inputs)
+
+    def backward(self, out: Tensor, grad_out: Tensor) -> Gradients:
+        leaves = [*self._inputs, *self._parameters]
+        with torch.autocast("cuda", enabled=False):
+            found = iter(torch.autograd.grad(out, [x for x in leaves if x.requires_grad], grad_out, allow_unused=True))
+        gradients = [next(found) if leaf.requires_grad else None for leaf in leaves]
+        return [None if gradient is None else gradient.contiguous() for gradient in gradients]
+
+
+class Rehearsal:
+    """An eager forward and backward that leaves no trace. It compiles the kernels, and a replay must repeat it."""
+
+    def __init__(
+        self, run: RunLayers, layers: Sequence[nn.Module], trained: Sequence[Tensor], inputs: Sequence[Tensor]
+    ) -> None:
+        self._inputs = [x.detach() for x in inputs]
+        call = _Call(run, layers, trained)
+        with random_state_kept(inputs[0].device):
+            out = call.forward(inputs, [x.requires_grad for x in inputs])
+            self._grad_out = torch.randn_like(out)
+            self._results = [out.detach(), *(call.backward(out, self._grad_out) if out.requires_grad else ())]
+
+    def is_repeated_by(self, capture: Capture) -> bool:
+        with random_state_kept(self._inputs[0].device):
+            results = [
+                capture.forward(self._inputs),
+                *(capture.backward(self._grad_out) if capture.has_backward else ()),
+            ]
+        if [x is None for x in results] != [x is None for x in self._results]:
+            return False
+        sizes = []
+        errors = []
+        for replayed, eager in zip(results, self._results, strict=True):
+            if replayed is not None and eager is not None:
+                # Where fp16 overflows, both do.
+                replayed, eager = (x.float().nan_to_num(0, 0, 0) for x in (replayed, eager))
+                sizes.append(eager.norm())
+                errors.append(torch.dist(replayed, eager))
+        size = torch.stack(sizes)
+        size[1:].clamp_(min=_SHARE_OF_LARGEST * size[1:].max() if len(sizes) > 1 else 0)
+        return bool((torch.stack(errors) <= _TOLERANCE * size).all())
+
+
+@contextlib.contextmanager
+def random_state_kept(device: torch.device) -> Iterator[None]:
+    state = torch.cuda.get_rng_state(device)
+    try:
+        yield
+    finally:
+        torch.cuda.set_rng_state(state, device)
