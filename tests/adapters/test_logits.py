@@ -169,6 +169,12 @@ def test_any_other_use_gets_the_logits_and_is_logged(name, caplog):
     assert "Model falls back" in caplog.text
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["soft cap", "through a view"])
+def test_on_a_gpu(name):
+    assert compare(after((KNOWN_ONCE | UNKNOWN)[name])) == (name in KNOWN_ONCE)
+
+
 def test_random_chains_of_uses():
     generator = random.Random(0)
     uses = [*KNOWN.values(), *KNOWN_ONCE.values()] * 4 + [*UNKNOWN.values()]

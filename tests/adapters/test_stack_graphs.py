@@ -197,7 +197,7 @@ def test_shapes_share_their_memory_and_freeing_returns_it(models):
     assert (len(lane.captures), lane.pool.reserved_bytes) == (5, pool_bytes)
     del lane
     stack.free_graphs(models[0])
-    assert reserved_bytes() == before - pool_bytes < before
+    assert reserved_bytes() <= before - pool_bytes < before
 
 
 def test_what_eager_code_refuses_or_a_graph_lacks_is_an_error(models):

@@ -4,6 +4,7 @@ They wait below autograd and autocast, which so treat them as any other tensor: 
 custom Functions all keep their meaning.
 """
 
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable
@@ -49,8 +50,10 @@ class Pending:
                 continue
             if not self.is_current():
                 raise RuntimeError("swap: fuse_loss=True, but the output layer changed before its logits were used")
-            with _torch_compat.kernels_alone(), without_autocast(tensor):
-                tensor.set_(vars(tensor).pop("recipe")())
+            with _torch_compat.without_subclass_functions(), torch.no_grad(), without_autocast(tensor):
+                values = vars(tensor).pop("recipe")()
+            with _torch_compat.kernels_alone():
+                tensor.set_(values)
 
 
 class Deferred(Tensor):
@@ -70,7 +73,7 @@ class Deferred(Tensor):
 
     @classmethod
     @_torch_compat.never_compiled
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         found = [x for x in tensors_in((args, kwargs)) if isinstance(x, Deferred)]
         first = found[0]
@@ -79,10 +82,13 @@ class Deferred(Tensor):
         for tensor in found:
             tensor.pending.compute()
         with _torch_compat.kernels_alone():
-            return op(*args, **kwargs)
+            if torch.Tag.inplace_view in op.tags:  # which changes the shape of this very tensor
+                return op(*args, **kwargs)
+            args, kwargs = map_tensors(lambda x: x.detach() if isinstance(x, Deferred) else x, (args, kwargs))
+        return op(*args, **kwargs)
 
     def plain(self) -> Tensor:
-        """The values in an ordinary tensor, through which gradients pass."""
+        """Return the values in an ordinary tensor, through which gradients pass."""
         self.pending.compute()
         return self.view_as(self)
 
@@ -105,12 +111,23 @@ class Deferred(Tensor):
 
 
 def tensors_in(value: object) -> list[Tensor]:
-    """Those in nested tuples, lists and dicts."""
+    """Return those in nested tuples, lists and dicts."""
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, tuple | list):
         return [tensor for item in value for tensor in tensors_in(item)]
     return [value] if isinstance(value, Tensor) else []
+
+
+def map_tensors(function: Callable[[Tensor], Tensor | None], value: Any) -> Any:
+    """Return `value` with `function`'s result in the place of each tensor in its tuples, lists and dicts."""
+    if type(value) in (tuple, list):
+        return type(value)([map_tensors(function, item) for item in value])
+    if type(value) is dict:
+        return {name: map_tensors(function, item) for name, item in value.items()}
+    if isinstance(value, dict) and dataclasses.is_dataclass(value):  # transformers' outputs
+        return type(value)(**{name: map_tensors(function, item) for name, item in value.items()})
+    return function(value) if isinstance(value, Tensor) else value
 
 
 def _can_wait(op: Any, kwargs: dict[str, Any], device: torch.device) -> bool:
@@ -128,15 +145,13 @@ def _recipe_of(op: Any, args: Any, kwargs: dict[str, Any]) -> Callable[[], Tenso
 
 
 def _layout_of(op: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
-    """The op's result on the meta device."""
+    """Return the op's result on the meta device."""
 
-    def on_meta(x: Any) -> Any:
-        if not isinstance(x, Tensor):
-            return x
+    def on_meta(x: Tensor) -> Tensor:
         return torch.empty(0, dtype=x.dtype, device="meta").as_strided(x.shape, x.stride(), x.storage_offset())
 
     options = {name: value for name, value in kwargs.items() if name != "device"}
-    return op(*map(on_meta, args), **options)
+    return op(*map_tensors(on_meta, args), **options)
 
 
 class DeferredLinear(torch.autograd.Function):

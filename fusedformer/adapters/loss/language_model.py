@@ -1,6 +1,5 @@
 """The two adapters of the fused loss. The model's own code runs, and its output layer hands it `Logits`."""
 
-import dataclasses
 import inspect
 import threading
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from fusedformer._torch_compat import allows_graph_breaks, can_defer_values, has_hooks, in_forward_mode, never_compiled
 from fusedformer.adapters.gating import is_dense, is_ordinary
 from fusedformer.adapters.installing import Adapter, Fusions, adapters_of, install, stock_class
+from fusedformer.adapters.loss.deferred import map_tensors
 from fusedformer.adapters.loss.logits import Logits, Origin, autograd_state, logits_of
 from fusedformer.adapters.refusal import log_refusal
 from fusedformer.adapters.unpadding.heads import Reads, current_reads
@@ -62,7 +62,7 @@ class _Call:
         output = outputs.pop()
         if loss_of_logits is not None and isinstance(output, dict) and isinstance(output.get("logits"), Logits):
             output = type(output)(**{**output, "loss": loss_of_logits(output["logits"])})
-        output = _without_logits(output)
+        output = map_tensors(_as_returned, output)
         spared = [origin.close() for origin in self._origins]
         return output, any(spared)
 
@@ -173,17 +173,11 @@ def _is_linear(layer: nn.Module) -> bool:
     return stock_class(layer) is nn.Linear and not is_patched(nn.Linear.forward, nn.Linear.__module__)
 
 
-def _without_logits(output: Any) -> Any:
-    """With None for the logits of a fused loss, and ordinary tensors for any others."""
-    if isinstance(output, Logits):
-        return None if output.has_formula() and output.origin.has_fused_loss else output.plain()
-    if type(output) in (tuple, list):
-        return type(output)([_without_logits(value) for value in output])
-    if type(output) is dict:
-        return {name: _without_logits(value) for name, value in output.items()}
-    if isinstance(output, dict) and dataclasses.is_dataclass(output):  # transformers' outputs
-        return type(output)(**{name: _without_logits(value) for name, value in output.items()})
-    return output
+def _as_returned(tensor: Tensor) -> Tensor | None:
+    """Return None for the logits of a fused loss, and an ordinary tensor for any others."""
+    if not isinstance(tensor, Logits):
+        return tensor
+    return None if tensor.has_formula() and tensor.origin.has_fused_loss else tensor.plain()
 
 
 def loss_adapters(model: nn.Module) -> dict[nn.Module, Adapter]:

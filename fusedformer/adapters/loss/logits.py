@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer import _torch_compat
-from fusedformer.adapters.loss.deferred import Deferred, DeferredLinear, Pending, tensors_in
+from fusedformer.adapters.loss.deferred import Deferred, DeferredLinear, Pending, map_tensors, tensors_in
 from fusedformer.adapters.loss.formula import RULES, Formula
 from fusedformer.adapters.unpadding.heads import Reads
 from fusedformer.ops.loss import linear_cross_entropy
@@ -145,13 +145,8 @@ class CompiledLogits(Logits):
 
     @classmethod
     def call(cls, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        return function(*_real(args), **{name: _real(value) for name, value in kwargs.items()})
-
-
-def _real(value: Any) -> Any:
-    if type(value) in (tuple, list):
-        return type(value)([_real(item) for item in value])
-    return value.plain() if isinstance(value, Logits) else value
+        args, kwargs = map_tensors(lambda x: x.plain() if isinstance(x, Logits) else x, (args, kwargs))
+        return function(*args, **kwargs)
 
 
 def _one_row_for_each_edit(tensor: Tensor) -> Tensor:
