@@ -398,7 +398,7 @@ def copies_with_parameters(modules: Sequence[nn.Module], parameters: dict[int, n
     copies = {module: object.__new__(type(module)) for root in modules for module in root.modules()}
     for module, copy in copies.items():
         vars(copy).update(vars(module))
-        vars(copy)["_modules"] = {name: copies.get(child) for name, child in module._modules.items()}
+        vars(copy)["_modules"] = {name: None if x is None else copies[x] for name, x in module._modules.items()}
         vars(copy)["_parameters"] = {name: parameters.get(id(x), x) for name, x in module._parameters.items()}
     return [copies[module] for module in modules]
 

@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from fusedformer.adapters import comparing, old_pickles
+from fusedformer.adapters.cuda_graphs.stack import free_graphs
 from fusedformer.adapters.installing import STOCK_CLASSES, Adapter, blank_module, change_class, install, reaches_forward
 from fusedformer.adapters.loss.language_model import loss_adapters
 from fusedformer.adapters.recognising import (
@@ -38,6 +39,7 @@ def swap(
     verify: Any = None,
     *,
     unpad: bool = False,
+    cuda_graph: bool = False,
     timed: bool = False,
     check: bool = True,
 ) -> SwapReport:
@@ -50,6 +52,7 @@ def swap(
             change by more than rounding explains, the swap is undone and a RuntimeError raised.
         unpad: a Hugging Face model runs its layers on real tokens alone, on any device. Its hidden states at padded
             positions become zeros; see docs/unpadding.md.
+        cuda_graph: on a GPU, replay the unpadded layers as CUDA graphs; see docs/cuda-graphs.md.
         timed: also time the stock and the swapped model on those inputs, and put the ratio in the report.
         check: compare the first call of each kind of fused part with the stock code, and under `unpad` raise if a
             gradient shows that padded positions are read.
@@ -57,11 +60,13 @@ def swap(
     _check_model("swap", model)
     if timed and verify is None:
         raise ValueError("swap: timed=True needs example inputs in verify")
+    if cuda_graph and not unpad:
+        raise ValueError("swap: cuda_graph=True needs unpad=True, since the graphs replay unpadded layers")
     with ExitStack() as undo:
         undo.callback(_forget_descriptions, model)
         _remove_earlier_swap(model, undo)
         comparing.mismatches.clear()
-        entries = _swap_modules(model, fuse_loss, unpad, check, undo)
+        entries = _swap_modules(model, fuse_loss, unpad, cuda_graph, check, undo)
         report = SwapReport(tuple(entries), verdict=verdict_of(model, entries, unpad))
         if not report.fused:
             details = f"\n{report}" if report.entries else " It has no norm, MLP, attention or loss that we recognise."
@@ -106,6 +111,7 @@ def _check_model(op: str, model: object) -> None:
 def _forget_descriptions(model: nn.Module) -> None:
     for module in model.modules():
         guard.forget(module)
+        free_graphs(module)
 
 
 def _remove_earlier_swap(model: nn.Module, undo: ExitStack) -> None:
@@ -118,7 +124,9 @@ def _remove_earlier_swap(model: nn.Module, undo: ExitStack) -> None:
             change_class(module, stock, undo)
 
 
-def _swap_modules(model: nn.Module, fuse_loss: bool, unpad: bool, check: bool, undo: ExitStack) -> list[Entry]:
+def _swap_modules(
+    model: nn.Module, fuse_loss: bool, unpad: bool, cuda_graph: bool, check: bool, undo: ExitStack
+) -> list[Entry]:
     found = _recognise_all(model, check)
     for module, recognised in found.items():
         if _is_fused_by_class(module):
@@ -134,7 +142,7 @@ def _swap_modules(model: nn.Module, fuse_loss: bool, unpad: bool, check: bool, u
         from fusedformer.adapters.unpadding.finding import unpad_stacks
 
         all_blocks = {module for module, each in found.items() if each.plan and not called_paths(each.plan)}
-        entries += unpad_stacks(model, all_blocks, check, undo)
+        entries += unpad_stacks(model, all_blocks, cuda_graph, check, undo)
     elif unpad:
         entries.append(Entry("", type(model).__name__, UNPADDING, "it holds no model of transformers"))
     if fuse_loss and not any(entry.part == "loss" for entry in entries):

@@ -18,7 +18,7 @@ def packed_layers(monkeypatch):
     def counting(self, module, x, arguments):
         turn = arguments.get("fusedformer_turn")
         if turn is not None and not this_thread.is_comparing:
-            counts.append(len(turn.packing.tokens.places))
+            counts.append(len(turn.stack.packing.tokens.places))
         return run(self, module, x, arguments)
 
     monkeypatch.setattr(PackedLayer, "run", counting)

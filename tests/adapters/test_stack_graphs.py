@@ -169,10 +169,18 @@ def differs_in_a_graph(layers, inputs):
     return run_layers(layers, inputs) * (1 + torch.cuda.is_current_stream_capturing())
 
 
-@pytest.mark.parametrize(("run", "reason"), [(reads_a_value, "capture failed"), (differs_in_a_graph, "differed")])
+def uses_a_hidden_parameter(layers, inputs):
+    return run_layers(layers, inputs) * layers[0].hidden[0].sum()
+
+
+@pytest.mark.parametrize(
+    ("run", "reason"),
+    [(reads_a_value, "capture failed"), (differs_in_a_graph, "differed"), (uses_a_hidden_parameter, "no parameter")],
+)
 def test_after_a_bad_capture_the_stack_runs_eagerly_and_says_so_once(run, reason, models, caplog):
     for model in models:
         model.run = run
+        model.layers[0].hidden = [model.shift]
     assert compare(models, lambda model: step(model, 5, 5, 5)) == 0
     assert [reason in message for message in caplog.messages] == [True]
 

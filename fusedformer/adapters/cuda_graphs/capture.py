@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,34 +19,37 @@ _TOLERANCE = 1e-2
 _SHARE_OF_LARGEST = 1e-2  # a smaller gradient, such as a key's bias has, is mostly rounding
 
 
+class Work(NamedTuple):
+    """What a graph does: `run(layers, inputs)`, and its backward for the inputs and the trained parameters."""
+
+    run: RunLayers
+    layers: Sequence[nn.Module]
+    trained: Sequence[Tensor]
+    inputs: Sequence[Tensor]
+
+
 class Capture:
     """Its tensors borrow a memory pool's space, which the other captures in that pool use as well."""
 
-    def __init__(
-        self,
-        run: RunLayers,
-        layers: Sequence[nn.Module],
-        trained: Sequence[Tensor],
-        inputs: Sequence[Tensor],
-        pool: graphs.Pool,
-    ) -> None:
+    def __init__(self, work: Work, pool: graphs.Pool) -> None:
         """Raises a RuntimeError if the layers cannot be captured."""
-        call = _Call(run, layers, trained)
-        has_backward = torch.is_grad_enabled() and (len(trained) > 0 or any(x.requires_grad for x in inputs))
+        call = _Call(work)
+        inputs = work.inputs
+        self.has_backward = torch.is_grad_enabled() and any(x.requires_grad for x in (*inputs, *work.trained))
         static_inputs: list[Tensor] = []
         outputs: list[Tensor] = []  # the result, and then its gradient
         gradients: Gradients = []
 
         def forward() -> None:
             static_inputs.extend(torch.empty_like(x, memory_format=torch.contiguous_format) for x in inputs)
-            outputs.append(call.forward(static_inputs, [x.requires_grad for x in inputs]))
+            outputs.append(call.forward(static_inputs))
 
         def backward() -> None:
             outputs.append(torch.empty_like(outputs[0]))
             gradients.extend(call.backward(*outputs))
 
-        self._graphs = pool.record([forward, backward] if has_backward else [forward])
-        self.has_backward = has_backward
+        with random_state_kept(pool.device):
+            self._graphs = pool.record([forward, backward] if self.has_backward else [forward])
         self._inputs = [_torch_compat.borrowed(x) for x in static_inputs]
         self._outputs = [_torch_compat.borrowed(x) for x in outputs]
         self._gradients = [None if x is None else _torch_compat.borrowed(x) for x in gradients]
@@ -81,19 +85,32 @@ class _Call:
     Hooks and DistributedDataParallel do not see those, and autograd has not tied them to another stream.
     """
 
-    def __init__(self, run: RunLayers, layers: Sequence[nn.Module], trained: Sequence[Tensor]) -> None:
-        leaves = {id(parameter): nn.Parameter(parameter.detach()) for parameter in trained}
-        self._run = run
-        self._layers = _torch_compat.copies_with_parameters(layers, leaves)
+    def __init__(self, work: Work) -> None:
+        leaves = {id(parameter): nn.Parameter(parameter.detach()) for parameter in work.trained}
+        self._work = work
+        self._layers = _torch_compat.copies_with_parameters(work.layers, leaves)
         self._parameters = list(leaves.values())
         self._inputs: list[Tensor] = []
 
-    def forward(self, inputs: Sequence[Tensor], require_grad: Sequence[bool]) -> Tensor:
-        self._inputs = [x.detach().requires_grad_(wanted) for x, wanted in zip(inputs, require_grad, strict=True)]
+    def forward(self, inputs: Sequence[Tensor]) -> Tensor:
+        pairs = zip(inputs, self._work.inputs, strict=True)
+        self._inputs = [x.detach().requires_grad_(original.requires_grad) for x, original in pairs]
         dtype = torch.get_autocast_dtype("cuda")
         # A cast that autocast had cached would stay out of the graph, and go stale.
         with torch.autocast("cuda", dtype, torch.is_autocast_enabled("cuda"), cache_enabled=False):
-            return self._run(self._layers, self._inputs)
+            return self._work.run(self._layers, self._inputs)
+
+    def check_leaves(self, out: Tensor) -> None:
+        """Raise a RuntimeError if `out` depends on a trained tensor whose gradient a graph would not return."""
+        ours = {id(leaf) for leaf in (*self._inputs, *self._parameters)}
+        nodes = [] if out.grad_fn is None else [out.grad_fn]
+        seen = set(nodes)
+        for node in nodes:
+            if hasattr(node, "variable") and id(node.variable) not in ours:
+                raise RuntimeError("its layers use a trained tensor that is no parameter of theirs")
+            earlier = {each for each, _ in node.next_functions if each is not None} - seen
+            seen |= earlier
+            nodes += earlier
 
     def backward(self, out: Tensor, grad_out: Tensor) -> Gradients:
         leaves = [*self._inputs, *self._parameters]
@@ -106,13 +123,12 @@ class _Call:
 class Rehearsal:
     """An eager forward and backward that leaves no trace. It compiles the kernels, and a replay must repeat it."""
 
-    def __init__(
-        self, run: RunLayers, layers: Sequence[nn.Module], trained: Sequence[Tensor], inputs: Sequence[Tensor]
-    ) -> None:
-        self._inputs = [x.detach() for x in inputs]
-        call = _Call(run, layers, trained)
-        with random_state_kept(inputs[0].device):
-            out = call.forward(inputs, [x.requires_grad for x in inputs])
+    def __init__(self, work: Work) -> None:
+        self._inputs = [x.detach() for x in work.inputs]
+        call = _Call(work)
+        with random_state_kept(work.inputs[0].device):
+            out = call.forward(work.inputs)
+            call.check_leaves(out)
             self._grad_out = torch.randn_like(out)
             self._results = [out.detach(), *(call.backward(out, self._grad_out) if out.requires_grad else ())]
 

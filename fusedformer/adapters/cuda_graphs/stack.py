@@ -7,15 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from fusedformer import _torch_compat, graphs
-from fusedformer.adapters.cuda_graphs.capture import Capture, Rehearsal, RunLayers, random_state_kept
+from fusedformer.adapters.cuda_graphs.capture import Capture, Rehearsal, RunLayers, Work
 from fusedformer.adapters.cuda_graphs.lanes import Lane, Replay, Ticket
+from fusedformer.adapters.refusal import Refusal
 from fusedformer.log import log_once
 from fusedformer.ops.support.backends import forced_backend
 
 MEMORY_SHARE = 0.25  # of a card's memory, for the graphs of all stacks on it
 MOST_LANES = 4  # forward passes that wait for their backward: a triplet loss has three
 MOST_CAPTURES = 128  # in one lane
-_MOST_STATES = 8  # of the layers: training and eval, each with its adapters on and off
+_MOST_STATES = 32  # of the layers: training and eval, with and without gradients, adapters on and off
 _MOST_KEYS_SEEN = 4096
 
 _stacks: weakref.WeakKeyDictionary[nn.Module, "StackGraphs"] = weakref.WeakKeyDictionary()
@@ -32,10 +33,6 @@ def free_graphs(stack: nn.Module) -> None:
     _stacks.pop(stack, None)
 
 
-def log_eager(name: str, reason: str) -> None:
-    log_once(f"swap: {name} runs some calls without a CUDA graph, because {reason}")
-
-
 class StackGraphs:
     """A call runs eagerly when its kind is first seen. The second time it is captured, and from then on replayed."""
 
@@ -48,7 +45,7 @@ class StackGraphs:
         self._tensors = tensors  # the layers' parameters and buffers
         self._addresses = list(map(Tensor.data_ptr, tensors))
         self._states: dict[Hashable, Sequence[object]] = {}  # holds the descriptions, so that their ids stay theirs
-        self._refusals: dict[Hashable, str] = {}  # by state
+        self._failures: dict[Hashable, str] = {}  # by state
         self._seen: set[Hashable] = set()
         self._stream: int | None = None
         self._fewest_rows_too_many = float("inf")
@@ -70,126 +67,113 @@ class StackGraphs:
             constants: all else that `run` depends on.
             check: compare a new graph's first replay with eager code.
         """
-        state = self._state_of(layers, descriptions)
-        reason = self._refusals.get(state) or self._why_not_now(inputs)
-        if reason is not None:
-            return self._run_eagerly(reason)
-        key = state, constants, _settings(), tuple([(x.shape, x.dtype, x.requires_grad) for x in inputs])
-        if key not in self._seen:
-            if len(self._seen) == _MOST_KEYS_SEEN:
-                self._seen.clear()
-            self._seen.add(key)
+        try:
+            state = self._state_of(layers, descriptions)
+            self._check_call(state, inputs)
+            key = state, constants, _settings(), tuple([(x.shape, x.dtype, x.requires_grad) for x in inputs])
+            if self._is_new(key):
+                return None
+            ticket = Ticket()
+            lane = self._take_lane(ticket, inputs[0].device)
+            trained = [x for x in self._tensors if x.requires_grad] if torch.is_grad_enabled() else []
+            capture = lane.captures.get(key)
+            if capture is None:
+                capture = lane.captures[key] = self._capture(lane, state, Work(run, layers, trained, inputs), check)
+        except Refusal as refusal:
+            self.log_eager(str(refusal))
             return None
-
-        ticket = Ticket()
-        lane = self._take_lane(ticket, inputs[0].device)
-        if lane is None:
-            return self._run_eagerly(f"{MOST_LANES} forward passes are waiting for their backward already")
-        trained = [x for x in self._tensors if x.requires_grad] if torch.is_grad_enabled() else []
-        if key not in lane.captures:
-            if len(inputs[0]) >= self._fewest_rows_too_many or len(lane.captures) == MOST_CAPTURES:
-                return self._run_eagerly(_OVER_BUDGET)
-            reason = self._capture(lane, key, run, layers, trained, inputs, check)
-            if reason is not None:
-                self.lanes.remove(lane)  # a pool gives its memory back only as a whole
-                if reason is _OVER_BUDGET:
-                    self._fewest_rows_too_many = len(inputs[0])
-                else:
-                    self._refusals[state] = reason
-                return self._run_eagerly(reason)
-        capture = lane.captures[key]
         if capture.has_backward:
             return Replay.apply(lane, ticket, capture, len(inputs), *inputs, *trained)
         with lane.lock:
             return capture.forward(inputs)
 
-    def _run_eagerly(self, reason: str) -> None:
-        log_eager(self._name, reason)
+    def log_eager(self, reason: str) -> None:
+        log_once(f"swap: {self._name} runs some calls without a CUDA graph, because {reason}")
 
     def _state_of(self, layers: Sequence[nn.Module], descriptions: Sequence[object]) -> Hashable:
         """Return a key for the layers as they are now. Drops all graphs if any tensor of theirs has moved."""
         state = tuple(map(id, descriptions))
-        tensors = self._tensors
         if state not in self._states:
-            modules = [module for layer in layers for module in layer.modules()]
-            tensors = list({id(x): x for module in modules for x in _torch_compat.own_tensors(module)}.values())
-            is_full = len(self._states) == _MOST_STATES
-            if is_full or list(map(id, tensors)) != list(map(id, self._tensors)):
-                self._forget(tensors if all(map(_is_dense, tensors)) else ())
+            tensors = _tensors_of(layers)
+            if len(self._states) == _MOST_STATES or list(map(id, tensors)) != list(map(id, self._tensors)):
+                self._forget(tensors)
         if list(map(Tensor.data_ptr, self._tensors)) != self._addresses:
             self._forget(self._tensors)
-        if state not in self._states:
-            self._states[state] = descriptions
-            if any(_torch_compat.is_managed_by_fsdp(layer) for layer in layers) or not all(map(_is_dense, tensors)):
-                self._refusals[state] = "its weights are sharded or quantised"
-            elif len({x.device for x in tensors}) > 1:
-                self._refusals[state] = "its layers lie on several devices"
+        self._states[state] = descriptions
         return state
 
-    def _why_not_now(self, inputs: Sequence[Tensor]) -> str | None:
-        device = inputs[0].device
+    def _check_call(self, state: Hashable, inputs: Sequence[Tensor]) -> None:
+        if state in self._failures:
+            raise Refusal(self._failures[state])
         if not _torch_compat.can_graph_layers():
-            return "this release of torch lacks what it takes"
+            raise Refusal("this release of torch lacks what it takes")
         if _torch_compat.saved_tensors_hooks() is not None or _torch_compat.running_node_number() is not None:
-            return "it is checkpointed, or its activations are offloaded"
+            raise Refusal("it is checkpointed, or its activations are offloaded")
         if _torch_compat.dispatcher_has_listeners() or _torch_compat.in_forward_mode():
-            return "a dispatch mode or a transform expects to see each op"
-        if any(x.device != device for x in inputs):
-            return "its inputs lie on several devices"
+            raise Refusal("a dispatch mode or a transform expects to see each op")
+        device = inputs[0].device
+        if any(x.device != device for x in (*inputs, *self._tensors[:1])):
+            raise Refusal("its inputs lie on several devices")
         stream = _torch_compat.current_stream(device.index)
-        if self._stream is None:
-            self._stream = stream
-        return None if stream == self._stream else "it is called on several streams"
+        if self._stream not in (None, stream):
+            raise Refusal("it is called on several streams")
+        self._stream = stream
 
-    def _take_lane(self, ticket: Ticket, device: torch.device) -> Lane | None:
+    def _is_new(self, key: Hashable) -> bool:
+        if key in self._seen:
+            return False
+        if len(self._seen) == _MOST_KEYS_SEEN:
+            self._seen.clear()
+        self._seen.add(key)
+        return True
+
+    def _take_lane(self, ticket: Ticket, device: torch.device) -> Lane:
         for lane in self.lanes:
             if lane.try_to_take(ticket):
                 return lane
         if len(self.lanes) >= MOST_LANES:
-            return None
+            raise Refusal(f"{MOST_LANES} forward passes are waiting for their backward already")
         lane = Lane(device)
         lane.hand_to(ticket)
         self.lanes.append(lane)
         return lane
 
-    def _capture(
-        self,
-        lane: Lane,
-        key: Hashable,
-        run: RunLayers,
-        layers: Sequence[nn.Module],
-        trained: Sequence[Tensor],
-        inputs: Sequence[Tensor],
-        check: bool,
-    ) -> str | None:
-        """Add a capture to the lane, or return why that failed."""
-        device = inputs[0].device
-        try:
-            rehearsal = Rehearsal(run, layers, trained, inputs)
-            with random_state_kept(device):
-                capture = Capture(run, layers, trained, inputs, lane.pool)
-            if _reserved_bytes(device) > MEMORY_SHARE * torch.cuda.get_device_properties(device).total_memory:
-                return _OVER_BUDGET
-            if check and not rehearsal.is_repeated_by(capture):
-                return "a graph's first replay differed from eager code"
-        except torch.OutOfMemoryError:
-            return _OVER_BUDGET
-        except RuntimeError as error:
-            return f"the capture failed: {graphs.cause_of(error)}"
-        lane.captures[key] = capture
-        return None
+    def _capture(self, lane: Lane, state: Hashable, work: Work, check: bool) -> Capture:
+        rows = work.inputs[0]
+        if len(lane.captures) == MOST_CAPTURES:
+            raise Refusal(f"it has {MOST_CAPTURES} graphs already")
+        if len(rows) < self._fewest_rows_too_many:
+            try:
+                return _checked_capture(work, lane.pool, check)
+            except torch.OutOfMemoryError:
+                self._fewest_rows_too_many = len(rows)
+            except RuntimeError as error:
+                self._failures[state] = f"a capture failed: {graphs.cause_of(error)}"
+            self.lanes.remove(lane)  # a pool gives its memory back only as a whole
+        raise Refusal(self._failures.get(state, f"graphs may take only {MEMORY_SHARE:.0%} of the card's memory"))
 
 
-_OVER_BUDGET = f"graphs may take {MEMORY_SHARE:.0%} of the card's memory, and number {MOST_CAPTURES}"
-
-
-def _reserved_bytes(device: torch.device) -> int:
+def _checked_capture(work: Work, pool: graphs.Pool, check: bool) -> Capture:
+    rehearsal = Rehearsal(work)
+    capture = Capture(work, pool)
     pools = [lane.pool for stack in list(_stacks.values()) for lane in stack.lanes]
-    return sum(pool.reserved_bytes for pool in pools if pool.device == device)
+    reserved_bytes = sum(each.reserved_bytes for each in pools if each.device == pool.device)
+    if reserved_bytes > MEMORY_SHARE * torch.cuda.get_device_properties(pool.device).total_memory:
+        raise torch.OutOfMemoryError
+    if check and not rehearsal.is_repeated_by(capture):
+        raise RuntimeError("its first replay differed from eager code")
+    return capture
 
 
-def _is_dense(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, nn.Parameter)
+def _tensors_of(layers: Sequence[nn.Module]) -> list[Tensor]:
+    """Return their parameters and buffers, each once."""
+    modules = [module for layer in layers for module in layer.modules()]
+    tensors = list({id(x): x for module in modules for x in _torch_compat.own_tensors(module)}.values())
+    if any(type(x) not in (Tensor, nn.Parameter) for x in tensors):
+        raise Refusal("its weights are sharded or quantised")
+    if len({x.device for x in tensors}) > 1:
+        raise Refusal("its layers lie on several devices")
+    return tensors
 
 
 def _settings() -> Hashable:

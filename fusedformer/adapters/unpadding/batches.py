@@ -27,6 +27,10 @@ class Masks(NamedTuple):
         return bool((starts.sum(1) + self.tokens[:, 0] > 1).any())
 
     @property
+    def longest(self) -> int:
+        return int(self.tokens.sum(1).max())
+
+    @property
     def extent(self) -> int:
         """One more than the last position at which any sequence has a token."""
         return int(self.tokens.any(0).nonzero()[-1]) + 1

@@ -21,7 +21,9 @@ from fusedformer.adapters.unpadding.stack import Unpadded
 from fusedformer.adapters.unpadding.stack_plan import StackPlan, observe_stack, plan_stack
 
 
-def unpad_stacks(model: nn.Module, all_blocks: set[nn.Module], check: bool, undo: ExitStack) -> list[Entry]:
+def unpad_stacks(
+    model: nn.Module, all_blocks: set[nn.Module], cuda_graph: bool, check: bool, undo: ExitStack
+) -> list[Entry]:
     """Runs after every other adapter is installed. `all_blocks` holds the layers that call no code of their own."""
     entries = []
     for path, top in _outermost_models(model, ""):
@@ -35,7 +37,7 @@ def unpad_stacks(model: nn.Module, all_blocks: set[nn.Module], check: bool, undo
         encoders = {module.encoder for module in heads if hasattr(module, "decoder") and hasattr(module, "encoder")}
         for stack in stacks:
             try:
-                runs = _unpad(stack, all_blocks, stack in encoders, check, undo)
+                runs = _unpad(stack, all_blocks, stack in encoders, cuda_graph, check, undo)
                 entries.append(Entry(models[stack], type(stack).__name__, UNPADDING, None, runs))
             except Refusal as refusal:
                 entries.append(Entry(models[stack], type(stack).__name__, UNPADDING, str(refusal)))
@@ -70,7 +72,9 @@ def _head_of(model: nn.Module) -> Adapter | None:
     return recognise_head(model, cls)
 
 
-def _unpad(stack: nn.Module, all_blocks: set[nn.Module], feeds_decoder: bool, check: bool, undo: ExitStack) -> str:
+def _unpad(
+    stack: nn.Module, all_blocks: set[nn.Module], feeds_decoder: bool, cuda_graph: bool, check: bool, undo: ExitStack
+) -> str:
     """Returns how its layers run."""
     if not reaches_forward(stack):
         raise Refusal("its forward is replaced on this instance")
@@ -81,9 +85,8 @@ def _unpad(stack: nn.Module, all_blocks: set[nn.Module], feeds_decoder: bool, ch
         for path in route.padded.keys() - {""}:
             _install_once(follow(layer, path), MixesTokens(), undo)
     is_all_blocks = all_blocks >= layers.keys()
-    _install_once(
-        stack, Unpadded(plan.width, plan.is_causal, plan.reads_first_token, is_all_blocks, feeds_decoder, check), undo
-    )
+    observed = plan.width, plan.is_causal, plan.reads_first_token, is_all_blocks, feeds_decoder
+    _install_once(stack, Unpadded(*observed, check, cuda_graph), undo)
     if is_all_blocks:
         return "unpadded"
     padded = {type(follow(layer, path)).__name__ for layer, route in layers.items() for path in route.padded}

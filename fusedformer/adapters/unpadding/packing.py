@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +15,11 @@ from fusedformer.adapters.unpadding.stack_plan import visible
 from fusedformer.ops.blocks import AttentionBatch
 from fusedformer.ops.packing import Tokens
 
+Kept = TypeVar("Kept")
+
 SIGNIFICANT_BITS = 6  # of the number of rows
+_SIGNIFICANT_BITS_FOR_GRAPHS = 5
+_MATMUL_TILE_BITS = 7  # fewer than 128 rows take no less time
 
 AttentionKey = tuple[nn.Module, int]
 """Names an attention among a stack's: its layer, and its place there."""
@@ -25,11 +29,34 @@ class RunPadded(Refusal):
     """A layer has found that this call must not drop its padding. The stack starts it again."""
 
 
+class NeedsMasks(RunPadded):
+    """A layer cannot do with stand-ins. The stack starts the call again, with its masks."""
+
+
+class MaskForm(NamedTuple):
+    """Of a 4-D mask."""
+
+    dtype: torch.dtype = torch.bool
+    has_queries: bool = True  # or else one row serves them all
+
+
 class Visibility(NamedTuple):
     """What a real query sees of its own sequence's real keys."""
 
     causal: bool = False
     window: tuple[int, int] | None = None
+
+
+def tokens_for_graphs(mask: Tensor, device: torch.device, has_memory: bool) -> Tokens:
+    """Return tokens whose sizes are rounded further, since each size takes a graph, as does each pair with a memory.
+
+    Calls that then run eagerly keep these sizes, and so the same kernels and dropout masks.
+    """
+    most_bits = _SIGNIFICANT_BITS_FOR_GRAPHS - 1 if has_memory else _SIGNIFICANT_BITS_FOR_GRAPHS
+    bits = int(mask.sum()).bit_length() - _MATMUL_TILE_BITS
+    tokens = Tokens(mask, device, max(1, min(bits, most_bits)))
+    tokens.max_seqlen = 1 << (tokens.max_seqlen - 1).bit_length()  # the next power of 2
+    return tokens
 
 
 @dataclasses.dataclass(eq=False)
@@ -38,25 +65,27 @@ class Packing:
 
     tokens: Tokens
     memory: Tokens | None
-    routes: dict[nn.Module, Route]
     has_holes: bool  # so distances between packed tokens are not the stock ones
-    check: bool = False
-    calls_left: int | None = None  # of layers, if tokens stay packed between them
     shares_results: bool = True  # not under checkpointing, which runs each layer again by itself
-    # Masks are read in the first calls. Once that has shown what each attention sees, the stack is given stand-ins.
-    has_masks: bool = True
+    has_masks: bool = True  # and not stand-ins for them
     visibilities: dict[AttentionKey, Visibility] = dataclasses.field(default_factory=dict)
     needs_masks: bool = False
     _results: dict[Hashable, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
+    _readings: dict[tuple[int, bool], tuple[Tensor, Visibility | None]] = dataclasses.field(default_factory=dict)
 
-    def once(self, work: Callable[..., Any], *arguments: Any) -> Any:
-        """`work(*arguments)`, for all the layers that have the same ones."""
-        if not self.shares_results and any(isinstance(each, Tensor) and each.requires_grad for each in arguments):
-            return work(*arguments)
-        key = work.__name__, *[id(each) if isinstance(each, Tensor) else each for each in arguments]
-        if key not in self._results:
-            self._results[key] = arguments, work(*arguments)  # with the arguments, whose ids must stay taken
-        return self._results[key][1]
+    def once(self, work: Callable[..., Kept], *args: Any, **kwargs: Any) -> Kept:
+        """Return `work(*args, **kwargs)`, for all the layers that have the same arguments."""
+        values = *args, *kwargs.values()
+        if not self.shares_results and any(isinstance(each, Tensor) and each.requires_grad for each in values):
+            return work(*args, **kwargs)
+        key = work.__qualname__, *kwargs, *[id(each) if isinstance(each, Tensor) else each for each in values]
+        kept = self._results.get(key)
+        if kept is None:
+            kept = self._results[key] = values, work(*args, **kwargs)  # with the values, whose ids must stay taken
+        return kept[1]
+
+    def keys_of(self, is_cross: bool) -> Tokens:
+        return self.memory if is_cross and self.memory is not None else self.tokens
 
     def pack(self, tensor: Tensor, layout: Layout) -> Tensor:
         """As one sequence that holds all the tokens."""
@@ -98,14 +127,13 @@ class Packing:
             return None
         self.visibilities[key] = visibility
         table = None if bias is None or is_cross else self.once(self._table_of, bias)
-        return {"causal": visibility.causal, "window": visibility.window, "position_bias": table} | function.extras(
-            keywords
-        )
+        options = {"causal": visibility.causal, "window": visibility.window, "position_bias": table}
+        return options | function.extras(keywords)
 
     def require_masks(self) -> None:
         self.needs_masks = True
         if not self.has_masks:
-            raise RunPadded("a layer has changed, and now needs its mask")
+            raise NeedsMasks("a layer has changed, and now needs its mask")
 
     def batch(self, is_cross: bool, **options: Any) -> AttentionBatch:
         tokens = self.tokens
@@ -117,12 +145,31 @@ class Packing:
         self, function: AttentionFunction, is_cross: bool, mask: Any, keywords: dict[str, Any]
     ) -> Visibility | None:
         if mask is not None:
-            return self.once(self._read_mask, mask, is_cross)
+            return self.read_mask(mask, is_cross)
         keys = self.memory if is_cross else self.tokens
         is_causal = function.is_causal(self.tokens.shape[1], keywords)
         if keys is None or keys.count != keys.shape.numel():
             raise RunPadded("its attention is not given the padding mask")
         return None if is_causal and is_cross else Visibility(is_causal)
+
+    def read_mask(self, mask: Tensor, is_cross: bool) -> Visibility | None:
+        """Return what the mask shows, or None if only the stock function can apply it."""
+        if not self.has_read(mask, is_cross):
+            self.assume(mask, is_cross, self._read_mask(mask, is_cross))
+        return self._readings[id(mask), is_cross][1]
+
+    def has_read(self, mask: object, is_cross: bool) -> bool:
+        return (id(mask), is_cross) in self._readings
+
+    def mask_form(self, is_cross: bool) -> MaskForm:
+        """Return that of the masks that were read."""
+        for (_, was_cross), (mask, _) in self._readings.items():
+            if was_cross == is_cross:
+                return MaskForm(mask.dtype, mask.shape[2] > 1)
+        return MaskForm()
+
+    def assume(self, mask: Tensor, is_cross: bool, visibility: Visibility | None) -> None:
+        self._readings[id(mask), is_cross] = mask, visibility
 
     def _read_mask(self, mask: Any, is_cross: bool) -> Visibility | None:
         """Guess, and accept only what rebuilds the real queries' rows exactly. It waits for the GPU once."""
@@ -164,16 +211,16 @@ class Packing:
 
     def _table_of(self, bias: Tensor) -> Tensor:
         """[H, 2R + 1]: a column for each distance. R is rounded up, so that few shapes occur."""
-        length = self.tokens.max_seqlen
+        length = min(self.tokens.max_seqlen, self.tokens.shape[1])
         corner = bias[0, :, :length, :length]
         table = torch.cat([corner[:, 1:, 0].flip(1), corner[:, 0]], 1)
-        spare = (1 << length.bit_length()) - length
+        spare = (1 << self.tokens.max_seqlen.bit_length()) - length
         return F.pad(table, (spare, spare))
 
     def attend_padded(
         self, stock: Callable[..., Any], is_cross: bool, q: Tensor, k: Tensor, v: Tensor, *args: Any, **keywords: Any
     ) -> Tensor:
         """The stock attention function on the padded batch, from and to [T, H, D]."""
-        keys = self.memory if is_cross and self.memory is not None else self.tokens
+        keys = self.keys_of(is_cross)
         heads = [tokens.unpack(x).transpose(1, 2) for tokens, x in ((self.tokens, q), (keys, k), (keys, v))]
         return self.tokens.pack(stock(*heads, *args, **keywords)[0])

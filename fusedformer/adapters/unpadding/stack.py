@@ -12,40 +12,30 @@ from torch import Tensor, nn
 from transformers.utils import is_tracing
 
 from fusedformer._torch_compat import in_functorch_transform, never_compiled
+from fusedformer.adapters.cuda_graphs.stack import graphs_of
 from fusedformer.adapters.gating import keeps_gpu_busy, this_thread
-from fusedformer.adapters.installing import Adapter, has_adapter
-from fusedformer.adapters.observing.signatures import Signature, arguments_of, remember, signature_of
-from fusedformer.adapters.observing.twins import follow
+from fusedformer.adapters.installing import Adapter
+from fusedformer.adapters.observing.signatures import arguments_of, signature_of
 from fusedformer.adapters.refusal import Refusal
 from fusedformer.adapters.unpadding.batches import Masks, check_readers, check_shapes, read_masks
+from fusedformer.adapters.unpadding.description import StackDescription, describe_stack
 from fusedformer.adapters.unpadding.heads import Reads, can_break_graph, current_reads
-from fusedformer.adapters.unpadding.layers import PackedLayer, this_stack
-from fusedformer.adapters.unpadding.own_code import MixesTokens
-from fusedformer.adapters.unpadding.packing import SIGNIFICANT_BITS, AttentionKey, Packing, RunPadded, Visibility
+from fusedformer.adapters.unpadding.layers import StackCall, this_stack
+from fusedformer.adapters.unpadding.noting import NotedLayers
+from fusedformer.adapters.unpadding.packing import (
+    SIGNIFICANT_BITS,
+    NeedsMasks,
+    Packing,
+    RunPadded,
+    tokens_for_graphs,
+)
 from fusedformer.adapters.unpadding.readers import watch_of
-from fusedformer.adapters.unpadding.stack_plan import MASKS, StackPlan, observe_stack, passes_masks_unread, plan_stack
 from fusedformer.log import log_once
 from fusedformer.ops.packing import Tokens
-from fusedformer.ops.support.guard import changes_in_a_row, state_of
 from fusedformer.ops.support.library import run_at_trace_time
 from fusedformer.ops.torch_path.linear import outruns_torch
 
 _FEWEST_TOKENS_WORTH_THE_BLOCKS = 256
-_MOST_CHANGES_IN_A_ROW = 8
-
-
-class _Description:
-    """A stack in one state and one kind of call, and what its calls have shown of its masks."""
-
-    def __init__(self, stack: nn.Module, plan: StackPlan) -> None:
-        self.plan = plan
-        self.routes = {follow(stack, path): route for path, route in plan.routes.items()}
-        self.is_checkpointed = any(
-            vars(each).get("gradient_checkpointing") and each.training for each in stack.modules()
-        )
-        self.visibilities: dict[AttentionKey, Visibility] = {}
-        self.longest_read = 0  # they hold for the positions before this one
-        self.takes_stand_ins: bool | None = None if plan.masks_are_plain else False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +48,7 @@ class Unpadded(Adapter):
     is_all_blocks: bool
     feeds_decoder: bool  # it is the encoder of a sequence-to-sequence model
     check: bool
+    cuda_graph: bool = False
 
     def takes(self, module: Any, x: Any) -> bool:
         return True
@@ -75,7 +66,7 @@ class Unpadded(Adapter):
             reads = Reads(None)
             reads.wants_cache = bool(arguments.get("use_cache"))
         x = arguments.get("inputs_embeds") if ids is None else ids
-        if not isinstance(x, Tensor) or not x.numel() or not self._may_have_padding(arguments, reads):
+        if not isinstance(x, Tensor) or not x.numel() or not self._may_pack(x, arguments, reads):
             return None
         masks = None
         try:
@@ -89,10 +80,15 @@ class Unpadded(Adapter):
             else:
                 output = self.proceed(stack, ids, **arguments)
         except Refusal as refusal:
-            return None if masks is not None and masks.is_full else _log_padded(type(stack).__name__, str(refusal))
+            if masks is None or not masks.is_full or self._wants_graph(x):
+                _log_padded(type(stack).__name__, str(refusal))
+            return None
         return self._with_zeros(stack, output, masks.tokens)
 
-    def _may_have_padding(self, arguments: dict[str, Any], reads: Reads) -> bool:
+    def _wants_graph(self, x: Tensor) -> bool:
+        return self.cuda_graph and x.is_cuda
+
+    def _may_pack(self, x: Tensor, arguments: dict[str, Any], reads: Reads) -> bool:
         """Generation, which passes or asks for a KV cache, runs padded."""
         if reads.wants_cache or any(hasattr(value, "get_seq_length") for value in arguments.values()):
             return False
@@ -100,7 +96,9 @@ class Unpadded(Adapter):
             return True
         if arguments.get("position_ids") is not None:  # without a mask, they mark packed documents
             return False
-        return arguments.get("encoder_attention_mask") is not None or (reads.tokens is not None and self.is_causal)
+        if self._wants_graph(x) or arguments.get("encoder_attention_mask") is not None:
+            return True
+        return reads.tokens is not None and self.is_causal
 
     def _read_masks(self, stack: Any, x: Tensor, arguments: dict[str, Any], reads: Reads) -> Masks:
         config = stack.config
@@ -121,6 +119,8 @@ class Unpadded(Adapter):
 
     def _gains(self, stack: Any, x: Tensor, masks: Masks) -> bool:
         """Whether packing this batch is likely to be the faster."""
+        if self._wants_graph(x):
+            return True
         count = masks.tokens.numel()
         is_full = masks.is_full
         if x.is_cuda and self.is_all_blocks and stack.training:  # the blocks take less host time than stock layers
@@ -136,8 +136,8 @@ class Unpadded(Adapter):
     def _run_packed(
         self, stack: Any, ids: Any, x: Tensor, arguments: dict[str, Any], masks: Masks, reads: Reads
     ) -> Any:
-        tokens = Tokens(masks.tokens, x.device, SIGNIFICANT_BITS)
-        memory = None if masks.memory is None else Tokens(masks.memory, x.device, SIGNIFICANT_BITS)
+        tokens = self._tokens_of(masks.tokens, x, masks)
+        memory = None if masks.memory is None else self._tokens_of(masks.memory, x, masks)
         is_derived = arguments.get("attention_mask") is None
         if is_derived:
             arguments = arguments | {"attention_mask": tokens.mask.long()}
@@ -145,37 +145,52 @@ class Unpadded(Adapter):
             arguments = arguments | {"use_cache": False}  # nobody asked for it, and filling it would split attention
         observed = arguments_of((ids,), arguments | {"use_cache": False})
         signature = signature_of(observed, 0 if ids is x else "inputs_embeds", tokens.shape)
-        description = _describe(stack, signature)
+        description = describe_stack(stack, signature)
         plan = description.plan
         if (plan.reads_first_token and not self.reads_first_token) or (
             is_derived and reads.tokens is not None and not plan.is_causal
         ):
             raise Refusal("it has changed since the swap")
 
-        records = arguments.get("output_hidden_states", getattr(stack.config, "output_hidden_states", False))
-        packing = Packing(tokens, memory, description.routes, masks.has_holes, self.check)
-        packing.calls_left = plan.layer_calls if plan.is_direct and not records else None
-        packing.shares_results = not description.is_checkpointed
-        if description.takes_stand_ins and not packing.has_holes and masks.extent <= description.longest_read:
-            packing.has_masks = False
-            packing.visibilities = description.visibilities
-            arguments = arguments | _stand_ins(arguments, tokens, memory)
+        packing = Packing(tokens, memory, masks.has_holes, shares_results=not description.is_checkpointed)
+        stand_ins = description.stand_ins(packing, masks.extent)
+        try:
+            output = self._call(stack, ids, arguments | stand_ins, description, packing)
+        except NeedsMasks:
+            description.stop_stand_ins()
+            return self._run_packed(stack, ids, x, arguments, masks, reads)
+        except RunPadded:
+            description.read_masks_again()
+            raise
+        this_thread.packed_calls += 1
+        if packing.has_masks:
+            description.learn(stack, packing, masks.longest)
+        return output
 
-        outer = this_stack.packing
-        this_stack.packing = packing
+    def _call(
+        self, stack: Any, ids: Tensor | None, arguments: dict[str, Any], description: StackDescription, packing: Packing
+    ) -> Any:
+        """Run the stack's own `forward`, whose layers then find their `StackCall`."""
+        plan = description.plan
+        records = arguments.get("output_hidden_states", getattr(stack.config, "output_hidden_states", False))
+        call = StackCall(packing, description.layers, self.check)
+        call.calls_left = plan.layer_calls if plan.is_direct and not records else None
+        if self._wants_graph(packing.tokens.places):
+            _ask_for_graph(stack, description, call)
+        outer = this_stack.call
+        this_stack.call = call
         try:
             output = self.proceed(stack, ids, **arguments)
-        except RunPadded:
-            description.longest_read = 0
-            raise
         finally:
-            this_stack.packing = outer
-        if packing.calls_left:
+            this_stack.call = outer
+        if call.calls_left:
             raise Refusal("it called fewer layers than it was observed to")
-        this_thread.packed_calls += 1
-        if packing.has_masks and not packing.needs_masks and not packing.has_holes:
-            _learn(stack, description, signature, packing)
         return output
+
+    def _tokens_of(self, mask: Tensor, x: Tensor, masks: Masks) -> Tokens:
+        if self._wants_graph(x):
+            return tokens_for_graphs(mask, x.device, has_memory=masks.memory is not None)
+        return Tokens(mask, x.device, SIGNIFICANT_BITS)
 
     def _with_zeros(self, stack: nn.Module, output: Any, mask: Tensor) -> Any:
         """Returns the output with zeros at the padding of its hidden states. A last LayerNorm would leave its bias."""
@@ -207,68 +222,21 @@ class Unpadded(Adapter):
         return output
 
 
+def _ask_for_graph(stack: nn.Module, description: StackDescription, call: StackCall) -> None:
+    graphs = graphs_of(stack)
+    if description.interference is not None:
+        graphs.log_eager(description.interference)
+    elif call.calls_left is None:
+        graphs.log_eager("it records, skips or reworks the results of its layers")
+    else:
+        call.wants_graph = True
+        call.noted = NotedLayers(graphs, description.plan, call.check)
+
+
 def _first_weight(stack: nn.Module) -> Tensor:
     """A replica of `nn.DataParallel` lists no parameters."""
     weights = (getattr(module, "weight", None) for module in stack.modules())
     return next(weight for weight in weights if isinstance(weight, Tensor))
-
-
-def _is_layer(module: nn.Module) -> bool:
-    return has_adapter(module, PackedLayer)
-
-
-def _describe(stack: nn.Module, signature: Signature) -> _Description:
-    state = state_of(stack)
-    description = state.descriptions.get(signature)
-    if description is not None and description.plan.watched.holds():
-        return description
-    plan = state.findings.get(signature)
-    if plan is None or (isinstance(plan, StackPlan) and not plan.watched.holds()):
-        if changes_in_a_row(stack) > _MOST_CHANGES_IN_A_ROW:
-            raise Refusal("its settings change with every call")
-        try:
-            plan = plan_stack(
-                observe_stack(stack, signature), _is_layer, lambda module: has_adapter(module, MixesTokens)
-            )
-        except Refusal as refusal:
-            plan = str(refusal)
-        remember(state.findings, signature, plan)
-    if isinstance(plan, str):
-        raise Refusal(plan)
-    description = _Description(stack, plan)
-    remember(state.descriptions, signature, description)
-    return description
-
-
-def _stand_ins(arguments: dict[str, Any], tokens: Tokens, memory: Tokens | None) -> dict[str, Tensor]:
-    """4-D masks, which transformers passes on unread. So it builds none of its own, and does not wait for the GPU."""
-    masks = zip(MASKS, (tokens, memory), strict=True)
-    return {
-        name: each.mask[:, None, None] for name, each in masks if each is not None and arguments.get(name) is not None
-    }
-
-
-def _learn(stack: nn.Module, description: _Description, signature: Signature, packing: Packing) -> None:
-    """After a call whose masks all came down to a `Visibility`."""
-    if description.takes_stand_ins is None:
-        kinds = [
-            (key, ("tensor", (kind[1][0], 1, 1, kind[1][1]), torch.bool, False))
-            if key in MASKS and kind
-            else (key, kind)
-            for key, kind in signature.arguments
-        ]
-        findings = state_of(stack).findings
-        if ("stand-ins", signature) not in findings:
-            try:
-                observation = observe_stack(stack, signature._replace(arguments=tuple(kinds)))
-                findings["stand-ins", signature] = passes_masks_unread(observation, _is_layer, description.plan)
-            except Refusal:
-                findings["stand-ins", signature] = False
-        description.takes_stand_ins = findings["stand-ins", signature]
-    is_complete = {layer for layer, _ in packing.visibilities} == description.routes.keys()
-    if is_complete and packing.tokens.max_seqlen > description.longest_read:
-        description.visibilities = packing.visibilities
-        description.longest_read = packing.tokens.max_seqlen
 
 
 @run_at_trace_time

@@ -24,6 +24,7 @@ class StackPlan(NamedTuple):
     routes: dict[str, Route]  # by the layer's path
     layer_calls: int
     is_direct: bool  # each layer's result goes to the next layer, and nowhere else
+    reads_extras: bool  # something uses what a layer returns beside its tokens
     is_causal: bool
     reads_first_token: bool  # as a pooler does
     masks_are_plain: bool  # they are made of the padding masks alone
@@ -85,6 +86,7 @@ def plan_stack(
         routes=routes,
         layer_calls=len(layers),
         is_direct=_is_direct(observation, layers, glue),
+        reads_extras=_reads_extras(observation, layers, glue),
         is_causal=bool(own) and not any(visible(mask)[0].triu(1).any() for mask in own),
         reads_first_token=reads_first_token,
         masks_are_plain=sources <= {Argument((name,)) for name in MASKS},
@@ -147,6 +149,12 @@ def _is_direct(observation: Observation, layers: list[Call], glue: list[Node]) -
     measured = any(set(layers).isdisjoint(call.lineage()) for value in passed for call in value.measured_by)
     drops_layers = any(node.name == "lt" and node.operands[0].op == "rand" and node.args[1] for node in glue)
     return seen.isdisjoint(passed) and not measured and not drops_layers
+
+
+def _reads_extras(observation: Observation, layers: list[Call], glue: list[Node]) -> bool:
+    extras = {value for layer in layers for value in leaves(layer.result, Value)[1:]}
+    uses = [observation.calls[0].result, *(layer.arguments for layer in layers), *(list(x.operands) for x in glue)]
+    return not extras.isdisjoint(leaves(uses, Value))
 
 
 def passes_masks_unread(observation: Observation, is_layer: Callable[[nn.Module], bool], plan: StackPlan) -> bool:
