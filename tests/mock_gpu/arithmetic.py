@@ -23,6 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from fusedformer import _torch_compat
+from fusedformer.adapters import comparing
 from fusedformer.kernels.launching import bound, tiles
 from fusedformer.testing import interpreter
 from tests.mock_gpu import driver
@@ -365,6 +366,16 @@ def _print(tensor, real=torch._tensor_str._str, **options):
     return real(tensor.detach().cpu() if type(tensor) is Tensor and tensor.is_cuda else tensor, **options)
 
 
+def _computing_in_isolation(function, real=comparing.in_isolation):
+    """The swap compares a part with its stock code in a thread of its own."""
+
+    def compute():
+        with _Arithmetic():
+            return function()
+
+    return real(compute)
+
+
 @contextlib.contextmanager
 def computing():
     """CUDA tensors get their values: in this thread, in autograd's, and in any other that enters this too."""
@@ -373,6 +384,7 @@ def computing():
         mock.patch.object(triton.JITFunction, "run", _run_triton),
         mock.patch.object(bound, "_is_tritons_own", lambda run: run is _run_triton),
         mock.patch.object(_torch_compat, "dispatcher_has_listeners", _has_other_listeners),
+        mock.patch.object(comparing, "in_isolation", _computing_in_isolation),
         mock.patch.object(driver, "binding", _binding),
         mock.patch.object(torch._tensor_str, "_str", _print),
         tiles.override(),  # outdates the recordings on entry and exit: those of compiled kernels compute nothing
