@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bench.case import Contender, Setting, within
+from fusedformer.adapters.gating import comparing
 from fusedformer.ops.torch_path.linear import linear, onednn_is_faster
 
 
@@ -67,9 +68,9 @@ def compile_layers(model: nn.Module) -> None:
 
 @contextlib.contextmanager
 def without_dropout(model: nn.Module) -> Iterator[None]:
-    """For checking gradients. Compiled parts run eagerly, or they would compile a second time."""
+    """Eval mode, for checking gradients. Compiled parts run eagerly, or they would compile a second time."""
     model.eval()
-    with torch.compiler.set_stance("force_eager"):
+    with torch.compiler.set_stance("force_eager"), comparing():  # a swap fuses at any size, as in training
         yield
     model.train()
 

@@ -10,6 +10,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from torch.cuda import CUDAGraph
 from typer.testing import CliRunner
 
 import fusedformer as ff
@@ -20,6 +21,7 @@ from fusedformer.cli.tryout.findings import Findings
 from fusedformer.cli.tryout.texts import read_texts
 from fusedformer.cli.tryout.workload import Workload
 from fusedformer.training import memory
+from tests.helpers import graphs_captured
 
 SIZES = {"vocab_size": 8, "hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1, "intermediate_size": 32}
 MODELS = {
@@ -169,12 +171,25 @@ def test_a_compiled_peer(run):
 
 @pytest.mark.slow
 @pytest.mark.gpu
-def test_on_a_gpu_graphs_compete_and_memory_is_measured(run):
+def test_on_a_gpu_graphs_compete_and_memory_is_measured(run, monkeypatch):
+    time_in_turns = timing.time_in_turns
+
+    def replays_only(*arguments, **options):
+        replay = mock.patch.object(CUDAGraph, "replay", autospec=True, side_effect=CUDAGraph.replay)
+        with graphs_captured() as captures, replay as replays:
+            timings = time_in_turns(*arguments, **options)
+        assert replays.called
+        assert not captures
+        return timings
+
+    monkeypatch.setattr(timing, "time_in_turns", replays_only)
     found = run("bert", "--json", device="cuda")
     assert found["dtype"] == "bfloat16"
     assert found["sides"][-1]["name"] == "ff.swap(model, unpad=True, cuda_graph=True)"
     assert all(side["peak_bytes"] and not side["failure"] for side in found["sides"]), found
-    assert all(side["agrees"] for side in found["sides"][1:]), found
+    for side in found["sides"][1:]:
+        assert side["agrees"], side
+        assert side["errors"]["gradients"] > 0, "stock code was compared with itself"
 
 
 COMMAS = 'id,text\n1,"A dog, a cat."\n2,"He said ""go""; she went."\n3,\n4,Zwölf 狗\n'

@@ -24,6 +24,7 @@ _TOLERANCES = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
 _MOST_TIMED_BATCHES = 16
 _WANTED_ROUNDS = 5
 _CALLS_UNTIL_SETTLED = 2
+_CALLS_UNTIL_REPLAYED = 4  # of one batch on a GPU, as launches or as a CUDA graph
 
 
 @dataclasses.dataclass
@@ -105,8 +106,8 @@ class _Contest:
         return 0.0 if self._on_gpu else seconds  # a GPU's first step is mostly its start-up
 
     def _results(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
-        """On a GPU it is the replay of a launch or of a graph that users get, and that takes a few calls."""
-        for _ in range(4 if self._on_gpu else 1):
+        """Returns, on a GPU, those of a replay, since that is what users get."""
+        for _ in range(_CALLS_UNTIL_REPLAYED if self._on_gpu else 1):
             results = self._workload.results(model, batch)
         return results
 
@@ -154,8 +155,8 @@ class _Contest:
         """Also measures memory: what all sides share, what this one keeps (its graphs), and what a step adds."""
         device = self._workload.device
         reserved_before = _reserved_bytes(device)
-        run()
-        run()
+        for _ in range(_CALLS_UNTIL_REPLAYED):
+            run()
         # What stock keeps, such as cuBLAS's workspace, serves all sides.
         kept = 0 if side.name == STOCK else max(_reserved_bytes(device) - reserved_before, 0)
         shared = _training_state_bytes(self._workload.model, self._workload.summary.inference)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fusedformer.adapters.gating import comparing
 from fusedformer.training.devices import is_fast_at_bf16
 
 if TYPE_CHECKING:
@@ -119,12 +120,13 @@ def sample(tensor: Tensor, size: int = 2**16) -> Tensor:
 
 @contextlib.contextmanager
 def _without_dropout(model: nn.Module) -> Iterator[None]:
-    """Only the module that computes the loss stays in training mode, which the fused loss asks for."""
+    """Eval mode, but with the code that training runs: the fused loss, and the kernels at any size."""
     model.eval()
     with_loss = model.get_base_model() if hasattr(model, "peft_config") else model  # type: ignore[operator]
     with_loss.training = True
     try:
-        yield
+        with comparing():
+            yield
     finally:
         model.train()
 
