@@ -60,9 +60,9 @@ def step(model, inputs, **options):
 
 def assert_same_step(model, stock, inputs, **options):
     (ours, our_gradients), (theirs, their_gradients) = step(model, inputs, **options), step(stock, inputs, **options)
-    torch.testing.assert_close(ours.loss, theirs.loss)
-    torch.testing.assert_close(our_gradients, their_gradients, atol=2e-5, rtol=1e-4)
+    torch.testing.assert_close(ours.loss, theirs.loss.float())
+    torch.testing.assert_close(our_gradients, their_gradients, atol=2e-5, rtol=1e-4, check_dtype=False)
     if ours.logits is not None:
         real = real_outputs(inputs) if ours.logits.dim() == 3 else slice(None)
-        torch.testing.assert_close(ours.logits[real], theirs.logits[real], atol=2e-5, rtol=1e-4)
+        torch.testing.assert_close(ours.logits[real], theirs.logits[real].float(), atol=2e-5, rtol=1e-4)
     return ours, theirs

@@ -31,6 +31,11 @@ def test_loss_and_gradients_are_stocks(name, packed_layers, caplog):
     assert "swap:" not in caplog.text
 
 
+def test_experts_are_called_between_the_fused_sublayers():
+    fused = {(entry.module, entry.part) for entry in ff.swap(zoo.build("mixtral")[0]).fused}
+    assert ("MixtralDecoderLayer", "add + norm") in fused
+
+
 def test_whispers_decoder(packed_layers):
     stock = build("whisper")
     labels = examples(two_layers("t5"))["labels"]

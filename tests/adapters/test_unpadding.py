@@ -26,7 +26,10 @@ ONE_OF_EACH = ["bert", "modernbert", "qwen3", "gpt2", "bart", "t5"]
 def check_family(family, padding, packed_layers):
     stock = two_layers(family)
     inputs = examples(stock, padding, decoder_mask=padding != "right")
-    assert_same_step(swapped_copy(stock, unpad=True), stock, inputs)
+    model = swapped_copy(stock, unpad=True)
+    if (family, padding) == ("mt5", "right"):  # here the stock code's own rounding in fp32 is past the tolerance
+        stock.double()
+    assert_same_step(model, stock, inputs)
     if padding == "empty row" and family in SEQ2SEQ:
         assert not packed_layers
     else:
