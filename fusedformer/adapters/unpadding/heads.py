@@ -131,6 +131,7 @@ _READERS: dict[str, Callable[[Any, Tensor | None, dict[str, Any]], Reads]] = {
     "ForPreTraining": _labelled,
     "ForCausalLM": _next_token,
     "LMHeadModel": _next_token,
+    "BertGenerationDecoder": _next_token,
     "ForConditionalGeneration": _target,
     "MTModel": _target,
     "ForSequenceClassification": _one_token,
@@ -181,6 +182,6 @@ def recognise_head(model: nn.Module, cls: type) -> Head | None:
     summary = getattr(model, "sequence_summary", None)
     if kind is not None and (summary is None or summary.summary_type == "first"):
         return Head(kind)
-    if cls.__name__.endswith("Model") and "Head" not in cls.__name__:
+    if cls.__name__.endswith(("Model", "DecoderWrapper")) and "Head" not in cls.__name__:
         return None
     raise Refusal(f"{cls.__name__} may read padded positions; if it does not, swap the model inside it")
