@@ -36,7 +36,16 @@ def version_and_reports(*folders):
 
 @pytest.mark.parametrize("release", ["5.17", "5.20", "5.22", "5.24"])
 def test_the_same_report_as_on_the_installed_release(release, tmp_path):
-    command = "pip", "install", "--quiet", "--no-deps", "--no-compile", "--target", tmp_path, f"transformers=={release}.*"
+    command = (
+        "pip",
+        "install",
+        "--quiet",
+        "--no-deps",
+        "--no-compile",
+        "--target",
+        tmp_path,
+        f"transformers=={release}.*",
+    )
     subprocess.run([sys.executable, "-m", *command], check=True)
     version, reports = version_and_reports(tmp_path)
     assert version.startswith(f"{release}.")

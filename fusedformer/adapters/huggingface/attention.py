@@ -177,8 +177,8 @@ def _may_want_weights(module: Any, semantics: Semantics) -> bool:
     if not semantics.eager:
         return False
     hooks = forward_hooks_alone(module)
-    keys = [recorded_key(hook) for hook in hooks or ()]
-    if hooks is None or None in keys or is_recording(tuple(keys)):  # type: ignore[arg-type]
+    keys = tuple(key for key in map(recorded_key, hooks or ()) if key is not None)
+    if hooks is None or len(keys) < len(hooks) or is_recording(keys):
         return True
     return module.config.output_attentions or _may_use_weights(stock_class(module).__module__)
 

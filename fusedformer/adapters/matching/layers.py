@@ -122,7 +122,8 @@ def _find_child(reader: Reader, output: Value) -> tuple[ChildPlan, Value]:
         if source.shape == value.shape == reader.x.shape and _position(source) <= call.start < _position(output):
             arguments = tuple((key, source_of(reader, item, source)) for key, item in call.arguments.items())
             reader.called.append(call)
-            return ChildPlan(call.path, arguments, place.path[0] if place.path else None), reader.peel(source)  # type: ignore[arg-type]
+            index = int(place.path[0]) if place.path else None
+            return ChildPlan(call.path, arguments, index), reader.peel(source)
     raise Refusal(why_unexpected(output, "something other than sublayers"))
 
 

@@ -4,7 +4,7 @@ import functools
 from typing import NamedTuple
 
 from fusedformer.adapters.matching.formulas import LAYOUT, REDUCTIONS, SMOOTH, Formula, agree, sampler
-from fusedformer.adapters.matching.reader import ProjectionPlan, Reader
+from fusedformer.adapters.matching.reader import ProjectionPlan, Reader, Shapes, Sizes
 from fusedformer.adapters.observing.graph import Observation, Value, upstream
 from fusedformer.adapters.refusal import Refusal
 from fusedformer.ops.ffn import ACTIVATIONS
@@ -54,9 +54,7 @@ def find_mlp(reader: Reader, output: Value) -> tuple[MlpPlan, Value]:
 
 
 @functools.lru_cache(maxsize=256)
-def _find_form(
-    formula: Formula, shapes: tuple[tuple[int, ...], ...], sizes: tuple[tuple[str, int], ...]
-) -> _Form | None:
+def _find_form(formula: Formula, shapes: Shapes, sizes: Sizes) -> _Form | None:
     if shapes[0] != shapes[-1]:
         return None
     sample = sampler()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fusedformer.adapters.matching.formulas import REDUCTIONS, SMOOTH, Formula, agree, sampler
-from fusedformer.adapters.matching.reader import Piece, Reader
+from fusedformer.adapters.matching.reader import Piece, Reader, Shapes, Sizes
 from fusedformer.adapters.observing.graph import Observation, Value, Weight, upstream
 from fusedformer.adapters.refusal import Refusal
 
@@ -83,9 +83,7 @@ def norm_between(reader: Reader, source: Value, output: Value) -> NormPlan:
 
 
 @functools.lru_cache(maxsize=256)
-def _find_form(
-    formula: Formula, shapes: tuple[tuple[int, ...], ...], weights: tuple[int, ...], sizes: tuple[tuple[str, int], ...]
-) -> NormForm | None:
+def _find_form(formula: Formula, shapes: Shapes, weights: tuple[int, ...], sizes: Sizes) -> NormForm | None:
     sample = sampler()
     inputs = [sample(shape, spread=index not in weights) for index, shape in enumerate(shapes)]
     (x,) = [tensor for index, tensor in enumerate(inputs) if index not in weights]

@@ -12,6 +12,10 @@ from fusedformer.adapters.observing.graph import Argument, Call, Node, Observati
 from fusedformer.adapters.observing.sizes import Symbolic
 from fusedformer.adapters.refusal import Refusal
 
+# As tuples, so that what is found about a formula can be cached
+Shapes = tuple[tuple[int, ...], ...]
+Sizes = tuple[tuple[str, int], ...]
+
 
 class ProjectionPlan(NamedTuple):
     """A linear layer: by its weights or, if it does more than multiply by them, by its module."""
@@ -32,7 +36,7 @@ class Piece(NamedTuple):
     inputs: list[Value]
 
     @property
-    def shapes(self) -> tuple[tuple[int, ...], ...]:
+    def shapes(self) -> Shapes:
         return tuple(value.shape for value in self.inputs)
 
 
@@ -54,7 +58,7 @@ class Reader:
             raise Refusal(self.root.faults[0].reason)
 
     @property
-    def sizes(self) -> tuple[tuple[str, int], ...]:
+    def sizes(self) -> Sizes:
         return tuple(self.primes.items())
 
     def peel(self, value: Value) -> Value:

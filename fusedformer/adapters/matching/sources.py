@@ -47,9 +47,10 @@ def _source_of_tensor(reader: Reader, value: Value) -> Argument | Weight | Compu
     ancestors = upstream([value])
     inputs = sorted((each for each in ancestors if each.node is None), key=lambda each: str(each.origin))
     nodes = {each.node for each in ancestors if each.node is not None}
+    weights = tuple(each.origin for each in inputs if isinstance(each.origin, Weight))
     is_repeatable = all(node.function is not None and not node.name.startswith(_OF_CHANCE) for node in nodes)
-    if not is_repeatable or not all(isinstance(each.origin, Weight) for each in inputs):
+    if not is_repeatable or len(weights) < len(inputs):
         raise Refusal(why_unexpected(value, "its input in a place where we do not expect it"))
     if any(node.hides_gradient for node in nodes):
         raise Refusal("its code has a gradient of its own")
-    return Computed(Formula.of(value, inputs, nodes), tuple(each.origin for each in inputs))  # type: ignore[misc]
+    return Computed(Formula.of(value, inputs, nodes), weights)

@@ -101,9 +101,9 @@ class Tracker:
     def protect(self, value: Any) -> None:
         """Remember what a container that the twin shares with the original holds."""
         if not callable(value) and not isinstance(value, ModuleType | nn.Module):
-            container = value if type(value) in (list, dict) else getattr(value, "__dict__", None)
+            container: Any = value if type(value) in (list, dict) else getattr(value, "__dict__", None)
             if type(container) in (list, dict) and all(container is not other for other, _ in self._contents):
-                self._contents.append((container, container.copy()))  # type: ignore[union-attr]
+                self._contents.append((container, container.copy()))
 
     def undo_writes(self) -> bool:
         """Returns whether there were any."""

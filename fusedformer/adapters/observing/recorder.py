@@ -74,7 +74,7 @@ def observe(
         with twins_of(module, recorder.fake_like) as twins:
             recorder.adopt(module, twins, training)
             arguments = build_arguments(signature, functools.partial(recorder.make_argument, real_argument))
-            return recorder.run(module, functools.partial(function, twins[module]), arguments)
+            return recorder.run(module, twins[module], function, arguments)
 
     _torch_compat.fake_tensor_logger().addFilter(_is_outside_observation)
     return in_isolation(run)
@@ -158,7 +158,9 @@ class _Recorder(TorchFunctionMode):
 
     # The run
 
-    def run(self, module: nn.Module, function: Callable[..., Any], arguments: Arguments) -> Observation:
+    def run(
+        self, module: nn.Module, twin: nn.Module, function: Callable[..., Any], arguments: Arguments
+    ) -> Observation:
         given = [(tensor, _torch_compat.edit_count(tensor)) for tensor, _, _ in self._values.values()]
         for value in arguments.values():
             if type(value) is dict:
@@ -174,7 +176,7 @@ class _Recorder(TorchFunctionMode):
                 if self._device.type != "cpu":  # on the CPU new tensors are real, so masks keep their values
                     scopes.enter_context(self._fake_mode)
                 scopes.enter_context(self)
-                result = self._run_tracked(function.args[0], function, arguments)  # type: ignore[attr-defined]
+                result = self._run_tracked(twin, functools.partial(function, twin), arguments)
             self.leave(result)
         except Exception as error:
             raise _refusal_for(error) from None

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedformer.adapters.gating import is_dense, is_ordinary, should_fuse
-from fusedformer.adapters.matching.attention import SDPA, WRITTEN_OUT, AttentionPlan
+from fusedformer.adapters.matching.attention import AttentionPlan
+from fusedformer.adapters.matching.attention_core import SDPA, WRITTEN_OUT
 from fusedformer.adapters.matching.attention_functions import Semantics
 from fusedformer.adapters.observing.twins import follow
 from fusedformer.adapters.parts.masks import Documents, documents_in, structure_of, within_documents
@@ -147,7 +148,9 @@ class AttentionFunction(NamedTuple):
 
 
 def function_of(module: nn.Module, plan: AttentionPlan) -> AttentionFunction:
-    stock = _sdpa if plan.function == SDPA else _written_out if plan.function == WRITTEN_OUT else plan.function
+    stock = plan.function
+    if isinstance(stock, str):
+        stock = {SDPA: _sdpa, WRITTEN_OUT: _written_out}[stock]
     return AttentionFunction(stock, module, plan.semantics)
 
 

@@ -102,11 +102,15 @@ def mask_options(masks: Masks, heads: int) -> dict[str, Any]:
 
 def batch_first(module: nn.MultiheadAttention, x: Tensor) -> Tensor:
     """[B, L, d] from the module's layout."""
-    return x[None] if x.dim() == 2 else x if module.batch_first else x.transpose(0, 1)
+    if x.dim() == 2:
+        return x[None]
+    return x if module.batch_first else x.transpose(0, 1)
 
 
 def in_layout_of(module: nn.MultiheadAttention, x: Tensor, like: Tensor) -> Tensor:
-    return x[0] if like.dim() == 2 else x if module.batch_first else x.transpose(0, 1).contiguous()
+    if like.dim() == 2:
+        return x[0]
+    return x if module.batch_first else x.transpose(0, 1).contiguous()
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, dropout_p: float, options: dict[str, Any]) -> Tensor:
