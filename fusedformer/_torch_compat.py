@@ -534,6 +534,17 @@ def own_tensors(module: nn.Module) -> list[Tensor]:
     return [tensor for tensor in (*module._parameters.values(), *module._buffers.values()) if tensor is not None]
 
 
+# TorchScript's names are public, but torch has begun to drop them.
+@_uses("torch.jit.ScriptModule", otherwise=_answering(False), costs="nothing")
+def is_scripted(module: nn.Module) -> bool:
+    return isinstance(module, torch.jit.ScriptModule)
+
+
+@_uses("torch.jit.is_tracing", otherwise=_answering(False), costs="nothing")
+def is_jit_tracing() -> bool:
+    return torch.jit.is_tracing()
+
+
 @_uses("torch.nn.Module._compiled_call_impl", otherwise=_answering(True), costs="generation its CUDA graphs")
 def is_compiled(module: nn.Module) -> bool:
     """In place, by `module.compile()`."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from fusedformer._torch_compat import in_functorch_transform
+from fusedformer._torch_compat import in_functorch_transform, is_jit_tracing
 from fusedformer.ops.support.backends import forced_backend, use_kernels
 from fusedformer.ops.support.precision import matmul_dtype
 
@@ -94,7 +94,7 @@ def _work_per_host_time(device: int) -> tuple[float, float]:
 
 def is_ordinary(x: Tensor) -> bool:
     """Whether our ops can take `x` now, on either backend."""
-    return is_dense(x) and x.dim() > 0 and not (in_functorch_transform() or torch.jit.is_tracing())
+    return is_dense(x) and x.dim() > 0 and not (in_functorch_transform() or is_jit_tracing())
 
 
 def is_dense(tensor: Any) -> bool:

@@ -1,12 +1,10 @@
 """What an adapter is, and how it is installed: a module gets a subclass of its own class, and nothing else changes."""
 
-import copy
 import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from torch import nn
@@ -14,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from fusedformer.adapters.gating import should_fuse, this_thread
 from fusedformer.adapters.refusal import log_refusal
+from fusedformer.adapters.wrappers import with_replaced
 from fusedformer.ops.support import guard
 
 Fusions = dict[str, str | None]
@@ -21,8 +20,6 @@ Fusions = dict[str, str | None]
 
 STOCK_CLASSES: dict[type, type] = {}
 """Each fused class, and the class that it stands in for. A user's subclass of either is in neither role."""
-
-_DEEPEST_WRAPPER = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,44 +78,6 @@ def reaches_forward(module: nn.Module) -> bool:
         return True
     forward = type(module).forward
     return any(with_replaced(value, forward, len) is not value for value in vars(module).values())
-
-
-def with_replaced(wrapper: Any, old: Any, new: Any, depth: int = _DEEPEST_WRAPPER) -> Any:
-    """Returns a copy of `wrapper` that calls `new` where it would call `old`, or `wrapper` itself if it does not."""
-    if wrapper is old:
-        return new
-    if not depth or not callable(wrapper) or isinstance(wrapper, nn.Module | type):
-        return wrapper
-    if isinstance(wrapper, MethodType):
-        function = with_replaced(wrapper.__func__, old, new, depth - 1)
-        return wrapper if function is wrapper.__func__ else MethodType(function, wrapper.__self__)
-    cells = [cell for cell in getattr(wrapper, "__closure__", None) or () if cell != CellType()]
-    held = [*(cell.cell_contents for cell in cells), *getattr(wrapper, "__dict__", {}).values()]
-    replaced = {id(each): with_replaced(each, old, new, depth - 1) for each in held if each is not wrapper}
-    changes = {id(each): replaced[id(each)] for each in held if replaced.get(id(each), each) is not each}
-    if not changes:
-        return wrapper
-    if isinstance(wrapper, FunctionType):
-        new_cells = {
-            id(cell): CellType(changes[id(cell.cell_contents)]) for cell in cells if id(cell.cell_contents) in changes
-        }
-        twin = copy_function(
-            wrapper, wrapper.__globals__, tuple(new_cells.get(id(x), x) for x in wrapper.__closure__ or ())
-        )
-    elif isinstance(wrapper, functools.partial):
-        twin = copy.copy(wrapper)
-    else:  # accelerate's refuses to be copied
-        twin = type(wrapper).__new__(type(wrapper))
-    twin.__dict__ = {name: changes.get(id(value), value) for name, value in vars(wrapper).items()}
-    return twin
-
-
-def copy_function(
-    function: FunctionType, namespace: dict[str, Any], cells: tuple[CellType, ...] | None
-) -> FunctionType:
-    twin = FunctionType(function.__code__, namespace, function.__name__, function.__defaults__, cells)
-    twin.__kwdefaults__ = function.__kwdefaults__
-    return twin
 
 
 def stock_class(module: nn.Module) -> Any:

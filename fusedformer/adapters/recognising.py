@@ -201,7 +201,9 @@ def _linears_in(module: nn.Module) -> list[nn.Module]:
 
 def _is_wrapper(module: nn.Module, linears: list[nn.Module]) -> bool:
     """Whether it is a whole model, or only lies around one layer."""
-    members = [member for each in module.modules() if isinstance(each, nn.ModuleList) for member in each]
+    members = [
+        member for each in module.modules() if isinstance(each, nn.ModuleList | nn.Sequential) for member in each
+    ]
     return hasattr(module, "base_model") or any(len(_linears_in(each)) == len(linears) for each in members)
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from fusedformer._torch_compat import is_scripted
 from fusedformer.adapters import comparing, old_pickles
 from fusedformer.adapters.cuda_graphs.stack import free_graphs
 from fusedformer.adapters.installing import STOCK_CLASSES, Adapter, blank_module, change_class, install, reaches_forward
@@ -174,7 +175,7 @@ def _recognise_all(model: nn.Module, check: bool) -> dict[nn.Module, Recognised]
     found: dict[nn.Module, Recognised] = {}
 
     def visit(module: nn.Module, is_in_layer: bool, model_width: int | None) -> None:
-        if module in found or isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule):
+        if module in found or is_scripted(module) or isinstance(module, torch.fx.GraphModule):
             return
         cls = type(module)
         base = next((base for base in cls.__mro__[1:] if torch_adapter(base, check) is not None), None)

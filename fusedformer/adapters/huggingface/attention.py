@@ -20,13 +20,14 @@ from fusedformer._torch_compat import forward_hooks_alone
 from fusedformer.adapters.comparing import Example, find_mismatch, two_rows
 from fusedformer.adapters.gating import should_fuse, this_thread
 from fusedformer.adapters.huggingface.rope import apply_rotary, try_rotary_function
-from fusedformer.adapters.installing import Adapter, Fusions, copy_function, stock_class, stock_forward, with_replaced
+from fusedformer.adapters.installing import Adapter, Fusions, stock_class, stock_forward
 from fusedformer.adapters.matching.attention_functions import Semantics, semantics_of
 from fusedformer.adapters.observing.signatures import arguments_of
 from fusedformer.adapters.observing.twins import is_recording, recorded_key
 from fusedformer.adapters.parts.attention import AttentionFunction, is_worth_fusing
 from fusedformer.adapters.parts.describing import module_at
 from fusedformer.adapters.refusal import log_refusal
+from fusedformer.adapters.wrappers import copy_function, with_replaced
 from fusedformer.ops.support.library import run_at_trace_time
 from fusedformer.ops.support.precision import autocast_dtype
 

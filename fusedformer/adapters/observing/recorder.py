@@ -86,7 +86,7 @@ def _is_outside_observation(_record: object) -> bool:
 
 
 def _is_compiled(module: nn.Module) -> bool:
-    return isinstance(module, torch.jit.ScriptModule) or "_orig_mod" in dict(module.named_children())
+    return _torch_compat.is_scripted(module) or "_orig_mod" in dict(module.named_children())
 
 
 def _sizes_in(module: nn.Module, signature: Signature) -> Iterator[int]:
