@@ -4,6 +4,7 @@ There the host's side of a call is real, down to Triton's launcher and the alloc
 """
 
 import dataclasses
+import gc
 import itertools
 import json
 import sys
@@ -27,7 +28,7 @@ SETTING = Setting(torch.device("cuda"))
 _ROUNDS = 15
 _SECONDS_PER_TURN = 0.01
 _LENGTH = 128
-_STEPS_TO_SETTLE = 3  # a swapped model is observed, and its graphs are captured, in its first steps
+_STEPS_TO_SETTLE = 4  # a swapped model is observed, and its graphs are captured, in its first steps
 
 
 class Work(NamedTuple):
@@ -166,12 +167,21 @@ def works() -> Iterator[Work]:
     yield FineTuning("BERT-base", 8, unpad, is_training=False).work("Unpadded BERT-base, 8 x 128, inference")
     yield FineTuning("BERT-base", 32, unpad, 0.0).work("Unpadded BERT-base with LoRA, 32 x 128")
     yield FineTuning("BERT-base", 32, unpad, 0.05).work("Unpadded BERT-base with LoRA and its dropout, 32 x 128")
+    for family in "BERT-base", "ModernBERT-base":
+        yield FineTuning(family, 32, unpad | {"cuda_graph": True}).work(f"Graphed {family}, 32 x 128")
 
 
 def _counted(run: Step) -> driver.Counts:
     before = driver.counts()
     run()
     return driver.counts() - before
+
+
+def _bytes_held_by_graphs() -> int:
+    """A CUDA graph keeps its activations' memory between steps, so a step's peak does not show it."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    return sum(each["total_size"] for each in torch.cuda.memory_snapshot() if any(each["segment_pool_id"]))
 
 
 def _cpu_seconds(run: Step, calls: int) -> float:
@@ -193,11 +203,14 @@ def _all_indices(mask: Tensor) -> Tensor:
 @mock.patch.object(Tensor, "nonzero", _all_indices)
 def count(work: Work, rounds: int = _ROUNDS) -> dict[str, Any]:
     """Forward and backward. A host time is the best of several rounds, taken in turn."""
-    steps = {"ours": work.ours(), "stock": work.stock()}
+    steps = {}
     sides = {}
-    for side, run in steps.items():
+    for side, build in ("ours", work.ours), ("stock", work.stock):
+        held_by_other_graphs = _bytes_held_by_graphs()
+        run = steps[side] = build()
         run()  # compiles
-        peak_bytes = peak_memory(run, SETTING.device)
+        peak_bytes = peak_memory(run, SETTING.device) + _bytes_held_by_graphs() - held_by_other_graphs
+        run()  # refills the allocator's cache
         counts = _counted(run)
         sides[side] = {"launches": counts.launches, "syncs": counts.syncs, "peak_bytes": peak_bytes}
     calls = work.calls or 1 + int(_SECONDS_PER_TURN / _cpu_seconds(steps["stock"], 1))
