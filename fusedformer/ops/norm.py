@@ -17,6 +17,7 @@ from fusedformer.ops.torch_path.norm import torch_add_norm
 
 NormLike = Norm | Callable[[Tensor], Tensor]
 NO_NORM = Norm(None)
+Result = Tensor | tuple[Tensor, Tensor]  # the second if the sum before the norm is asked for
 
 
 @kernel_op("norm_forward", launcher="norm:forward")
@@ -85,8 +86,9 @@ def _forward(
     seed: Tensor | None,
 ) -> tuple[Any, ...]:
     """Return `NormOutputs`, with the sum that backward needs, and then the inputs' dtypes."""
-    eps, rms, weight_offset, (dropout_p, out_dtype, keep_sum) = settings
-    options = NormOptions(dropout_p, out_dtype, keep_sum or residual is not None or seed is not None)
+    eps, rms, weight_offset, options = settings
+    if residual is not None or seed is not None:  # otherwise the sum is `x`
+        options = options._replace(keep_sum=True)
     outputs = norm_forward(x, residual, Norm(weight, bias, eps, rms, weight_offset), seed, options)
     return *outputs, tuple([None if tensor is None else tensor.dtype for tensor in (x, residual, weight, bias)])
 
@@ -130,7 +132,7 @@ class AddNorm(torch.autograd.Function):
         bias: Tensor | None,
         seed: Tensor | None,
         settings: _Settings,
-    ) -> Any:
+    ) -> Result:
         out, summed, statistics, ctx.dtypes = _forward(settings, x, residual, weight, bias, seed)
         ctx.save_for_backward(x if summed is None else summed, weight, statistics, seed)
         ctx.set_materialize_grads(False)
@@ -159,13 +161,13 @@ class DropoutAdd(torch.autograd.Function):
     @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (seed,) = ctx.saved_tensors
-        wanted = NormWanted(ctx.dtype, None, False, False)
+        wanted = NormWanted(x=ctx.dtype, residual=None, weight=False, bias=False)
         return norm_backward(None, grad, None, None, NO_NORM, seed, ctx.dropout_p, wanted).x, grad, None, None
 
 
 def add_norm(
     op: str, x: Tensor, residual: Tensor | None, norm: Norm, options: NormOptions, seed: Tensor | None = None
-) -> Any:
+) -> Result:
     """Return either norm of checked input or, if the options keep the sum, (result, sum)."""
     if not use_kernels(op, x):
         return torch_add_norm(x, residual, norm, options)
@@ -174,14 +176,17 @@ def add_norm(
         settings = _Settings(norm.eps, norm.rms, norm.weight_offset, options)
         return apply(AddNorm, x, residual, norm.weight, norm.bias, seed, settings)
     out, summed, _ = norm_forward(x, residual, norm, seed, options)
-    return (out, summed) if options.keep_sum else out
+    assert out is not None
+    return out if summed is None else (out, summed)
 
 
 def normalise(op: str, norm: NormLike, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """Return a checked `Norm` of the rows of `x`, in `dtype` or else that of `x`. Anything else is called."""
     if not isinstance(norm, Norm):
         return norm(x)
-    return add_norm(op, x, None, norm, NormOptions(0.0, dtype or x.dtype, False))
+    normed = add_norm(op, x, None, norm, NormOptions(0.0, dtype or x.dtype, keep_sum=False))
+    assert isinstance(normed, Tensor)
+    return normed
 
 
 def dropout_add(op: str, x: Tensor, residual: Tensor, dropout_p: float, seed: Tensor | None = None) -> Tensor:
@@ -220,7 +225,7 @@ def _checked_add_norm(
     dropout_p: float,
     return_sum: bool,
     out_dtype: torch.dtype | None,
-) -> Any:
+) -> Result:
     check_rows(op, "x", x)
     shape = x.shape
     dtypes = dtypes_beside(x.dtype)

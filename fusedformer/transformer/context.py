@@ -14,7 +14,6 @@ from fusedformer.ops.dropout import draw_seeds
 from fusedformer.transformer.batch import Batch
 from fusedformer.transformer.saving import Pretrained
 
-Stream = tuple[Tensor, Tensor | None]  # x and the residual
 Outputs = dict[int, Tensor]  # of a stack's layers, by index; the last layer's is at -1
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from fusedformer.ops.blocks import AttentionSublayer, FeedForwardSublayer, run_layer
+from fusedformer.ops.blocks import AttentionSublayer, FeedForwardSublayer, Stream, run_layer
 from fusedformer.ops.support.checks import check_integer
 from fusedformer.ops.support.guard import Guarded
 from fusedformer.ops.support.precision import matmul_dtype
@@ -27,7 +27,6 @@ from fusedformer.transformer.context import (
     Context,
     Outputs,
     Seeds,
-    Stream,
     draw_seeds_for,
 )
 from fusedformer.transformer.embedding import Embedder, TokenEmbedding, position_embedding_for, source_embedding_for

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import safetensors
 import safetensors.torch
@@ -14,6 +14,8 @@ from torch import Tensor, nn
 
 from fusedformer.files import locked, replacing
 from fusedformer.transformer.config import DROPOUTS, TransformerConfig
+
+Model = TypeVar("Model", bound="Pretrained")
 
 FORMAT_VERSION = 1
 _CONFIG = "config.json"
@@ -121,7 +123,7 @@ def _read_description(folder: Path) -> dict[str, Any]:
     return description
 
 
-def _load(folder: Path, model_class: Any, changes: Mapping[str, Any]) -> Any:
+def _load(folder: Path, model_class: type[Model], changes: Mapping[str, Any]) -> Model:
     description = _read_description(folder)
     if description["model"] != _kind(model_class):
         raise ValueError(f"{folder} holds a {description['model']}, not a {model_class.__name__}")

@@ -1,6 +1,7 @@
 """A whole layer as the typed sublayers, and its call on padded tokens."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,10 +22,20 @@ from fusedformer.adapters.parts.describing import Part
 from fusedformer.adapters.parts.modules import bind_mlp, bind_norm, bind_projection
 from fusedformer.adapters.parts.rope import one_column_per_pair
 from fusedformer.ops import blocks
-from fusedformer.ops.blocks import AttentionBatch, AttentionSublayer, FeedForwardSublayer, Residual, run_layer
+from fusedformer.ops.blocks import (
+    AttentionBatch,
+    AttentionSublayer,
+    FeedForwardSublayer,
+    Residual,
+    Stream,
+    as_stream,
+    run_layer,
+)
 
 
 class Attention(NamedTuple):
+    """An attention sublayer, with the model's own attention function for the calls that need that."""
+
     plan: AttentionPlan
     function: AttentionFunction
     fused: AttentionSublayer
@@ -32,6 +43,8 @@ class Attention(NamedTuple):
 
 
 class Child(NamedTuple):
+    """A sublayer whose branch is a module that has to be called, such as a mixture of experts."""
+
     plan: ChildPlan
     module: nn.Module
     residual: Residual | None
@@ -40,12 +53,12 @@ class Child(NamedTuple):
         result = call_with(self.module, {key: sources.get(item, x) for key, item in self.plan.arguments})
         return result if self.plan.place is None else result[self.plan.place]
 
-    def run(self, call: Callable[[Tensor], Tensor], x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def run(self, call: Callable[[Tensor], Tensor], x: Tensor, residual: Tensor | None) -> Stream:
         """Return the next `(x, residual)`, with `call` as the branch."""
         if self.residual is None:
             return call(x), None
-        result = self.residual.add(call(self.residual.branch_input(x)), x if residual is None else residual)
-        return result if isinstance(result, tuple) else (result, None)
+        branch = call(self.residual.branch_input(x))
+        return as_stream(self.residual.add(branch, x if residual is None else residual))
 
 
 Sublayer = Attention | AttentionSublayer | FeedForwardSublayer | Child
@@ -100,15 +113,23 @@ def _bind(module: nn.Module, step: Step, residual: Residual, is_packed: bool) ->
         return Child(plan, follow(module, plan.module), residual if step.has_residual else None)
     if isinstance(plan, MlpPlan):
         return FeedForwardSublayer(bind_mlp(module, plan, is_packed), residual)
-    qkv = [bind_projection(module, each, is_packed) for each in plan.qkv]
-    parts = qkv, bind_projection(module, plan.out, is_packed), plan.num_heads, plan.num_kv_heads, residual
-    on_heads: dict[str, Any] = {
-        "q_norm": bind_norm(module, plan.q_norm),
-        "k_norm": bind_norm(module, plan.k_norm),
-        "rope_interleaved": plan.rope is not None and plan.rope.rotation.interleaved,
-    }
-    fused = AttentionSublayer(*parts, scale=plan.scale, attention_dropout_p=plan.dropout_p, **on_heads)
-    return Attention(plan, function_of(follow(module, plan.module), plan), fused, AttentionSublayer(*parts, **on_heads))
+    sublayer = functools.partial(
+        AttentionSublayer,
+        [bind_projection(module, each, is_packed) for each in plan.qkv],
+        bind_projection(module, plan.out, is_packed),
+        plan.num_heads,
+        plan.num_kv_heads,
+        residual,
+        q_norm=bind_norm(module, plan.q_norm),
+        k_norm=bind_norm(module, plan.k_norm),
+        rope_interleaved=plan.rope is not None and plan.rope.rotation.interleaved,
+    )
+    return Attention(
+        plan,
+        function_of(follow(module, plan.module), plan),
+        fused=sublayer(scale=plan.scale, attention_dropout_p=plan.dropout_p),
+        around_attend=sublayer(),
+    )
 
 
 class Sources:
@@ -121,7 +142,8 @@ class Sources:
         self._computed: dict[Computed, Tensor] = {}
         self.memory_length = 0
 
-    def get(self, source: Any, tokens: Tensor | None = None) -> Any:
+    def get(self, source: object, tokens: Tensor | None = None) -> Any:
+        """Return what `source` stands for. A constant stands for itself."""
         if isinstance(source, Argument):
             return source.of(self._arguments)
         if isinstance(source, Tokens):
@@ -145,21 +167,21 @@ class Sources:
         return memory
 
     def keywords(self, plan: AttentionPlan) -> dict[str, Any]:
-        """Those of the attention function."""
-        return {name: self.get(source) for name, source in plan.keywords} | {
-            "scaling": plan.scale,
-            "dropout": plan.dropout_p,
-        }
+        """Return the keyword arguments of the attention function."""
+        keywords = {name: self.get(source) for name, source in plan.keywords}
+        keywords["scaling"] = plan.scale
+        keywords["dropout"] = plan.dropout_p
+        return keywords
 
     def rope_tables(self, plan: AttentionPlan) -> tuple[Tensor, Tensor] | None:
-        """With one column for each pair. None if only the model's own code can use them."""
+        """Return cos and sin with one column for each pair, or None if only the model's own code can use them."""
         assert plan.rope is not None
         cos = one_column_per_pair(self.get(plan.rope.cos), plan.rope.rotation.layout)
         sin = one_column_per_pair(self.get(plan.rope.sin), plan.rope.rotation.layout)
         return None if cos is None or sin is None else (cos, sin)
 
     def cache_writer(self, plan: AttentionPlan) -> Callable[[Tensor, Tensor], None] | None:
-        """None if the cache holds something already."""
+        """Return a function that writes keys and values to the KV cache, or None if that holds some already."""
         from fusedformer.adapters.huggingface.caches import writer_of_empty
 
         assert plan.cache is not None
@@ -187,25 +209,30 @@ class WholeLayer(Part):
                 if batch is None:
                     return None
                 inputs.append(batch)
+            elif isinstance(sublayer, Child):
+                inputs.append(functools.partial(sublayer.call, sources))
             else:
-                inputs.append(_bound_call(sublayer, sources) if isinstance(sublayer, Child) else None)
+                inputs.append(None)
         return sources.get(description.result, run_sublayers(description.sublayers, x, inputs))
 
 
-def _bound_call(child: Child, sources: Sources) -> Callable[[Tensor], Tensor]:
-    return lambda x: child.call(sources, x)
-
-
 def _padded_batch(attention: Attention, sources: Sources, x: Tensor) -> AttentionBatch | None:
-    """None for a call that only the layer's own code can serve."""
+    """Return the call in the blocks' terms, or None if only the layer's own code can serve it."""
     plan = attention.plan
     memory = sources.memory(plan)
-    rope = None if plan.rope is None else sources.rope_tables(plan)
-    write_cache = None if plan.cache is None else sources.cache_writer(plan)
-    if (rope is None) != (plan.rope is None) or (write_cache is None) != (plan.cache is None):
-        return None
     if memory is not None and memory.shape[0] != x.shape[0]:
         return None
+    rope = None
+    if plan.rope is not None:
+        rope = sources.rope_tables(plan)
+        if rope is None:
+            return None
+    write_cache = None
+    if plan.cache is not None:
+        write_cache = sources.cache_writer(plan)
+        if write_cache is None:
+            return None
+
     mask = sources.get(plan.mask)
     keywords = sources.keywords(plan)
     if write_cache is None:

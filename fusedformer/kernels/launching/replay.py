@@ -130,13 +130,13 @@ def _may_replay() -> bool:
 
 def key_of(arguments: Sequence[Any], tensors: list[Tensor], addresses: list[int]) -> Hashable:
     """Returns all that a launch can depend on. Appends the arguments' tensors and their addresses to the two lists."""
-    key = [runtime.tile_generation, _torch_compat.fp32_matmul_precision()]
+    key: list[object] = [runtime.tile_generation, _torch_compat.fp32_matmul_precision()]
     _describe(arguments, key, tensors, addresses)
     device = tensors[0].get_device() if tensors else None
     return *key, device
 
 
-def _describe(values: Sequence[Any], key: list[Any], tensors: list[Tensor], addresses: list[int]) -> None:
+def _describe(values: Sequence[Any], key: list[object], tensors: list[Tensor], addresses: list[int]) -> None:
     for value in values:
         kind = type(value)
         if kind in _SCALARS:

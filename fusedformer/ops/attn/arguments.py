@@ -102,8 +102,8 @@ def checked_options(
     op: str,
     sizes: Sizes,
     *,
-    query_offsets: Any = None,
-    key_offsets: Any = None,
+    query_offsets: Tensor | None = None,
+    key_offsets: Tensor | None = None,
     max_seqlen_q: int | Tensor | None = 0,
     max_seqlen_k: int | Tensor | None = 0,
     causal: bool | str = False,
@@ -176,14 +176,15 @@ def checked_options(
 def _checked_lengths(
     op: str,
     sizes: Sizes,
-    query_offsets: Tensor,
-    key_offsets: Tensor,
+    query_offsets: Tensor | None,
+    key_offsets: Tensor | None,
     longest_q: int | Tensor | None,
     longest_k: int | Tensor | None,
 ) -> tuple[int, int]:
     """Check a packed call's offsets, and return bounds on its lengths. On a GPU the kernels check the values."""
     device = sizes.device
     check_tensor(op, "cu_seqlens_q", query_offsets, dtypes=(torch.int32,), shape=("B + 1",), device=device)
+    assert query_offsets is not None
     if key_offsets is not query_offsets:
         check_tensor(op, "cu_seqlens_k", key_offsets, dtypes=(torch.int32,), shape=query_offsets.shape, device=device)
     if query_offsets.shape[0] == 0:
@@ -206,7 +207,7 @@ def check_offset_values(
 
 
 def _known_bound(op: str, name: str, given: int | Tensor | None, row_count: int) -> int:
-    """A bound on the lengths that the host knows. The number of rows is always one."""
+    """Return a bound on the lengths that the host knows. The number of rows is always one."""
     if isinstance(given, Tensor):
         check_tensor(op, name, given, dtypes=INDEX_DTYPES, shape=())
         if not given.is_cpu or torch.compiler.is_compiling():
@@ -217,8 +218,10 @@ def _known_bound(op: str, name: str, given: int | Tensor | None, row_count: int)
     return given
 
 
-def _check_aligned(op: str, option: str, sizes: Sizes, query_offsets: Tensor, key_offsets: Tensor) -> None:
-    if sizes.batch_size is not None:
+def _check_aligned(
+    op: str, option: str, sizes: Sizes, query_offsets: Tensor | None, key_offsets: Tensor | None
+) -> None:
+    if sizes.batch_size is not None or query_offsets is None or key_offsets is None:
         is_aligned = sizes.query_count == sizes.key_count
         need = "as many queries as keys"
     else:  # reentrant checkpointing hands on each argument as an alias of its own

@@ -13,6 +13,7 @@ from fusedformer.ops.attn.arguments import check_offset_values
 from fusedformer.ops.dropout import seed_for
 from fusedformer.ops.support.backends import use_kernels
 from fusedformer.ops.support.library import apply, first_order_only, kernel_op, needs_gradient, recorded
+from fusedformer.ops.torch_path.attention.direct import Attended
 from fusedformer.ops.torch_path.attention.packed import packed_attention
 from fusedformer.ops.torch_path.attention.padded import padded_attention
 
@@ -79,7 +80,7 @@ class Attention(torch.autograd.Function):
     """Takes the fields of `Inputs`, which may stop after `v`: autograd spends time on every argument, even a None."""
 
     @staticmethod
-    def forward(ctx: Any, options: Options, return_lse: bool, *inputs: Any) -> Any:
+    def forward(ctx: Any, options: Options, return_lse: bool, *inputs: Any) -> Tensor | Attended:
         out, statistics, lse = attention_forward(Inputs(*inputs), options, return_lse)
         ctx.save_for_backward(out, statistics, *inputs)
         ctx.set_materialize_grads(False)
@@ -143,7 +144,7 @@ def _key_count(inputs: Inputs) -> int:
     return keys.shape[2 if inputs.query_offsets is None else 0]
 
 
-def _attend_with_torch(op: str, inputs: Inputs, options: Options, return_lse: bool) -> tuple[Tensor, Any]:
+def _attend_with_torch(op: str, inputs: Inputs, options: Options, return_lse: bool) -> Attended:
     if inputs.query_offsets is None:
         return padded_attention(inputs, options, return_lse)
     if not inputs.q.is_cpu:  # where `checked_options` left the offsets' values to the kernels
@@ -153,14 +154,14 @@ def _attend_with_torch(op: str, inputs: Inputs, options: Options, return_lse: bo
     return packed_attention(inputs, options, return_lse)
 
 
-def attend(op: str, inputs: Inputs, options: Options, return_lse: bool = False) -> tuple[Tensor, Any]:
+def attend(op: str, inputs: Inputs, options: Options, return_lse: bool = False) -> Attended:
     """Return padded or packed attention of checked input: (out, the logsumexp if it is asked for)."""
     if not runs_kernels(op, inputs.q, inputs.v):
         return _attend_with_torch(op, inputs, options, return_lse)
     if options.dropout_p or inputs.seed is not None:
         inputs = inputs._replace(seed=seed_for(options.dropout_p, inputs.q, inputs.seed))
     q, k, v, *optional = inputs
-    tensors: Sequence[Any] = q, k, v
+    tensors: Sequence[Tensor | None] = q, k, v
     if any(tensor is not None for tensor in optional):
         inputs, options = for_kernels(inputs, options, _key_count(inputs))
         tensors = inputs

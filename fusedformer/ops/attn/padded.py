@@ -92,4 +92,4 @@ def attention(
         dropout_p=dropout_p,
     )
     out, lse = attend(_OP, inputs, options, return_lse)
-    return (out, lse) if return_lse else out
+    return (out, lse) if return_lse and lse is not None else out

@@ -15,7 +15,7 @@ from fusedformer.ops.blocks.layer import Step, run_layer
 from fusedformer.ops.blocks.projection import Lora, Projection, ProjectionLike, project
 from fusedformer.ops.blocks.public import attention_block, feed_forward_block
 from fusedformer.ops.blocks.reading import read_norm, read_projection
-from fusedformer.ops.blocks.residual import Dropout, Residual, drop
+from fusedformer.ops.blocks.residual import Dropout, Residual, Stream, as_stream, drop
 
 __all__ = [
     "AttentionBatch",
@@ -28,6 +28,8 @@ __all__ = [
     "ProjectionLike",
     "Residual",
     "Step",
+    "Stream",
+    "as_stream",
     "attention_block",
     "drop",
     "feed_forward_block",

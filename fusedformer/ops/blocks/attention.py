@@ -1,7 +1,6 @@
 """The attention sublayer."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,10 +20,10 @@ from fusedformer.ops.blocks.projection import (
     project,
     project_each,
 )
-from fusedformer.ops.blocks.residual import Residual, Result, check_norm_like, rate_of
+from fusedformer.ops.blocks.residual import Residual, check_norm_like, rate_of
 from fusedformer.ops.blocks.sublayer import Checked, Sublayer
 from fusedformer.ops.dropout import seed_for
-from fusedformer.ops.norm import NormLike, normalise
+from fusedformer.ops.norm import NormLike, Result, normalise
 from fusedformer.ops.support.backends import use_kernels
 from fusedformer.ops.support.checks import check_constant, check_integer, check_probability, check_tensor
 from fusedformer.ops.support.precision import cast, matmul_dtype
@@ -62,6 +61,9 @@ class AttentionSublayer(Sublayer):
             raise ValueError(f"{OP}: num_kv_heads is {num_kv_heads}, which does not divide num_heads, {num_heads}")
         if len(qkv) not in _PROJECTION_NAMES:
             raise ValueError(f"{OP}: qkv must be one projection, two or three")
+        for name, each in zip(_PROJECTION_NAMES[len(qkv)], qkv, strict=True):
+            if each is None and name != "kv":
+                raise TypeError(f"{OP}: {name} must be an ff.Linear or a module, not NoneType")
         check_constant(OP, "scale", scale)
         check_probability(OP, "attention_dropout_p", attention_dropout_p)
         self.qkv = tuple(qkv)
@@ -103,12 +105,12 @@ class AttentionSublayer(Sublayer):
     def _heads(self, head_size: int) -> Heads:
         return Heads(self.num_heads, self.num_kv_heads, head_size, self.scale, self.attention_dropout_p)
 
-    def _named_projections(self) -> list[tuple[str, Any]]:
+    def _named_projections(self) -> list[tuple[str, ProjectionLike]]:
         names = _PROJECTION_NAMES[len(self.qkv)]
-        return [(name, each) for name, each in zip(names, self.qkv, strict=True) if not (name == "kv" and each is None)]
+        return [(name, each) for name, each in zip(names, self.qkv, strict=True) if each is not None]
 
     def _head_count(self, name: str) -> int:
-        """Of the projection with this name."""
+        """Return how many heads the projection with this name gives."""
         return sum([self.num_heads if letter == "q" else self.num_kv_heads for letter in name])
 
     def _checked_head_size(self, widths: Sequence[int]) -> int:
@@ -163,6 +165,8 @@ class AttentionSublayer(Sublayer):
         if (batch.rope is not None or has_norms or batch.attend is not None) and self.qkv[-1] is not None:
             q, k, v = unstack(q, k, v, self.num_kv_heads)
         if batch.rope is not None:
+            if k is None:
+                raise TypeError(f"{OP}: rope needs keys to rotate, but qkv is (q, None)")
             q, k = rotary.rope(
                 q, k, *batch.rope, interleaved=self.rope_interleaved, q_norm=self.q_norm, k_norm=self.k_norm
             )
@@ -181,7 +185,9 @@ class AttentionSublayer(Sublayer):
             check_projection(OP, "out", self.out, x, attended.shape[-1], x.shape[-1])
         return project(self.out, attended)
 
-    def _project_heads(self, x: Tensor, memory: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Any, Any]:
+    def _project_heads(
+        self, x: Tensor, memory: Tensor | None, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Return q, k and v, side by side as they were projected (see `Inputs`)."""
         named = self._named_projections()
         projections = [each for _, each in named]

@@ -1,7 +1,7 @@
 """The MLP, and the feed-forward sublayer around it."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +13,10 @@ from fusedformer.ops.blocks.fused import residual as fused_residual
 from fusedformer.ops.blocks.fused.feed_forward import FEED_FORWARD, FusedFeedForward
 from fusedformer.ops.blocks.fused.function import Fused, run_fused
 from fusedformer.ops.blocks.projection import Projection, ProjectionLike, check_dtype, check_projection, project
-from fusedformer.ops.blocks.residual import Dropout, Residual, Result, drop, rate_of
+from fusedformer.ops.blocks.residual import Dropout, Residual, drop, rate_of
 from fusedformer.ops.blocks.sublayer import Checked, Sublayer
 from fusedformer.ops.dropout import seed_for
+from fusedformer.ops.norm import Result
 from fusedformer.ops.support.backends import use_kernels
 from fusedformer.ops.support.checks import check_choice, check_probability
 from fusedformer.ops.support.matmuls import in_shape_of
@@ -43,13 +44,15 @@ class Mlp(NamedTuple):
         return self.run_checked(x, dtype)
 
     def run_checked(self, x: Tensor, dtype: torch.dtype, seed: Tensor | None = None) -> Tensor:
+        """`run`, once `check` has passed for matmuls in `dtype`."""
         if not use_kernels(_OP, x):
             return self.compose(x)
         mlp = self
         if torch.compiler.is_compiling():  # which fuses casts and LoRA's small ops with their neighbours itself
             if any(isinstance(each, Projection) and each.lora is not None for each in self._layers()):
                 return self.compose(x, seed)
-            mlp = self._replace(up=_cast(self.up), down=_cast(self.down), gate=_cast(self.gate))
+            gate = None if self.gate is None else _cast(self.gate)
+            mlp = self._replace(up=_cast(self.up), down=_cast(self.down), gate=gate)
             x = cast(x, dtype)
         fused = mlp.fused(mlp.work_out(dtype, None), x, 0.0)
         if fused is None:
@@ -92,6 +95,7 @@ class Mlp(NamedTuple):
         return Checked(dtype, flatten(block), projection.count_lora_dropouts(fused))
 
     def fused(self, checked: Checked, x: Tensor, output_dropout: Dropout) -> Fused | None:
+        """Return the MLP as the fused Function takes it, or None if it has to be composed."""
         if checked.fused is None:
             return None
         structure = checked.fused.structure, ffn.prefers_cublas(x, str(self.activation))
@@ -129,7 +133,7 @@ class Mlp(NamedTuple):
         return FeedForwardOptions(str(self.activation), rate_of(self.dropout))
 
 
-def _cast(layer: Any) -> Any:
+def _cast(layer: ProjectionLike) -> ProjectionLike:
     """Return a projection as autocast would pass it to a matmul, and anything else as it is."""
     if not isinstance(layer, Projection):
         return layer

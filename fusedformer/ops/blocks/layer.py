@@ -10,11 +10,14 @@ from fusedformer.ops.blocks.attention import AttentionSublayer
 from fusedformer.ops.blocks.attention_batch import AttentionBatch
 from fusedformer.ops.blocks.feed_forward import FeedForwardSublayer
 from fusedformer.ops.blocks.fused.function import Fused, run_fused
-from fusedformer.ops.blocks.residual import Result
+from fusedformer.ops.blocks.residual import Stream, as_stream
+from fusedformer.ops.norm import Result
 from fusedformer.ops.support.backends import use_kernels
 
 
 class Step(NamedTuple):
+    """A sublayer, with what it needs of one call beside its tokens."""
+
     sublayer: AttentionSublayer | FeedForwardSublayer
     batch: AttentionBatch | None = None  # for attention
     seed: Tensor | None = None
@@ -32,8 +35,8 @@ class Step(NamedTuple):
         return self.sublayer.fused(x, self.batch, residual)
 
 
-def run_layer(steps: Sequence[Step], x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-    """Run the sublayers in turn, and return the next `(x, residual)`, where None stands for `x` itself.
+def run_layer(steps: Sequence[Step], x: Tensor, residual: Tensor | None = None) -> Stream:
+    """Run the sublayers in turn, and return the next layer's `x` and residual.
 
     The sum that a sublayer returns is the next one's residual. If all are fused they run as one autograd Function, so
     the layer pays once for the way into autograd and back.
@@ -42,12 +45,12 @@ def run_layer(steps: Sequence[Step], x: Tensor, residual: Tensor | None = None) 
     if fused is not None:
         return run_fused(fused, x, residual, [step.seed for step in steps])
     for step in steps:
-        result = step.run(x, residual)
-        x, residual = result if isinstance(result, tuple) else (result, None)
-    return x, None if residual is x else residual
+        x, residual = as_stream(step.run(x, residual))
+    return x, residual
 
 
 def _all_fused(steps: Sequence[Step], x: Tensor, residual: Tensor | None) -> list[Fused] | None:
+    """Return the steps as one Function takes them, or None if they have to run apart."""
     if not steps or torch.compiler.is_compiling() or not use_kernels("layer", x):
         return None
     found: list[Fused] = []

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from fusedformer.kernels.calls import Norm, NormOptions
 from fusedformer.ops.dropout import torch_dropout
-from fusedformer.ops.norm import NormLike, add_norm, check_norm, dropout_add, dtypes_beside, normalise
+from fusedformer.ops.norm import NormLike, Result, add_norm, check_norm, dropout_add, dtypes_beside, normalise
 from fusedformer.ops.support.checks import check_probability
 
 Dropout = float | Callable[[Tensor], Tensor]  # a rate, or a module that has to be called
-Result = Tensor | tuple[Tensor, Tensor]  # the second with `return_sum`
+Stream = tuple[Tensor, Tensor | None]  # `x` and the residual, where None stands for `x` itself
 
 
 def rate_of(dropout: Dropout) -> float:
@@ -22,6 +22,14 @@ def rate_of(dropout: Dropout) -> float:
 
 def drop(dropout: Dropout, x: Tensor) -> Tensor:
     return dropout(x) if callable(dropout) else torch_dropout(x, dropout)
+
+
+def as_stream(result: Result) -> Stream:
+    """Return a sublayer's result as the next one's input."""
+    if isinstance(result, Tensor):
+        return result, None
+    x, residual = result
+    return x, None if residual is x else residual
 
 
 class Residual(NamedTuple):

@@ -7,8 +7,8 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedformer.ops.blocks.residual import Residual, Result
-from fusedformer.ops.norm import dtypes_beside
+from fusedformer.ops.blocks.residual import Residual
+from fusedformer.ops.norm import Result, dtypes_beside
 from fusedformer.ops.support.checks import check_tensor
 from fusedformer.ops.support.precision import autocast_dtype, matmul_dtype
 from fusedformer.ops.support.trees import Flat

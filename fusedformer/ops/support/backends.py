@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import threading
 from collections.abc import Iterator
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -19,8 +18,8 @@ from fusedformer.kernels.launching import requirements, runtime
 from fusedformer.log import log_once
 from fusedformer.ops.support import recomputation
 from fusedformer.ops.support.library import run_at_trace_time
+from fusedformer.ops.support.recomputation import Backend
 
-Backend = Literal["kernels", "torch"]
 KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 

@@ -45,7 +45,9 @@ def is_patched(function: object, package: str) -> bool:
 class Snapshot:
     """What some containers hold now, and what some names in some namespaces mean."""
 
-    def __init__(self, containers: Iterable[Iterable[Any]], names: Iterable[tuple[dict[str, Any], str]] = ()) -> None:
+    def __init__(
+        self, containers: Iterable[Iterable[object]], names: Iterable[tuple[dict[str, object], str]] = ()
+    ) -> None:
         containers = list(containers)
         self._empty = [each for each in containers if not each]  # most are, such as the tables of hooks
         self._views = [each.values() if isinstance(each, dict) else each for each in containers if each]
@@ -64,12 +66,12 @@ class Snapshot:
         )
 
 
-def _are_same(now: list[Any], before: list[Any]) -> bool:
+def _are_same(now: list[object], before: list[object]) -> bool:
     return len(now) == len(before) and all(map(operator.is_, now, before))
 
 
-def read_setting(value: Any, containers: dict[int, Iterable[Any]], depth: int = _DEEPEST_SETTING) -> object:
-    """A value that is equal for equal settings. What may change in place inside it is added to `containers`."""
+def read_setting(value: object, containers: dict[int, Iterable[object]], depth: int = _DEEPEST_SETTING) -> object:
+    """Return a value that is equal for equal settings. What may change in place in it is added to `containers`."""
     if isinstance(value, _SCALARS):
         return type(value), value
     if isinstance(value, Tensor):
@@ -90,7 +92,7 @@ def read_setting(value: Any, containers: dict[int, Iterable[Any]], depth: int = 
 class _Identity:
     """Equal only for one object, which it keeps alive so that its id is not reused."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value = value
 
     def __hash__(self) -> int:
@@ -100,7 +102,7 @@ class _Identity:
         return isinstance(other, _Identity) and self.value is other.value
 
 
-def _facts(tensor: Tensor) -> tuple[Any, ...]:
+def _facts(tensor: Tensor) -> tuple[object, ...]:
     return () if nn.parameter.is_lazy(tensor) else _tensor_facts(tensor)
 
 
@@ -116,7 +118,7 @@ class _Reading:
         self._facts = list(map(_tensor_facts, self._tensors))
         self._attributes = _attributes(root)
 
-        containers: dict[int, Iterable[Any]] = {id(module): vars(module) for module in self._descendants}
+        containers: dict[int, Iterable[object]] = {id(module): vars(module) for module in self._descendants}
         read: dict[int, object] = {}  # by id, since many modules hold one config
         settings: list[object] = [read_setting(hooks, containers) for hooks in _torch_compat.global_hooks()]
         for module in modules:
@@ -149,7 +151,7 @@ def _is_bookkeeping(name: str) -> bool:
     return "state_dict_" in name or name.endswith(("_hooks_with_kwargs", "_hooks_always_called", "_buffers_set"))
 
 
-def _attributes(module: nn.Module) -> list[Any]:
+def _attributes(module: nn.Module) -> list[object]:
     attributes = vars(module).copy()
     attributes.pop(ATTRIBUTE, None)
     return list(attributes.values())
@@ -171,13 +173,15 @@ class _Guard:
         self.findings = findings  # by settings
         self.changes_in_a_row = 0  # calls that each found settings of which nothing was known
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """A copy or a pickle of the module starts with nothing."""
         return tuple, ()
 
     def find(self, module: nn.Module) -> State:
+        """Return the state of a module that has changed since the latest one, and make it the latest."""
         self.changes_in_a_row += 1
-        state = next((state for state in self.states[1:] if state.reading.holds(module)), None) or self._read(module)
+        earlier = next((state for state in self.states[1:] if state.reading.holds(module)), None)
+        state = earlier or self._read(module)
         if state.findings:
             self.changes_in_a_row = 0
         # A state with other parameters is dropped, or it would keep their memory.
@@ -199,7 +203,7 @@ class _Guard:
 
 
 def state_of(module: nn.Module) -> State:
-    """The module's present state."""
+    """Return the module's present state."""
     guard = module.__dict__.get(ATTRIBUTE)
     if type(guard) is not _Guard or guard.owner() is not module:  # a replica starts with its original's attributes
         guard = module.__dict__[ATTRIBUTE] = _Guard(module, guard.findings if type(guard) is _Guard else {})
@@ -210,12 +214,12 @@ def state_of(module: nn.Module) -> State:
 
 
 def settings_of(module: nn.Module) -> object:
-    """Returns a value that is equal for two modules that differ only in the values of their weights."""
+    """Return a value that is equal for two modules that differ only in the values of their weights."""
     return _Reading(module).settings
 
 
 def changes_in_a_row(module: nn.Module) -> int:
-    """How many of the latest calls of `state_of` each found settings that were new."""
+    """Return how many of the latest calls of `state_of` each found settings that were new."""
     return module.__dict__[ATTRIBUTE].changes_in_a_row
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -98,7 +97,7 @@ def _chunk(
     transforms = options.logit_scale != 1 or options.softcap is not None
     ignored = (target == options.ignore_index)[:, None]
     label = target.clamp(0, classes - 1)[:, None]
-    spread: Any  # one number, or one for each class
+    spread: float | Tensor  # one number, or one for each class
     if class_weight is None:
         label_weight = upstream.new_ones(())
         spread = smoothing / classes
@@ -115,8 +114,10 @@ def _chunk(
     largest = work.amax(1, keepdim=True)
     work = torch.sub(work, largest, out=grad if work is logits else work)
     wanted_logit = peak * work.gather(1, label)
-    if smoothing:
-        wanted_logit += work.sum(1, keepdim=True) * spread if class_weight is None else (work @ spread)[:, None]
+    if smoothing and isinstance(spread, Tensor):
+        wanted_logit += (work @ spread)[:, None]
+    elif smoothing:
+        wanted_logit += work.sum(1, keepdim=True) * spread
     # On a CPU, exp2 with its scaling takes a third to two thirds of the time of exp.
     work = work.mul_(math.log2(math.e)).exp2_() if work.is_cpu else work.exp_()
     total = work.sum(1, keepdim=True)
@@ -129,10 +130,10 @@ def _chunk(
 
     if grad is not None:
         work *= upstream * mass / total
-        if smoothing and class_weight is None:
-            work -= upstream * spread
-        elif smoothing:
+        if smoothing and isinstance(spread, Tensor):
             work.addcmul_(upstream, spread, value=-1)
+        elif smoothing:
+            work -= upstream * spread
         work.scatter_(1, label, work.gather(1, label) - upstream * peak)
         if transforms:
             work *= slope

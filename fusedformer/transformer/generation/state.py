@@ -1,7 +1,7 @@
 """All that changes from one decoding step to the next. It changes in place, so a step can be a CUDA graph."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,9 +17,12 @@ class Sampling(NamedTuple):
     draws: Tensor  # fp32 [S, DRAWS_AT_ONCE]
 
 
-def _first_rows(tensors: Any, count: int) -> Any:
+Part = TypeVar("Part", KVCache, Search, Beams, Sampling)
+
+
+def _first_rows(tensors: Part, count: int) -> Part:
     """Return a named tuple of tensors, each cut to `count` rows."""
-    return tensors._make(tensor[:count] for tensor in tensors)
+    return type(tensors)(*[tensor[:count] for tensor in tensors])
 
 
 class State(NamedTuple):
@@ -72,7 +75,12 @@ class State(NamedTuple):
         """Return a view of the first `count` sentences."""
         if count == self.sizes.sentences:
             return self
-        return State(*[_first_rows(part, count) for part in self])
+        return State(
+            _first_rows(self.cache, count),
+            _first_rows(self.search, count),
+            _first_rows(self.beams, count),
+            _first_rows(self.sampling, count),
+        )
 
     def clear(self, pad_id: int) -> None:
         """As if every sentence had ended with no tokens, and its first beam stood for all."""

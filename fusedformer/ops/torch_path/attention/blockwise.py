@@ -27,20 +27,24 @@ class _Block(NamedTuple):
 
     def of(self, inputs: Inputs) -> Inputs:
         """Return views of this block's part of the inputs, or of their gradients."""
-
-        def cut(tensor: Any, along_axis_2: slice, along_axis_3: slice | None = None) -> Any:
-            if tensor is None or along_axis_3 is None:
-                return tensor if tensor is None else tensor[:, :, along_axis_2]
-            tensor = tensor if tensor.shape[2] == 1 else tensor[:, :, along_axis_2]
-            return tensor if tensor.shape[3] == 1 else tensor[..., along_axis_3]
-
+        q, k, v, *_ = inputs
         return inputs._replace(
-            q=cut(inputs.q, self.rows),
-            k=cut(inputs.k, self.keys),
-            v=cut(inputs.v, self.keys),
-            bias=cut(inputs.bias, self.rows, self.keys),
-            mask=cut(inputs.mask, self.rows, self.keys),
+            q=q if q is None else q[:, :, self.rows],  # a gradient that is not wanted is None
+            k=k if k is None else k[:, :, self.keys],
+            v=v if v is None else v[:, :, self.keys],
+            bias=self._of_scores(inputs.bias),
+            mask=self._of_scores(inputs.mask),
         )
+
+    def _of_scores(self, per_score: Tensor | None) -> Tensor | None:
+        """An axis that broadcasts stays whole."""
+        if per_score is None:
+            return None
+        if per_score.shape[2] != 1:
+            per_score = per_score[:, :, self.rows]
+        if per_score.shape[3] != 1:
+            per_score = per_score[..., self.keys]
+        return per_score
 
 
 def _blocks(query_count: int, key_count: int, options: Options, diagonal: Tensor | int) -> list[_Block]:
@@ -99,7 +103,7 @@ class _Blockwise(torch.autograd.Function):
         return None, None, *totals
 
 
-def _zero_gradient(tensor: Tensor | None) -> Any:
+def _zero_gradient(tensor: Tensor | None) -> Tensor | None:
     if tensor is None or not tensor.requires_grad:
         return None
     return torch.zeros_like(tensor)

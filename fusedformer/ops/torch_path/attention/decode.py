@@ -96,12 +96,12 @@ def reader_for(
         return _DenseReader(slots, options)
     group = heads // k.shape[1]
     is_worth_it = slots.rows is not None or group * query_count <= _MOST_QUERIES_IN_PLACE
-    is_plain = _sees_all(options, query_count) and options.softcap is None and k.dtype in (torch.float32, torch.float64)
-    if is_worth_it and is_plain and query_count:
+    has_no_options = _sees_all(options, query_count) and options.softcap is None
+    if is_worth_it and has_no_options and query_count and k.dtype in (torch.float32, torch.float64):
         return _SparseReader(slots, _Table(k, slots, group, query_count), options.scale)
-    return (
-        _DenseReader(slots, options) if slots.rows is None else _GatheringReader(slots, options, _Table(k, slots, 1, 1))
-    )
+    if slots.rows is None:
+        return _DenseReader(slots, options)
+    return _GatheringReader(slots, options, _Table(k, slots, group=1, query_count=1))
 
 
 def _sees_all(options: Options, query_count: int) -> bool:

@@ -215,7 +215,7 @@ class _TwiceDifferentiable(torch.autograd.Function):
 
 def recomputed_gradients(
     attend: Callable[[Inputs], Attended], inputs: Inputs, grad_outputs: Sequence[Tensor | None]
-) -> Any:
+) -> Inputs:
     """Inside a backward pass: run `attend` again, and return an `Inputs` of gradients, differentiable if need be."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():

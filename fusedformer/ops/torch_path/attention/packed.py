@@ -20,7 +20,7 @@ _SCORES_WORTH_A_BUCKET = 2**15  # computing this many takes about as long as a b
 
 
 class _Bucket(NamedTuple):
-    sequences: Any
+    sequences: list[int]
     query_length: int
     key_length: int
 
@@ -129,12 +129,12 @@ class _Unpad(torch.autograd.Function):
 
 
 def _paddings(
-    offsets: Sequence[Tensor], row_counts: tuple[int, int], buckets: list[_Bucket]
+    offsets: Sequence[Tensor], row_counts: tuple[int, int], buckets: Sequence[tuple[Tensor, int, int]]
 ) -> tuple[_Padding, _Padding]:
-    return (
-        _Padding(offsets[0], row_counts[0], [(bucket.sequences, bucket.query_length) for bucket in buckets]),
-        _Padding(offsets[1], row_counts[1], [(b.sequences, _whole_vectors(b.key_length)) for b in buckets]),
-    )
+    """Return those of the queries and of the keys. `buckets` are `_Bucket`s whose sequences are a tensor."""
+    queries = [(sequences, query_length) for sequences, query_length, _ in buckets]
+    keys = [(sequences, _whole_vectors(key_length)) for sequences, _, key_length in buckets]
+    return _Padding(offsets[0], row_counts[0], queries), _Padding(offsets[1], row_counts[1], keys)
 
 
 @functools.lru_cache(maxsize=8)  # every layer of a model sees the same offsets
@@ -143,7 +143,7 @@ def _bucketed_paddings(
 ) -> tuple[_Padding, _Padding]:
     with torch.inference_mode(False):  # or a later call could not save these indices for backward
         as_tensor = functools.partial(torch.tensor, dtype=torch.int64, device=device)
-        buckets = [bucket._replace(sequences=as_tensor(bucket.sequences)) for bucket in _buckets(*offsets, heads)]
+        buckets = [(as_tensor(sequences), queries, keys) for sequences, queries, keys in _buckets(*offsets, heads)]
         return _paddings([as_tensor(side) for side in offsets], row_counts, buckets)
 
 
@@ -163,7 +163,7 @@ def packed_attention(inputs: Inputs, options: Options, return_lse: bool) -> Atte
         queries, keys = make(on_host, row_counts, q.shape[1], q.device)
     else:
         everything = torch.arange(offsets[0].shape[0] - 1, device=q.device)
-        bucket = _Bucket(everything, options.max_seqlen_q, options.max_seqlen_k)
+        bucket = everything, options.max_seqlen_q, options.max_seqlen_k
         queries, keys = _paddings([side.long() for side in offsets], row_counts, [bucket])
 
     uses_functions = torch.is_grad_enabled() and not (torch.compiler.is_compiling() or is_transformed())
