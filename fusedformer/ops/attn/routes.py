@@ -18,6 +18,11 @@ from fusedformer.ops.torch_path.attention.padded import without_key_mask
 
 _LONGEST_PLAIN = 128  # beyond this, FlashAttention and cuDNN beat our kernels at plain attention
 _LONGEST_PACKED = 512  # most sequences of a packed batch are far shorter than its longest, and those we do best
+# Around torch's kernels a block runs as the single ops, which take more launches and copies, and twice the host time.
+# These estimate what repays that. Work is queries x keys x heads x head size.
+_LONGEST_IN_A_BLOCK = 512
+_MOST_WORK_IN_A_BLOCK = 2**32
+_MOST_FP32_WORK_IN_A_BLOCK = 2**26
 _VECTOR_BYTES = 16
 
 
@@ -54,6 +59,15 @@ def should_use_torch(sizes: Sizes, inputs: Inputs, options: Options) -> bool:
         is_faster = _torch_is_faster(sizes, not is_plain, options.dropout_p, length, _LONGEST_PLAIN)
         return (is_plain or in_use == {"key_mask"}) and is_faster and length > 0 and sizes.batch_size > 0
     return is_plain and _suits_varlen_kernels(sizes, inputs, options)
+
+
+def repays_unfusing(sizes: Sizes, options: Options) -> bool:
+    """Whether a call that `should_use_torch` gains more there than a block loses by running as the single ops."""
+    length = sizes.key_count if sizes.batch_size is not None else min(options.max_seqlen_k, sizes.key_count)
+    work = (sizes.batch_size or 1) * sizes.query_count * length * sizes.heads * sizes.head_size
+    if sizes.dtype == torch.float32:
+        return work > _MOST_FP32_WORK_IN_A_BLOCK
+    return length > _LONGEST_IN_A_BLOCK and work > _MOST_WORK_IN_A_BLOCK
 
 
 def _suits_varlen_kernels(sizes: Sizes, inputs: Inputs, options: Options) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 from fusedformer import _torch_compat
 from fusedformer.ops import rotary
 from fusedformer.ops.attn import Inputs, Options, Sizes, Window, attend, checked_options, for_kernels, runs_kernels
-from fusedformer.ops.attn.routes import attend_with_torch, should_use_torch, unused_rows
+from fusedformer.ops.attn.routes import attend_with_torch, repays_unfusing, should_use_torch, unused_rows
 from fusedformer.ops.blocks.fused.attention import FusedBatch
 from fusedformer.ops.support.trees import Flat, flatten
 
@@ -181,7 +181,7 @@ class AttentionBatch:
             cos_and_sin = cos, sin
         key_count = (memory_shape or shape)[-2]
         sizes, inputs, options = self._check_options(heads, shape[:-1], key_count, dtype, device)
-        if should_use_torch(sizes, inputs, options):
+        if repays_unfusing(sizes, options) and should_use_torch(sizes, inputs, options):
             return None
         return flatten(FusedBatch(*for_kernels(inputs, options, key_count), cos_and_sin))
 

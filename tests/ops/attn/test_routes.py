@@ -18,14 +18,44 @@ def packed(*lengths):
     return {"cu_seqlens": offsets_of(lengths), "max_seqlen": max(lengths)}
 
 
+@pytest.fixture
+def any_work_repays(monkeypatch):
+    """So that small examples leave the fused block."""
+    monkeypatch.setattr("fusedformer.ops.attn.routes._MOST_WORK_IN_A_BLOCK", 0)
+    monkeypatch.setattr("fusedformer.ops.attn.routes._MOST_FP32_WORK_IN_A_BLOCK", 0)
+
+
+def who_runs_attention(monkeypatch, inputs):
+    monkeypatch.setattr("fusedformer.kernels.launching.launch.run_kernel", lambda *_: None)  # spares compiling them
+    with torch.no_grad(), OpCalls() as calls:
+        blocks.attention_block(**inputs, num_heads=2)
+    (namespace,) = {op.namespace for op, _ in calls.calls if "attention" in op.__name__}
+    return namespace
+
+
 @pytest.mark.gpu(arithmetic=False)
+@pytest.mark.parametrize(
+    ("dtype", "length", "namespace"),
+    [
+        (torch.bfloat16, 8192, "fusedformer"),
+        (torch.bfloat16, 16384, "aten"),
+        (torch.float32, 1024, "fusedformer"),
+        (torch.float32, 2048, "aten"),
+    ],
+)
+def test_a_block_stays_fused_unless_its_attention_is_much_work(monkeypatch, dtype, length, namespace):
+    assert who_runs_attention(monkeypatch, blocks.attention_inputs(dtype, (1, length))) == namespace
+
+
+@pytest.mark.gpu(arithmetic=False)
+@pytest.mark.usefixtures("any_work_repays")
 @pytest.mark.parametrize(
     ("tokens", "dtype", "options", "scope", "runs_ours"),
     [
-        ((1, 256), torch.bfloat16, {"causal": True}, contextlib.nullcontext, False),
+        ((1, 600), torch.bfloat16, {"causal": True}, contextlib.nullcontext, False),
         ((600,), torch.bfloat16, {"causal": True}, contextlib.nullcontext, False),
         ((16,), torch.float32, {}, contextlib.nullcontext, False),
-        ((1, 128), torch.bfloat16, {}, contextlib.nullcontext, True),
+        ((1, 512), torch.bfloat16, {}, contextlib.nullcontext, True),
         ((512,), torch.bfloat16, {}, contextlib.nullcontext, True),
         ((600,), torch.bfloat16, {"window": (8, 8)}, contextlib.nullcontext, True),
         ((600,), torch.bfloat16, {"softcap": 5.0}, contextlib.nullcontext, True),
@@ -36,12 +66,9 @@ def packed(*lengths):
     ids=["long", "packed", "fp32", "short", "short packed", "window", "softcap", "dropout", "forced", "deterministic"],
 )
 def test_who_runs_a_block_s_attention(monkeypatch, tokens, dtype, options, scope, runs_ours):
-    monkeypatch.setattr("fusedformer.kernels.launching.launch.run_kernel", lambda *_: None)  # spares compiling them
     inputs = blocks.attention_inputs(dtype, tokens) | (packed(*tokens) if len(tokens) == 1 else {})
-    with scope(), torch.no_grad(), OpCalls() as calls:
-        blocks.attention_block(**inputs, **options, num_heads=2)
-    attention_ops = {op.namespace for op, _ in calls.calls if "attention" in op.__name__}
-    assert attention_ops == {"fusedformer" if runs_ours else "aten"}
+    with scope():
+        assert who_runs_attention(monkeypatch, inputs | options) == ("fusedformer" if runs_ours else "aten")
 
 
 @pytest.mark.gpu
@@ -68,6 +95,7 @@ def test_packed_heads_on_torch_s_kernels_give_zeros_in_unused_rows(lengths, dtyp
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("any_work_repays")
 def test_an_fp32_block_on_torch_s_kernel_honours_the_key_mask():
     inputs = blocks.attention_inputs(torch.float32)
     key_mask = random_mask(2, 5)
