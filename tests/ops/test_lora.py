@@ -28,13 +28,13 @@ SIZES |= dict.fromkeys(ATTENTION, (WIDTH, WIDTH))
 class Layer(nn.Module):
     """One sublayer, through a block if `fused`, and otherwise through its modules."""
 
-    def __init__(self, kind, transposed=False):
+    def __init__(self, kind, transposed=False, bias=True):
         super().__init__()
         self.kind = kind
         self.names = {"ffn": ("up", "down"), "gated": ("gate", "up", "down")}.get(kind, ATTENTION)
         for name in self.names:
             into, out = SIZES[name]
-            self.add_module(name, Conv1D(out, into) if transposed else nn.Linear(into, out, bias=name != "k"))
+            self.add_module(name, Conv1D(out, into) if transposed else nn.Linear(into, out, bias and name != "k"))
             nn.init.normal_(getattr(self, name).weight, std=into**-0.5)
         self.norm = nn.LayerNorm(WIDTH)
 
@@ -101,11 +101,12 @@ def with_the_kernels_masks(layer, rate):
         trains_x=[True, False],
         use_rslora=[False, True],
         transposed=[False, True],
+        bias=[True, False],
     ),
     ids=describe,
 )
 def test_outputs_and_gradients_meet_the_accuracy_rule_against_peft(backend, setting):
-    layer = Layer(setting["kind"], setting["transposed"])
+    layer = Layer(setting["kind"], setting["transposed"], setting["bias"])
     names = layer.names
     targets = {"all": names, "first": names[:1], "last": names[-1:], "second": names[1:2]}[setting["targets"]]
     rate = setting["rate"] if backend == "kernels" else 0.0  # the next test has the torch path's dropout
@@ -237,6 +238,24 @@ def test_frozen_weights_get_no_gradient_and_keep_no_input(launches):
     shapes = [(args[-2].shape[0], args[-1].shape[1]) for op, args in calls.calls if "mm" in op.__name__]
     assert shapes
     assert not {(WIDTH, HIDDEN), (HIDDEN, WIDTH)} & set(shapes)
+
+
+@pytest.mark.parametrize("kind", ["gated", "self"])
+def test_frozen_16_bit_weights_are_read_where_they_lie(launches, kind):
+    layer = with_lora(Layer(kind, bias=False)).bfloat16()
+    for module in adapted(layer):
+        module.lora_A.float()
+        module.lora_B.float()
+    x = randn(2, 5, WIDTH, dtype=torch.bfloat16)
+    with torch.autocast(DEVICE, torch.bfloat16), OpCalls() as calls:
+        out = layer(x)
+    (copied,) = [args[0] for op, args in calls.calls if "cast_and_stack" in op.__name__]
+    assert [tensor.dtype for tensor in copied] == [torch.float32] * 2 * len(layer.names)
+    assert "_to_copy" not in calls.names()
+    leaves = [x, *(parameter for parameter in layer.parameters() if parameter.requires_grad)]
+    expected = torch.autograd.grad(layer(x, fused=False)[..., 0].sum(), leaves)
+    for ours, theirs in zip(torch.autograd.grad(out[..., 0].sum(), leaves), expected, strict=True):
+        assert (ours - theirs).norm() < 0.05 * theirs.norm()
 
 
 def test_dropout_keeps_no_mask_and_no_second_input(launches):
