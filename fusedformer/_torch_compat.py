@@ -641,7 +641,16 @@ def can_observe() -> bool:
 
 
 def fake_tensor_mode() -> Any:
-    return torch._subclasses.fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+    return _fake_tensor_mode_class()(allow_non_fake_inputs=True)
+
+
+@functools.cache
+def _fake_tensor_mode_class() -> type:
+    """Without a GPU, torch's own class gives the whole process a fake CUDA device, which we have no use for.
+
+    On torch 2.11 that device is freed when the thread that made it ends, and its next use crashes.
+    """
+    return type("FakeTensorMode", (torch._subclasses.fake_tensor.FakeTensorMode,), {"avoid_device_init": False})
 
 
 def fake_tensor_logger() -> logging.Logger:

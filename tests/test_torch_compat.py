@@ -168,3 +168,11 @@ def test_the_stand_ins_give_the_same_answers():
     with other.parameters_replaced(model, {"0.weight": new}):
         assert model[0].weight is model[1].weight is new
     assert model[0].weight is model[1].weight is old
+
+
+def test_a_swap_gives_the_process_no_fake_cuda_device():
+    """On torch 2.11 it would dangle once the observation's thread has ended."""
+    with mock.patch.object(torch._C, "_ensureCUDADeviceGuardSet", create=True) as fake_a_device:
+        report = ff.swap(nn.TransformerEncoderLayer(32, 2, 48))
+    assert "feed-forward" in str(report)
+    assert not fake_a_device.called
