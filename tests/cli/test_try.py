@@ -19,7 +19,7 @@ from fusedformer.cli import app
 from fusedformer.cli.tryout.contest import COMPILED, STOCK, Side
 from fusedformer.cli.tryout.findings import Findings
 from fusedformer.cli.tryout.texts import read_texts
-from fusedformer.cli.tryout.workload import Workload
+from fusedformer.cli.tryout.workload import Summary, Workload
 from fusedformer.training import memory
 from tests.helpers import graphs_captured
 
@@ -97,6 +97,15 @@ def test_a_faster_swap_gets_its_line_unless_its_gradients_are_wrong(run, monkeyp
     said = run("bert")
     assert "DIFFER: loss 0e+00, gradients 1e+00" in said
     assert "Do not swap" in said
+
+
+def test_one_batch_stands_for_the_mean_in_padded_and_in_real_tokens():
+    sizes = [(2, 2), (3, 3), (4, 1), (8, 8), (8, 4), (8, 1), (23, 9)]  # (padded, real), with means of 8 and 4
+    masks = [(torch.arange(padded) < real)[None] for padded, real in sizes]
+    batches = [{"input_ids": mask.long(), "attention_mask": mask} for mask in masks]
+    summary = Summary._make([None] * len(Summary._fields))._replace(dtype="float32", inference=True)
+    (batch,) = Workload(torch.nn.Linear(1, 1), batches, torch.device("cpu"), summary).typical_batches(1)
+    assert batch["attention_mask"].equal(masks[4])
 
 
 def test_a_swap_has_settled_before_it_is_timed_however_little_time_there_is(run, monkeypatch):

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import random
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -70,7 +71,8 @@ class Workload:
     def typical_batches(self, count: int) -> list[Batch]:
         """Returns at most `count` batches on the device, whose sizes are spread as those of all are."""
         count = min(count, len(self._batches))
-        chosen = (self._batches[int((index + 0.5) * len(self._batches) / count)] for index in range(count))
+        bounds = [len(self._batches) * index // count for index in range(count + 1)]
+        chosen = [_most_typical(self._batches[start:end]) for start, end in itertools.pairwise(bounds)]
         return [{name: tensor.to(self.device) for name, tensor in batch.items()} for batch in chosen]
 
     def step(self, model: nn.Module, batch: Batch) -> None:
@@ -111,6 +113,13 @@ class Workload:
         with torch.set_grad_enabled(not inference), autocast:
             output = model(**batch, **options)
         return output.logits if inference else output.loss
+
+
+def _most_typical(batches: list[Batch]) -> Batch:
+    """Returns the batch nearest to the mean, both in padded tokens, which stock computes, and in real ones."""
+    masks = [batch["attention_mask"] for batch in batches]
+    sizes = torch.tensor([[mask.numel(), int(mask.sum())] for mask in masks], dtype=torch.float32)
+    return batches[int((sizes / sizes.mean(0) - 1).norm(dim=1).argmin())]
 
 
 def sample(tensor: Tensor, size: int = 2**16) -> Tensor:
