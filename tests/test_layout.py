@@ -20,7 +20,7 @@ MAY_IMPORT = {
     "ops": {"kernels"},
     "optim": OPS,
     "testing": OPS,
-    "adapters": {"ops"},
+    "adapters": {"ops", "load_swapped_module"},  # pickles name that function, so it lies where it will never move
     "transformer": {"ops"},
     "nn": {"adapters"},
     "hf": {"adapters", "optim"},

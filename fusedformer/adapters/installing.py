@@ -154,11 +154,11 @@ def adapted_forward(stock: Any, adapter: Adapter, recognised: Any, beneath: Any)
 
 def _reduce(module: nn.Module, _protocol: int) -> tuple[Any, ...]:
     """For pickle and deepcopy. An adapter is stored as its name and fields, so a pickle names no class of ours."""
-    import fusedformer
+    from fusedformer import load_swapped_module
 
     recipes = tuple((type(adapter).__name__, dataclasses.asdict(adapter)) for adapter in adapters_of(module))
     state = {name: value for name, value in module.__getstate__().items() if name != guard.ATTRIBUTE}
-    return fusedformer.load_swapped_module, (stock_class(module), recipes), state
+    return load_swapped_module, (stock_class(module), recipes), state
 
 
 def blank_module(stock: Any, recipes: tuple[tuple[str, dict[str, Any]], ...]) -> nn.Module:
