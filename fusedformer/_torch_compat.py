@@ -368,15 +368,13 @@ def end_capture(graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> None:
 
 @_uses(
     "torch._C._construct_storage_from_data_pointer",
-    "torch._utils._flatten_dense_tensors",
-    "torch._utils._unflatten_dense_tensors",
     "torch.nn.Module._modules",
     "torch.nn.Module._parameters",
     otherwise=_answering(False),
     costs="a swapped model its CUDA graphs",
 )
 def can_graph_layers() -> bool:
-    """Whether the next three functions, and `saved_tensors_hooks`, may be called."""
+    """Whether the next two functions, and `saved_tensors_hooks`, may be called."""
     return can_defer_values()
 
 
@@ -385,12 +383,6 @@ def borrowed(tensor: Tensor) -> Tensor:
     owned = tensor.untyped_storage()
     storage = torch._C._construct_storage_from_data_pointer(owned.data_ptr(), tensor.device, owned.nbytes())
     return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
-
-
-def copied_together(tensors: list[Tensor]) -> Sequence[Tensor]:
-    """Copies of contiguous tensors of one dtype, as views of one buffer."""
-    flat = torch._utils._flatten_dense_tensors(tensors) if len(tensors) > 1 else tensors[0].flatten().clone()
-    return torch._utils._unflatten_dense_tensors(flat, tensors)
 
 
 def copies_with_parameters(modules: Sequence[nn.Module], parameters: dict[int, nn.Parameter]) -> list[nn.Module]:

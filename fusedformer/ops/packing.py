@@ -1,7 +1,11 @@
 """Dropping a batch's padding: where its real tokens lie, and moving them between [B, L, ...] and packed [T, ...]."""
 
+import functools
+
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fusedformer.ops.support.backends import can_read_values
@@ -18,20 +22,13 @@ def longest(lengths: Tensor) -> int:
 
 
 class Tokens:
-    """The tokens that a boolean [B, L] mask shows. With the mask on the host, nothing here waits for the device.
+    """The tokens that a boolean [B, L] mask shows.
 
     While `torch.compile` or a CUDA graph records, shapes cannot follow the mask. Then the padding stays, as unused rows
     after the last sequence, and `count` includes it.
-
-    Args:
-        device: of the activations; by default the mask's.
-        significant_bits: round the number of rows up to so many bits. Matmul libraries plan anew for each shape, so 6
-            bits, or at most 3% more rows, make a few shapes recur. Filler rows copy a real token, belong to no
-            sequence, and get no gradient.
     """
 
-    def __init__(self, mask: Tensor, device: torch.device | None = None, significant_bits: int | None = None) -> None:
-        device = device or mask.device
+    def __init__(self, mask: Tensor) -> None:
         lengths = mask.sum(1)
         if can_read_values(mask):
             places = mask.flatten().nonzero()[:, 0]
@@ -41,12 +38,9 @@ class Tokens:
             self.max_seqlen = mask.shape[1]
         self.shape = mask.shape
         self.count = places.shape[0]
-        if significant_bits is not None and self.count:
-            filler = places[:1].expand(round_size(self.count, significant_bits) - self.count)
-            places = torch.cat([places, filler])
-        self.mask = mask.to(device, non_blocking=True)
-        self.cu_seqlens = offsets_of(lengths).to(device, non_blocking=True)
-        self.places = places.to(device, non_blocking=True)  # [T]: where in the flattened batch each row comes from
+        self.mask = mask
+        self.cu_seqlens = offsets_of(lengths)
+        self.places = places  # [T]: where in the flattened batch each row comes from
 
     def pack(self, padded: Tensor) -> Tensor:
         """Return [B, L, ...] as [T, ...]. A batch of one stands for all, as a table of positions does."""
@@ -56,4 +50,31 @@ class Tokens:
     def unpack(self, rows: Tensor) -> Tensor:
         """Return [T, ...] as [B, L, ...], with zeros for padding."""
         padded = rows.new_zeros(self.shape[0] * self.shape[1], *rows.shape[1:])
-        return padded.index_copy(0, self.places[: self.count], rows[: self.count]).unflatten(0, self.shape)
+        return padded.index_copy_(0, self.places[: self.count], rows[: self.count]).unflatten(0, self.shape)
+
+
+class HostTokens(Tokens):
+    """Those of a mask on the host, for activations on `device`. Nothing here waits for that.
+
+    `significant_bits` rounds the number of rows up to so many bits. Matmul libraries plan anew for each shape, so 6
+    bits, or at most 3% more rows, make a few shapes recur. Filler rows copy a real token, belong to no sequence, and
+    get no gradient.
+    """
+
+    def __init__(self, mask: NDArray[np.bool_], device: torch.device, significant_bits: int = 64) -> None:
+        lengths = mask.sum(1)
+        places = np.flatnonzero(mask)
+        offsets = np.zeros(len(lengths) + 1, np.int32)
+        offsets[1:] = lengths.cumsum()
+        filler = places[:1].repeat(round_size(len(places), significant_bits) - len(places))
+        self.host_mask = mask
+        self.shape = torch.Size(mask.shape)
+        self.count = len(places)
+        self.max_seqlen = int(lengths.max())
+        self.cu_seqlens = torch.from_numpy(offsets).to(device, non_blocking=True)
+        self.places = torch.from_numpy(np.concatenate([places, filler])).to(device, non_blocking=True)
+
+    @functools.cached_property
+    def mask(self) -> Tensor:  # type: ignore[override]
+        """On the device."""
+        return torch.from_numpy(self.host_mask).to(self.places.device, non_blocking=True)

@@ -90,7 +90,7 @@ def test_random_batches_come_in_few_sizes():
     sizes = set()
     for _ in range(200):
         mask = torch.arange(128, device="cpu") < torch.randint(1, 129, (32, 1), device="cpu")
-        tokens = tokens_for_graphs(mask, mask.device, has_memory=False)
+        tokens = tokens_for_graphs(mask.numpy(), mask.device, has_memory=False)
         assert 0 <= len(tokens.places) - tokens.count < 128
         sizes.add((len(tokens.places), tokens.max_seqlen))
     assert len(sizes) <= 12

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fusedformer.ops.packing import Tokens
+from fusedformer.ops.packing import HostTokens, Tokens
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -9,7 +9,7 @@ def test_packing_keeps_the_real_tokens_in_order_and_unpacking_gives_zeros_elsewh
     generator = torch.Generator().manual_seed(seed)
     mask = torch.rand(2 + seed % 4, 37, generator=generator) < seed / 19
     x = torch.randn(*mask.shape, 3, generator=generator).masked_fill(~mask[..., None], torch.nan).requires_grad_()
-    tokens = Tokens(mask, significant_bits=3)
+    tokens = HostTokens(mask.cpu().numpy(), mask.device, significant_bits=3)
     rows = tokens.pack(x)
 
     assert tokens.count == mask.sum() <= len(rows) <= 1.25 * tokens.count

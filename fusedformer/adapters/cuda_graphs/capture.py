@@ -1,5 +1,6 @@
 """The forward and backward graphs of a stack's layers, for inputs of one shape."""
 
+import collections
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -52,11 +53,9 @@ class Capture:
             self._graphs = pool.record([forward, backward] if self.has_backward else [forward])
         self._inputs = [_torch_compat.borrowed(x) for x in static_inputs]
         self._outputs = [_torch_compat.borrowed(x) for x in outputs]
-        self._gradients = [None if x is None else _torch_compat.borrowed(x) for x in gradients]
-        self._by_dtype: dict[torch.dtype, dict[int, Tensor]] = {}
-        for index, gradient in enumerate(self._gradients[len(inputs) :], len(inputs)):
-            if gradient is not None:
-                self._by_dtype.setdefault(gradient.dtype, {})[index] = gradient
+        gradients = [None if x is None else _torch_compat.borrowed(x) for x in gradients]
+        self._input_gradients = gradients[: len(inputs)]
+        self._parameter_gradients = _Bundle(gradients[len(inputs) :])
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
         for static, given in zip(self._inputs, inputs, strict=True):
@@ -71,12 +70,28 @@ class Capture:
         """
         self._outputs[1].copy_(grad_out)
         self._graphs[1].replay()
-        gradients = [None if x is None else x.clone() for x in self._gradients[: len(self._inputs)]]
-        gradients += [None] * (len(self._gradients) - len(gradients))
-        for group in self._by_dtype.values():
-            for index, copy in zip(group, _torch_compat.copied_together(list(group.values())), strict=True):
-                gradients[index] = copy
-        return gradients
+        return [None if x is None else x.clone() for x in self._input_gradients] + self._parameter_gradients.copies()
+
+
+class _Bundle:
+    """Contiguous tensors that are copied together, into one buffer for each dtype."""
+
+    def __init__(self, tensors: Gradients) -> None:
+        self._flat: dict[torch.dtype, list[Tensor]] = collections.defaultdict(list)
+        self._layouts: list[tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int] | None] = []
+        ends: dict[torch.dtype, int] = collections.defaultdict(int)
+        for tensor in tensors:
+            if tensor is None:
+                self._layouts.append(None)
+                continue
+            self._flat[tensor.dtype].append(tensor.view(-1))
+            self._layouts.append((tensor.dtype, tuple(tensor.shape), tensor.stride(), ends[tensor.dtype]))
+            ends[tensor.dtype] += tensor.numel()
+
+    def copies(self) -> Gradients:
+        buffers = {dtype: torch.cat(tensors) for dtype, tensors in self._flat.items()}
+        view = _torch_compat.untracked_viewer()
+        return [None if each is None else view(buffers[each[0]], *each[1:]) for each in self._layouts]
 
 
 class _Call:

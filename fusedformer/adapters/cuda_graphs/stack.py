@@ -1,5 +1,6 @@
 """Which graph serves a stack's call, and when its layers run eagerly."""
 
+import dataclasses
 import weakref
 from collections.abc import Hashable, Sequence
 
@@ -33,6 +34,15 @@ def free_graphs(stack: nn.Module) -> None:
     _stacks.pop(stack, None)
 
 
+@dataclasses.dataclass(eq=False)
+class _State:
+    """The layers, for as long as the guard finds them unchanged."""
+
+    descriptions: Sequence[object]  # held, so that their ids stay theirs
+    trained: list[Tensor]
+    failure: str | None = None
+
+
 class StackGraphs:
     """A call runs eagerly when its kind is first seen. The second time it is captured, and from then on replayed."""
 
@@ -44,8 +54,7 @@ class StackGraphs:
         self.lanes: list[Lane] = []
         self._tensors = tensors  # the layers' parameters and buffers
         self._addresses = list(map(Tensor.data_ptr, tensors))
-        self._states: dict[Hashable, Sequence[object]] = {}  # holds the descriptions, so that their ids stay theirs
-        self._failures: dict[Hashable, str] = {}  # by state
+        self._states: dict[tuple[int, ...], _State] = {}  # by the ids of their descriptions
         self._seen: set[Hashable] = set()
         self._stream: int | None = None
         self._fewest_rows_too_many = float("inf")
@@ -75,7 +84,7 @@ class StackGraphs:
                 return None
             ticket = Ticket()
             lane = self._take_lane(ticket, inputs[0].device)
-            trained = [x for x in self._tensors if x.requires_grad] if torch.is_grad_enabled() else []
+            trained = state.trained if torch.is_grad_enabled() else []
             capture = lane.captures.get(key)
             if capture is None:
                 capture = lane.captures[key] = self._capture(lane, state, Work(run, layers, trained, inputs), check)
@@ -90,21 +99,21 @@ class StackGraphs:
     def log_eager(self, reason: str) -> None:
         log_once(f"swap: {self._name} runs some calls without a CUDA graph, because {reason}")
 
-    def _state_of(self, layers: Sequence[nn.Module], descriptions: Sequence[object]) -> Hashable:
-        """Return a key for the layers as they are now. Drops all graphs if any tensor of theirs has moved."""
-        state = tuple(map(id, descriptions))
-        if state not in self._states:
+    def _state_of(self, layers: Sequence[nn.Module], descriptions: Sequence[object]) -> _State:
+        """Return the layers' present state. Drops all graphs if any tensor of theirs was replaced or has moved."""
+        if list(map(Tensor.data_ptr, self._tensors)) != self._addresses:
+            self._forget(self._tensors)
+        key = tuple(map(id, descriptions))
+        if key not in self._states:
             tensors = _tensors_of(layers)
             if len(self._states) == _MOST_STATES or list(map(id, tensors)) != list(map(id, self._tensors)):
                 self._forget(tensors)
-        if list(map(Tensor.data_ptr, self._tensors)) != self._addresses:
-            self._forget(self._tensors)
-        self._states[state] = descriptions
-        return state
+            self._states[key] = _State(descriptions, [x for x in tensors if x.requires_grad])
+        return self._states[key]
 
-    def _check_call(self, state: Hashable, inputs: Sequence[Tensor]) -> None:
-        if state in self._failures:
-            raise Refusal(self._failures[state])
+    def _check_call(self, state: _State, inputs: Sequence[Tensor]) -> None:
+        if state.failure is not None:
+            raise Refusal(state.failure)
         if not _torch_compat.can_graph_layers():
             raise Refusal("this release of torch lacks what it takes")
         if _torch_compat.saved_tensors_hooks() is not None or _torch_compat.running_node_number() is not None:
@@ -138,7 +147,7 @@ class StackGraphs:
         self.lanes.append(lane)
         return lane
 
-    def _capture(self, lane: Lane, state: Hashable, work: Work, check: bool) -> Capture:
+    def _capture(self, lane: Lane, state: _State, work: Work, check: bool) -> Capture:
         rows = work.inputs[0]
         if len(lane.captures) == MOST_CAPTURES:
             raise Refusal(f"it has {MOST_CAPTURES} graphs already")
@@ -148,9 +157,9 @@ class StackGraphs:
             except torch.OutOfMemoryError:
                 self._fewest_rows_too_many = len(rows)
             except RuntimeError as error:
-                self._failures[state] = f"a capture failed: {graphs.cause_of(error)}"
+                state.failure = f"a capture failed: {graphs.cause_of(error)}"
             self.lanes.remove(lane)  # a pool gives its memory back only as a whole
-        raise Refusal(self._failures.get(state, f"graphs may take only {MEMORY_SHARE:.0%} of the card's memory"))
+        raise Refusal(state.failure or f"graphs may take only {MEMORY_SHARE:.0%} of the card's memory")
 
 
 def _checked_capture(work: Work, pool: graphs.Pool, check: bool) -> Capture:

@@ -1,30 +1,38 @@
-"""A call's masks, read on the host, and whether anything that we know of would read its padding."""
+"""A call's masks, read on the host, and whether anything that we know of would read its padding.
 
-from typing import Any, NamedTuple
+They are small, so NumPy's ops take a fraction of the time of torch's.
+"""
 
+from typing import Any
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fusedformer.adapters.refusal import Refusal
 from fusedformer.adapters.unpadding.heads import Reads
 
+Flags = NDArray[np.bool_]
 
-class Masks(NamedTuple):
-    """On the host, True for a real token."""
 
-    tokens: Tensor
-    memory: Tensor | None
-    read: Tensor | None  # the positions that the head reads
-    ids: Tensor | None
+class Masks:
+    """[B, L], and True for a real token."""
 
-    @property
-    def is_full(self) -> bool:
-        return bool(self.tokens.all() and (self.memory is None or self.memory.all()))
+    def __init__(self, tokens: Flags, memory: Flags | None, read: Flags | None, ids: NDArray[Any] | None) -> None:
+        self.tokens = tokens
+        self.memory = memory
+        self.read = read  # the positions that the head reads
+        self.ids = ids
+        self.count = int(np.count_nonzero(tokens))
+        self.has_padding = self.count < tokens.size
+        self.is_full = not self.has_padding and (memory is None or bool(memory.all()))
 
     @property
     def has_holes(self) -> bool:
-        starts = self.tokens[:, 1:] & ~self.tokens[:, :-1]
-        return bool((starts.sum(1) + self.tokens[:, 0] > 1).any())
+        """Whether padding lies between two tokens of one sequence."""
+        runs = np.count_nonzero(self.tokens[:, 1:] > self.tokens[:, :-1]) + np.count_nonzero(self.tokens[:, 0])
+        return bool(runs > np.count_nonzero(self.tokens.any(1)))
 
     @property
     def longest(self) -> int:
@@ -33,73 +41,77 @@ class Masks(NamedTuple):
     @property
     def extent(self) -> int:
         """One more than the last position at which any sequence has a token."""
-        return int(self.tokens.any(0).nonzero()[-1]) + 1
+        return int(np.flatnonzero(self.tokens.any(0))[-1]) + 1
 
 
 def check_shapes(shape: torch.Size, arguments: dict[str, Any], reads: Reads) -> None:
     memory = arguments.get("encoder_hidden_states")
     memory_shape = shape if memory is None else memory.shape[:-1]
-    for mask, expected in (
-        (arguments.get("attention_mask"), shape),
-        (arguments.get("encoder_attention_mask"), memory_shape),
-    ):
+    for name, expected in ("attention_mask", shape), ("encoder_attention_mask", memory_shape):
+        mask = arguments.get(name)
         if len(expected) != 2 or not (mask is None or (type(mask) is Tensor and mask.shape == expected)):
             raise Refusal("its mask is not [batch, length]")
     if memory_shape[0] != shape[0]:
         raise Refusal("one source serves several targets")
-    if any(
-        marks is not None and marks.shape not in (shape, shape[1:], (1,)) for marks in (reads.positions, reads.tokens)
-    ):
-        raise Refusal("its labels do not have the shape of its input")
+    for marks in reads.positions, reads.tokens:
+        if marks is not None and marks.shape not in (shape, shape[1:], (1,)):
+            raise Refusal("its labels do not have the shape of its input")
 
 
 def read_masks(shape: torch.Size, ids: Tensor | None, arguments: dict[str, Any], reads: Reads) -> Masks:
     """This is the call's one wait for the GPU. With no mask, `reads.tokens` says what a decoder has to keep."""
-    mask = arguments.get("attention_mask")
-    marks = reads.tokens if mask is None else None
-    *flags, ids = _on_host(mask, arguments.get("encoder_attention_mask"), reads.positions, marks, ids)
-    mask, memory_mask, read, marks = (None if each is None else each != 0 for each in flags)
+    given = arguments.get("attention_mask")
+    kept = reads.tokens if given is None else None
+    *arrays, host_ids = _on_host(given, arguments.get("encoder_attention_mask"), reads.positions, kept, ids)
+    mask, memory_mask, read, marks = (None if each is None else each != 0 for each in arrays)
     if reads.has_labels and read is not None:
-        reads.count = int(read.sum())
+        reads.count = int(np.count_nonzero(read))
     if mask is None:
-        mask = _all_real(shape) if marks is None else _through_last(marks | read)
+        mask = np.ones(shape, bool) if marks is None else _through_last(marks | read)
     memory = arguments.get("encoder_hidden_states")
-    if memory is not None and memory_mask is None:
-        memory_mask = _all_real(memory.shape[:2])
-    return Masks(mask, None if memory is None else memory_mask, read, ids)
+    if memory is None:
+        memory_mask = None
+    elif memory_mask is None:
+        memory_mask = np.ones(memory.shape[:2], bool)
+    return Masks(mask, memory_mask, read, host_ids)
 
 
-def check_readers(masks: Masks, pad_id: Any, reads_first_token: bool, feeds_decoder: bool) -> None:
+def check_readers(masks: Masks, pad_id: object, reads_first_token: bool, feeds_decoder: bool) -> None:
     """Refuse a batch whose padding is read. `pad_id` is that of an encoder, if its config sets one."""
     mask = masks.tokens
-    if masks.read is not None and (masks.read & ~mask).any():
+    padding = ~mask
+    if masks.read is not None and (masks.read & padding).any():
         raise Refusal("the head reads a padded position: a label lies on one, or the text is padded on the left")
-    if reads_first_token and not mask[:, 0].all():
+    if reads_first_token and padding[:, 0].any():
         raise Refusal("the pooler reads a first token that is padding")
     source = mask if feeds_decoder else masks.memory
     if source is not None and not source.any(1).all():
         raise Refusal("a source is empty, so stock cross-attention would read its padding")
     if isinstance(pad_id, int) and masks.ids is not None:
-        hidden = masks.ids[~mask]
-        others = hidden[hidden != pad_id]
-        if len(others) and (others == others[0]).all():
+        others = masks.ids[padding & (masks.ids != pad_id)]
+        if others.size and (others == others[0]).all():
             raise Refusal("its masked positions hold a token other than padding, as ColBERT's do, and so will be read")
 
 
-def _all_real(shape: torch.Size) -> Tensor:
-    return torch.ones(shape, dtype=torch.bool, device="cpu")
-
-
 def _on_host(*tensors: Tensor | None) -> list[Any]:
-    """In one transfer."""
-    remote = [tensor for tensor in tensors if tensor is not None and not tensor.is_cpu]
-    if not remote:
-        return list(tensors)
-    joined = torch.cat([tensor.flatten().to(remote[0].device) for tensor in remote])
-    pieces = iter(joined.cpu().split([tensor.numel() for tensor in remote]))
-    return [tensor if tensor is None or tensor.is_cpu else next(pieces).view(tensor.shape) for tensor in tensors]
+    """Return an array for each tensor. All those on a GPU come in one transfer."""
+    arrays: list[Any] = []
+    remote: dict[int, Tensor] = {}
+    for place, tensor in enumerate(tensors):
+        if tensor is not None and tensor.is_floating_point():
+            tensor = tensor != 0  # NumPy has no bf16, and ids would not survive being joined with it
+        if tensor is not None and not tensor.is_cpu:
+            remote[place] = tensor
+        arrays.append(tensor.numpy() if tensor is not None and tensor.is_cpu else None)
+    if remote:
+        device = next(iter(remote.values())).device
+        joined = torch.cat([tensor.flatten().to(device) for tensor in remote.values()]).cpu().numpy()
+        for place, tensor in remote.items():
+            arrays[place] = joined[: tensor.numel()].reshape(tensor.shape)
+            joined = joined[tensor.numel() :]
+    return arrays
 
 
-def _through_last(marks: Tensor) -> Tensor:
-    """True from the start of each row to its last True."""
-    return marks.flip(1).cumsum(1).flip(1) > 0
+def _through_last(marks: Flags) -> Flags:
+    """Return True from the start of each row to its last True."""
+    return marks[:, ::-1].cumsum(1)[:, ::-1] > 0

@@ -12,7 +12,7 @@ from fusedformer.adapters.observing.signatures import Signature, remember
 from fusedformer.adapters.observing.sizes import BATCH, LENGTH, OTHER
 from fusedformer.adapters.observing.twins import follow, must_be_called
 from fusedformer.adapters.refusal import Refusal
-from fusedformer.adapters.unpadding.layers import PackedLayer, StackLayer
+from fusedformer.adapters.unpadding.layers import KnownLayers, PackedLayer
 from fusedformer.adapters.unpadding.own_code import MixesTokens
 from fusedformer.adapters.unpadding.packing import AttentionKey, MaskForm, Packing, Visibility
 from fusedformer.adapters.unpadding.stack_plan import MASKS, StackPlan, observe_stack, passes_masks_unread, plan_stack
@@ -33,9 +33,9 @@ class StackDescription:
         self.is_checkpointed = any(
             vars(each).get("gradient_checkpointing") and each.training for each in stack.modules()
         )
-        routes = {follow(stack, path): route for path, route in plan.routes.items()}
-        self.interference = "it is checkpointed" if self.is_checkpointed else _interference_in(routes)
-        self.layers = {layer: StackLayer(route, self.interference is None) for layer, route in routes.items()}
+        self.routes = {follow(stack, path): route for path, route in plan.routes.items()}
+        self.interference = "it is checkpointed" if self.is_checkpointed else _interference_in(self.routes)
+        self.known_layers: KnownLayers | None = {} if self.interference is None else None
         self._signature = signature
         self._may_take_stand_ins = plan.masks_are_plain
         self._forms: dict[str, MaskForm] = {}  # of the stand-ins, by argument
@@ -61,7 +61,7 @@ class StackDescription:
         """After a call that read its masks. `longest` is the length of its longest sequence."""
         if not self._may_take_stand_ins or packing.needs_masks or packing.has_holes or longest <= self._longest_read:
             return
-        if {layer for layer, _ in packing.visibilities} != self.layers.keys():
+        if {layer for layer, _ in packing.visibilities} != self.routes.keys():
             return
         given = [name for name, kind in self._signature.arguments if name in MASKS and kind is not None]
         forms = {str(name): packing.mask_form(is_cross=name in _MEMORY_ARGUMENTS) for name in given}

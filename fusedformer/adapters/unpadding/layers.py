@@ -1,27 +1,30 @@
 """The adapter of a layer in an unpadded stack."""
 
+import contextlib
 import dataclasses
 import functools
+import operator
 import threading
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fusedformer._torch_compat import descendants
+from fusedformer._torch_compat import descendants, edit_count
 from fusedformer.adapters.comparing import Example, find_mismatch, two_rows
 from fusedformer.adapters.installing import Adapter, stock_class
 from fusedformer.adapters.observing.signatures import Arguments, Signature, arguments_of, remember, signature_of
 from fusedformer.adapters.observing.twins import is_recording, recorded_keys
-from fusedformer.adapters.parts.describing import Described, describe
+from fusedformer.adapters.parts.describing import describe
 from fusedformer.adapters.parts.layer import Sources
 from fusedformer.adapters.refusal import Refusal
-from fusedformer.adapters.unpadding.layer_call import LayerCall, PackedBlocks, prepare_call, with_tokens
+from fusedformer.adapters.unpadding.layer_call import Blocks, LayerCall, PackedBlocks, prepare_call, with_tokens
 from fusedformer.adapters.unpadding.noting import NotedLayers, Precedent, precedent_of
 from fusedformer.adapters.unpadding.packing import Packing, RunPadded
 from fusedformer.adapters.unpadding.routes import Route
 from fusedformer.adapters.unpadding.stack_plan import tokens_in
-from fusedformer.ops.packing import Tokens
+from fusedformer.ops.packing import HostTokens
 from fusedformer.ops.support.precision import autocast_dtype
 
 _TURN = "fusedformer_turn"
@@ -31,42 +34,78 @@ _TURN = "fusedformer_turn"
 class _Known:
     """A layer in one state and one kind of call."""
 
-    described: Described
+    blocks: Blocks | None
+    kind: str
+    recorded: tuple[str, ...]  # see `Described`
     precedent: Precedent | None = None
 
 
-class StackLayer:
-    """A layer, in one state of its stack."""
-
-    def __init__(self, route: Route, is_guarded: bool) -> None:
-        """`is_guarded`: nothing can change it between the stack's guard and its own call, so it needs no guard."""
-        self.route = route
-        self._known: dict[Signature, _Known] | None = {} if is_guarded else None
-
-    def known_for(self, module: nn.Module, given: Arguments, token_shape: torch.Size) -> _Known:
-        if self._known is None:
-            return _Known(_describe(module, given, token_shape))
-        try:
-            signature = signature_of(given, 0, token_shape)
-        except Refusal:
-            return _Known(_describe(module, given, token_shape))
-        known = self._known.get(signature)
-        if known is None or not known.described.watched.holds():
-            known = _Known(_describe(module, given, token_shape))
-            remember(self._known, signature, known)
-        return known
+KnownLayers = dict[Signature, dict[nn.Module, _Known]]
+"""A stack keeps these if nothing can change a layer between the stack's guard and the layer's call."""
 
 
-@dataclasses.dataclass(eq=False)
+class _Lookup:
+    """Finds layers among the known ones. Most are given the very arguments that the one before them was."""
+
+    def __init__(self, known: KnownLayers) -> None:
+        self._known = known
+        self._facts: tuple[object, ...] = ()
+        self._values: list[object] = []
+        self._layers: dict[nn.Module, _Known] = {}
+
+    def layers_for(self, given: Arguments, token_shape: torch.Size) -> dict[nn.Module, _Known]:
+        x, *values = given.values()
+        facts = *given, x.shape[-1], x.dtype, x.requires_grad, x.device, autocast_dtype(x), torch.is_grad_enabled()
+        if facts != self._facts or not all(map(operator.is_, values, self._values)):
+            self._facts = facts
+            self._values = values
+            self._layers = {}
+            with contextlib.suppress(Refusal):  # arguments that have no signature
+                signature = signature_of(given, 0, token_shape)
+                self._layers = self._known.get(signature, self._layers)
+                if not self._layers:
+                    remember(self._known, signature, self._layers)
+        return self._layers
+
+
 class StackCall:
     """What the layers of one unpadded call share."""
 
-    packing: Packing
-    layers: dict[nn.Module, StackLayer]
-    check: bool = False
-    calls_left: int | None = None  # of layers, if tokens stay packed between them
-    wants_graph: bool = False
-    noted: NotedLayers | None = None  # for as long as that graph is in prospect
+    def __init__(
+        self, packing: Packing, routes: dict[nn.Module, Route], known: KnownLayers | None = None, check: bool = False
+    ) -> None:
+        self.packing = packing
+        self.routes = routes
+        self.check = check
+        self.calls_left: int | None = None  # of layers, if tokens stay packed between them
+        self.wants_graph = False
+        self.noted: NotedLayers | None = None  # for as long as that graph is in prospect
+        self._lookup = None if known is None else _Lookup(known)
+        self._unpacked: Tensor | None = None
+        self._edits: int | None = None
+
+    def describe(self, module: nn.Module, given: Arguments) -> _Known:
+        token_shape = self.packing.tokens.shape
+        layers = {} if self._lookup is None else self._lookup.layers_for(given, token_shape)
+        if module not in layers:
+            blocks, _, kind, recorded = describe(PackedBlocks, module, given, token_shape)
+            if not kind:
+                recorded = recorded_keys(descendants(module))
+            layers[module] = _Known(None if isinstance(blocks, Refusal) else blocks, kind, recorded)
+        return layers[module]
+
+    def unpack(self, rows: Tensor) -> Tensor:
+        unpacked = self.packing.tokens.unpack(rows)
+        if self.packing.shares_results:  # a checkpoint would keep this call, and so the tensor, alive
+            self._unpacked = unpacked
+            self._edits = edit_count(unpacked)
+        return unpacked
+
+    def untouched_result(self) -> Tensor | None:
+        """Return what the last layer did, if that is known to have zeros at the padding still."""
+        if self._unpacked is None or self._edits is None or edit_count(self._unpacked) != self._edits:
+            return None
+        return self._unpacked
 
 
 class _ThreadState(threading.local):
@@ -82,7 +121,7 @@ class Turn(NamedTuple):
     """A layer's share of an unpadded call. It travels as a keyword, so that checkpointing keeps it for backward."""
 
     stack: StackCall
-    layer: StackLayer
+    route: Route
     stays_packed: bool  # after this layer
 
 
@@ -93,10 +132,10 @@ class PackedLayer(Adapter):
     def members(self, stock: Any) -> dict[str, Any]:
         def call(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
             stack = None if torch.compiler.is_dynamo_compiling() else this_stack.call
-            if stack is not None and layer in stack.layers:
+            if stack is not None and layer in stack.routes:
                 if stack.calls_left is not None:
                     stack.calls_left -= 1
-                kwargs[_TURN] = Turn(stack, stack.layers[layer], bool(stack.calls_left))
+                kwargs[_TURN] = Turn(stack, stack.routes[layer], bool(stack.calls_left))
             return stock.__call__(layer, *args, **kwargs)
 
         return {"__call__": call}
@@ -113,25 +152,18 @@ class PackedLayer(Adapter):
         if x.shape[:-1] not in (tokens.places.shape, tokens.shape):
             raise RunPadded("its layers are not given [batch, length, width]")
         given = arguments_of((x,), arguments)
-        known = turn.layer.known_for(module, given, tokens.shape)
-        blocks, _, kind, recorded = known.described
-        if is_recording(recorded):
+        known = turn.stack.describe(module, given)
+        if is_recording(known.recorded):
             raise RunPadded("something inside its layers is being recorded")
         if turn.stack.check and packing.has_masks:
-            _compare_with_stock(module, kind, turn, given)
+            _compare_with_stock(module, known.kind, turn, given)
 
         sources = Sources(module, given, tokens.shape)
-        blocks = None if isinstance(blocks, Refusal) else blocks
-        call = prepare_call(module, turn.layer.route, packing, given, blocks, sources)
+        call = prepare_call(module, turn.route, packing, given, known.blocks, sources)
         result = _run_or_note(call, x if x.dim() == 2 else tokens.pack(x), known, turn)
         rows = tokens_in(result)
-        out = rows if turn.stays_packed else tokens.unpack(rows)
+        out = rows if turn.stays_packed else turn.stack.unpack(rows)
         return with_tokens(result, out) if call.blocks is None else sources.get(call.blocks.layer.result, out)
-
-
-def _describe(module: nn.Module, given: Arguments, token_shape: torch.Size) -> Described:
-    described = describe(PackedBlocks, module, given, token_shape)
-    return described if described.kind else described._replace(recorded=recorded_keys(descendants(module)))
 
 
 def _run_or_note(call: LayerCall, rows: Tensor, known: _Known, turn: Turn) -> Any:
@@ -158,7 +190,7 @@ def _run_or_note(call: LayerCall, rows: Tensor, known: _Known, turn: Turn) -> An
 
 def _compare_with_stock(module: nn.Module, kind: str, turn: Turn, given: Arguments) -> None:
     x = given[0]
-    kind = f"{kind or stock_class(module)} {autocast_dtype(x)} {sorted(turn.layer.route.padded)}"
+    kind = f"{kind or stock_class(module)} {autocast_dtype(x)} {sorted(turn.route.padded)}"
     mismatch = find_mismatch(module, kind, x, functools.partial(_example, turn, given))
     if mismatch is not None:
         raise RunPadded(f"{type(module).__name__} was tried on packed tokens, and {mismatch}")
@@ -167,16 +199,15 @@ def _compare_with_stock(module: nn.Module, kind: str, turn: Turn, given: Argumen
 def _example(turn: Turn, given: Arguments) -> Example:
     """The shortest sequence and the longest. The stock code finds noise in their padding, which must not matter."""
     packing = turn.stack.packing
-    mask = packing.tokens.mask.cpu()
+    mask = packing.tokens.host_mask
     lengths = mask.sum(1)
-    shortest = lengths.masked_fill(lengths == 0, lengths.max()).argmin()
+    shortest = np.where(lengths == 0, lengths.max(), lengths).argmin()
     chosen = sorted({int(shortest), int(lengths.argmax())})
     x = given[0] if given[0].dim() == 3 else packing.tokens.unpack(given[0].detach())
     arguments = two_rows(given | {0: x}, chosen)
-    tokens = Tokens(mask[chosen], x.device)
-    memory = None if packing.memory is None else Tokens(packing.memory.mask.cpu()[chosen], x.device)
+    tokens = HostTokens(mask[chosen], x.device)
+    memory = None if packing.memory is None else HostTokens(packing.memory.host_mask[chosen], x.device)
     noise = torch.randn(arguments[0].shape, generator=torch.Generator().manual_seed(0), device="cpu").to(x)
     arguments[0] = torch.where(tokens.mask[..., None], arguments[0], noise)
     trial = StackCall(Packing(tokens, memory, packing.has_holes), {})
-    layer = StackLayer(turn.layer.route, is_guarded=False)
-    return Example(arguments, tokens.mask, {_TURN: Turn(trial, layer, stays_packed=False)})
+    return Example(arguments, tokens.mask, {_TURN: Turn(trial, turn.route, stays_packed=False)})

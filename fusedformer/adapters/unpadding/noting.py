@@ -14,7 +14,7 @@ from fusedformer.adapters.unpadding.layer_call import LayerCall, PackedBlocks
 from fusedformer.adapters.unpadding.packing import Packing, Visibility
 from fusedformer.adapters.unpadding.stack_plan import StackPlan, tokens_in
 from fusedformer.ops.blocks import AttentionBatch
-from fusedformer.ops.packing import Tokens
+from fusedformer.ops.packing import HostTokens
 
 _CONSTANTS = type(None), bool, int, float, str
 _BATCH_FIELDS = [field.name for field in dataclasses.fields(AttentionBatch) if not field.name.startswith("_")]
@@ -140,7 +140,7 @@ class _Inputs:
             return value
         if isinstance(value, tuple | list):
             return tuple([self.add(item) for item in value])
-        if isinstance(value, AttentionBatch | Packing | Tokens):
+        if isinstance(value, AttentionBatch | Packing | HostTokens):
             if value not in self._layouts:
                 self._layouts[value] = self.add(_fields_of(value))
             return self._layouts[value]
@@ -168,15 +168,15 @@ class _Replacer:
     def _replace(self, value: object) -> object:
         if isinstance(value, Tensor):
             return self._tensors[self._places[id(value)]]
-        if not isinstance(value, AttentionBatch | Packing | Tokens):
+        if not isinstance(value, AttentionBatch | Packing | HostTokens):
             return value
         if value not in self._made:
-            cls: Any = _StaticTokens if isinstance(value, Tokens) else type(value)
+            cls: Any = _StaticTokens if isinstance(value, HostTokens) else type(value)
             self._made[value] = cls(**self(_fields_of(value)))
         return self._made[value]
 
 
-def _fields_of(value: AttentionBatch | Packing | Tokens) -> dict[str, Any]:
+def _fields_of(value: AttentionBatch | Packing | HostTokens) -> dict[str, Any]:
     """Return the arguments that make another like it."""
     if isinstance(value, AttentionBatch):
         return {name: field for name in _BATCH_FIELDS if (field := getattr(value, name)) is not None}
@@ -191,7 +191,7 @@ def _fields_of(value: AttentionBatch | Packing | Tokens) -> dict[str, Any]:
     }
 
 
-class _StaticTokens(Tokens):
+class _StaticTokens(HostTokens):
     """They know on the device alone how many of their rows are real."""
 
     def __init__(self, mask: Tensor, places: Tensor, cu_seqlens: Tensor, max_seqlen: int, is_full: bool) -> None:
@@ -206,4 +206,4 @@ class _StaticTokens(Tokens):
 
     def unpack(self, rows: Tensor) -> Tensor:
         padded = rows.new_zeros(self.shape.numel() + 1, *rows.shape[1:])
-        return padded.index_copy(0, self._targets, rows)[:-1].unflatten(0, self.shape)
+        return padded.index_copy_(0, self._targets, rows)[:-1].unflatten(0, self.shape)

@@ -4,16 +4,18 @@ import dataclasses
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedformer.adapters.parts.attention import AttentionFunction
 from fusedformer.adapters.refusal import Refusal
+from fusedformer.adapters.unpadding.batches import Flags
 from fusedformer.adapters.unpadding.routes import Layout, Route
 from fusedformer.adapters.unpadding.stack_plan import visible
 from fusedformer.ops.blocks import AttentionBatch
-from fusedformer.ops.packing import Tokens
+from fusedformer.ops.packing import HostTokens
 
 Kept = TypeVar("Kept")
 
@@ -47,14 +49,14 @@ class Visibility(NamedTuple):
     window: tuple[int, int] | None = None
 
 
-def tokens_for_graphs(mask: Tensor, device: torch.device, has_memory: bool) -> Tokens:
+def tokens_for_graphs(mask: Flags, device: torch.device, has_memory: bool) -> HostTokens:
     """Return tokens whose sizes are rounded further, since each size takes a graph, as does each pair with a memory.
 
     Calls that then run eagerly keep these sizes, and so the same kernels and dropout masks.
     """
     most_bits = _SIGNIFICANT_BITS_FOR_GRAPHS - 1 if has_memory else _SIGNIFICANT_BITS_FOR_GRAPHS
-    bits = int(mask.sum()).bit_length() - _MATMUL_TILE_BITS
-    tokens = Tokens(mask, device, max(1, min(bits, most_bits)))
+    bits = int(np.count_nonzero(mask)).bit_length() - _MATMUL_TILE_BITS
+    tokens = HostTokens(mask, device, max(1, min(bits, most_bits)))
     tokens.max_seqlen = 1 << (tokens.max_seqlen - 1).bit_length()  # the next power of 2
     return tokens
 
@@ -63,8 +65,8 @@ def tokens_for_graphs(mask: Tensor, device: torch.device, has_memory: bool) -> T
 class Packing:
     """Shared by all the layers of the call."""
 
-    tokens: Tokens
-    memory: Tokens | None
+    tokens: HostTokens
+    memory: HostTokens | None
     has_holes: bool  # so distances between packed tokens are not the stock ones
     shares_results: bool = True  # not under checkpointing, which runs each layer again by itself
     has_masks: bool = True  # and not stand-ins for them
@@ -84,7 +86,7 @@ class Packing:
             kept = self._results[key] = values, work(*args, **kwargs)  # with the values, whose ids must stay taken
         return kept[1]
 
-    def keys_of(self, is_cross: bool) -> Tokens:
+    def keys_of(self, is_cross: bool) -> HostTokens:
         return self.memory if is_cross and self.memory is not None else self.tokens
 
     def pack(self, tensor: Tensor, layout: Layout) -> Tensor:
@@ -101,7 +103,7 @@ class Packing:
         rows = tensor.squeeze(layout.axis - 1).movedim(layout.axis - 1, 0)
         return self._tokens_of(layout).unpack(rows).movedim((0, 1), (layout.axis - 1, layout.axis))
 
-    def _tokens_of(self, layout: Layout) -> Tokens:
+    def _tokens_of(self, layout: Layout) -> HostTokens:
         if layout.is_memory and self.memory is None:
             raise RunPadded("its layers attend to something other than encoder_hidden_states")
         return self.memory if layout.is_memory and self.memory is not None else self.tokens

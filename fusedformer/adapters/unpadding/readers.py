@@ -4,15 +4,18 @@ import math
 import weakref
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+
+from fusedformer.adapters.unpadding.batches import Flags
 
 _ROUNDING = 1e-6  # of the largest gradient at a real token
 
 
 class _Arrival(NamedTuple):
     largest: Tensor  # [B, L], on the host: each position's largest gradient
-    mask: Tensor
+    mask: Flags
     copied: torch.cuda.Event
 
 
@@ -24,8 +27,8 @@ class PaddingWatch:
         self._has_tested = False
         self._arrivals: list[_Arrival] = []
 
-    def watch(self, output: Tensor, mask: Tensor) -> None:
-        """`output` is [B, L, width], and `mask` lies on the host."""
+    def watch(self, output: Tensor, mask: Flags) -> None:
+        """`output` is [B, L, width]."""
 
         def note(gradient: Tensor | None) -> None:
             if gradient is None:
@@ -44,11 +47,11 @@ class PaddingWatch:
         while self._arrivals and self._arrivals[0].copied.query():
             self._test(*self._arrivals.pop(0)[:2])
 
-    def _test(self, largest: Tensor, mask: Tensor) -> None:
-        if not largest.isfinite().all():  # a gradient scaler skips this step
+    def _test(self, gradients: Tensor, mask: Flags) -> None:
+        largest = gradients.float().numpy()
+        if not np.isfinite(largest).all():  # a gradient scaler skips this step
             return
         self._has_tested = True
-        largest = largest.float()
         if (largest * ~mask).max() > _ROUNDING * (largest * mask).max():
             raise RuntimeError(
                 f"swap: a gradient reached padded positions of {self._name}'s output, which unpad=True fills with "

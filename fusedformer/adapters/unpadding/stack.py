@@ -17,7 +17,7 @@ from fusedformer.adapters.gating import keeps_gpu_busy, this_thread
 from fusedformer.adapters.installing import Adapter
 from fusedformer.adapters.observing.signatures import arguments_of, signature_of
 from fusedformer.adapters.refusal import Refusal
-from fusedformer.adapters.unpadding.batches import Masks, check_readers, check_shapes, read_masks
+from fusedformer.adapters.unpadding.batches import Flags, Masks, check_readers, check_shapes, read_masks
 from fusedformer.adapters.unpadding.description import StackDescription, describe_stack
 from fusedformer.adapters.unpadding.heads import Reads, can_break_graph, current_reads
 from fusedformer.adapters.unpadding.layers import StackCall, this_stack
@@ -31,8 +31,9 @@ from fusedformer.adapters.unpadding.packing import (
 )
 from fusedformer.adapters.unpadding.readers import watch_of
 from fusedformer.log import log_once
-from fusedformer.ops.packing import Tokens
+from fusedformer.ops.packing import HostTokens
 from fusedformer.ops.support.library import run_at_trace_time
+from fusedformer.ops.support.precision import matmul_dtype
 from fusedformer.ops.torch_path.linear import outruns_torch
 
 _FEWEST_TOKENS_WORTH_THE_BLOCKS = 256
@@ -71,19 +72,15 @@ class Unpadded(Adapter):
         masks = None
         try:
             masks = self._read_masks(stack, x, arguments, reads)
-            if not masks.tokens.any():
-                return None
-            if self._gains(stack, x, masks):
-                output = self._run_packed(stack, ids, x, arguments, masks, reads)
-            elif masks.tokens.all():
-                return None
-            else:
-                output = self.proceed(stack, ids, **arguments)
+            if masks.count and self._gains(stack, x, masks):
+                return self._run_packed(stack, ids, x, arguments, masks, reads)
         except Refusal as refusal:
             if masks is None or not masks.is_full or self._wants_graph(x):
                 _log_padded(type(stack).__name__, str(refusal))
             return None
-        return self._with_zeros(stack, output, masks.tokens)
+        if not masks.count or not masks.has_padding:
+            return None
+        return self._with_zeros(stack, self.proceed(stack, ids, **arguments), masks)
 
     def _wants_graph(self, x: Tensor) -> bool:
         return self.cuda_graph and x.is_cuda
@@ -101,8 +98,7 @@ class Unpadded(Adapter):
         return reads.tokens is not None and self.is_causal
 
     def _read_masks(self, stack: Any, x: Tensor, arguments: dict[str, Any], reads: Reads) -> Masks:
-        config = stack.config
-        if arguments.get("output_attentions", getattr(config, "output_attentions", False)):
+        if _option(stack, arguments, "output_attentions"):
             raise Refusal("the attention weights are wanted")
         if arguments.get("cu_seq_lens_q") is not None:
             raise Refusal("it was given packed documents")
@@ -110,7 +106,7 @@ class Unpadded(Adapter):
             raise Refusal("its mask cannot be read during a trace or a CUDA graph's capture")
         shape = x.shape[:-1] if x.is_floating_point() else x.shape
         check_shapes(shape, arguments, reads)
-        pad_id = None if self.is_causal or x.is_floating_point() else getattr(config, "pad_token_id", None)
+        pad_id = None if self.is_causal or x.is_floating_point() else getattr(stack.config, "pad_token_id", None)
         masks = read_masks(shape, None if pad_id is None else x, arguments, reads)
         if self.check:
             watch_of(stack).test_arrivals()
@@ -121,17 +117,19 @@ class Unpadded(Adapter):
         """Whether packing this batch is likely to be the faster."""
         if self._wants_graph(x):
             return True
-        count = masks.tokens.numel()
-        is_full = masks.is_full
-        if x.is_cuda and self.is_all_blocks and stack.training:  # the blocks take less host time than stock layers
-            return not is_full
-        if not x.is_cuda and not is_full:
+        if not x.is_cuda:
+            if not masks.is_full:
+                return True
+            # Only packed layers reach the blocks, whose matmuls may repay the packing by themselves.
+            return masks.count >= _FEWEST_TOKENS_WORTH_THE_BLOCKS and outruns_torch(_first_weight(stack))
+        if masks.is_full:
+            return False
+        if self.is_all_blocks and stack.training:  # the blocks take no more host time than stock layers
             return True
         weight = _first_weight(stack)
-        if x.is_cuda:
-            return not is_full and keeps_gpu_busy(count * self.width**2, weight)
-        # On a CPU only packed layers reach the blocks, whose matmuls may repay the packing by themselves.
-        return count >= _FEWEST_TOKENS_WORTH_THE_BLOCKS and outruns_torch(weight)
+        if self.is_all_blocks and not self.is_causal and matmul_dtype(weight) != torch.float32:
+            return True  # in inference too, unless a KV cache or torch's attention splits them
+        return keeps_gpu_busy(masks.tokens.size * self.width**2, weight)
 
     def _run_packed(
         self, stack: Any, ids: Any, x: Tensor, arguments: dict[str, Any], masks: Masks, reads: Reads
@@ -154,59 +152,59 @@ class Unpadded(Adapter):
 
         packing = Packing(tokens, memory, masks.has_holes, shares_results=not description.is_checkpointed)
         stand_ins = description.stand_ins(packing, masks.extent)
+        call = self._prepare(stack, arguments, description, packing)
+        outer = this_stack.call
+        this_stack.call = call
         try:
-            output = self._call(stack, ids, arguments | stand_ins, description, packing)
+            output = self.proceed(stack, ids, **arguments | stand_ins)
         except NeedsMasks:
             description.stop_stand_ins()
             return self._run_packed(stack, ids, x, arguments, masks, reads)
         except RunPadded:
             description.read_masks_again()
             raise
-        this_thread.packed_calls += 1
-        if packing.has_masks:
-            description.learn(stack, packing, masks.longest)
-        return output
-
-    def _call(
-        self, stack: Any, ids: Tensor | None, arguments: dict[str, Any], description: StackDescription, packing: Packing
-    ) -> Any:
-        """Run the stack's own `forward`, whose layers then find their `StackCall`."""
-        plan = description.plan
-        records = arguments.get("output_hidden_states", getattr(stack.config, "output_hidden_states", False))
-        call = StackCall(packing, description.layers, self.check)
-        call.calls_left = plan.layer_calls if plan.is_direct and not records else None
-        if self._wants_graph(packing.tokens.places):
-            _ask_for_graph(stack, description, call)
-        outer = this_stack.call
-        this_stack.call = call
-        try:
-            output = self.proceed(stack, ids, **arguments)
         finally:
             this_stack.call = outer
         if call.calls_left:
             raise Refusal("it called fewer layers than it was observed to")
-        return output
+        this_thread.packed_calls += 1
+        if packing.has_masks:
+            description.learn(stack, packing, masks.longest)
+        return self._with_zeros(stack, output, masks, call.untouched_result())
 
-    def _tokens_of(self, mask: Tensor, x: Tensor, masks: Masks) -> Tokens:
+    def _prepare(
+        self, stack: Any, arguments: dict[str, Any], description: StackDescription, packing: Packing
+    ) -> StackCall:
+        plan = description.plan
+        records = _option(stack, arguments, "output_hidden_states")
+        call = StackCall(packing, description.routes, description.known_layers, self.check)
+        call.calls_left = plan.layer_calls if plan.is_direct and not records else None
+        if self._wants_graph(packing.tokens.places):
+            _ask_for_graph(stack, description, call)
+        return call
+
+    def _tokens_of(self, mask: Flags, x: Tensor, masks: Masks) -> HostTokens:
         if self._wants_graph(x):
             return tokens_for_graphs(mask, x.device, has_memory=masks.memory is not None)
-        return Tokens(mask, x.device, SIGNIFICANT_BITS)
+        return HostTokens(mask, x.device, SIGNIFICANT_BITS)
 
-    def _with_zeros(self, stack: nn.Module, output: Any, mask: Tensor) -> Any:
-        """Returns the output with zeros at the padding of its hidden states. A last LayerNorm would leave its bias."""
-        if mask.all():
+    def _with_zeros(self, stack: nn.Module, output: Any, masks: Masks, unpacked: Tensor | None = None) -> Any:
+        """Return the output with zeros at the padding of its hidden states. A last LayerNorm would leave its bias.
+
+        `unpacked` has them already.
+        """
+        if not masks.has_padding:
             return output
         last = output[0]
-        is_real = mask.to(last.device, non_blocking=True)[..., None]
         zeroed: dict[int, Tensor] = {}
 
         def zero(state: Any) -> Any:
-            if not isinstance(state, Tensor) or state.shape[:-1] != mask.shape:
+            if not isinstance(state, Tensor) or state.shape[:-1] != masks.tokens.shape:
                 return state
             if id(state) not in zeroed:
-                zeroed[id(state)] = torch.where(is_real, state, 0)
+                zeroed[id(state)] = state if state is unpacked else _masked(state, masks.tokens)
                 if self.check:
-                    watch_of(stack).watch(zeroed[id(state)], mask)
+                    watch_of(stack).watch(zeroed[id(state)], masks.tokens)
             return zeroed[id(state)]
 
         def cleaned(value: Any) -> Any:
@@ -218,8 +216,19 @@ class Unpadded(Adapter):
         if not isinstance(output, dict):
             return tuple(map(cleaned, output))
         for name, value in list(output.items()):
-            output[name] = cleaned(value)
+            if (new := cleaned(value)) is not value:
+                output[name] = new
         return output
+
+
+def _option(stack: Any, arguments: dict[str, Any], name: str) -> bool:
+    value = arguments.get(name)
+    return bool(getattr(stack.config, name, False) if value is None else value)
+
+
+def _masked(state: Tensor, mask: Flags) -> Tensor:
+    is_real = torch.from_numpy(mask[..., None]).to(state.device, non_blocking=True)
+    return torch.where(is_real, state, 0)
 
 
 def _ask_for_graph(stack: nn.Module, description: StackDescription, call: StackCall) -> None:
