@@ -493,6 +493,12 @@ def edit_count(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
+@_uses("torch.Tensor._version", otherwise=_answering(None), costs="the error for a weight that changes before backward")
+def edit_counts(parameters: Sequence[Tensor]) -> list[int] | None:
+    """The same for many that are being trained, in less time than saving them for backward takes."""
+    return [parameter._version for parameter in parameters]
+
+
 @_uses(
     "torch.utils._python_dispatch.TorchDispatchMode",
     otherwise=lambda _namespace: contextlib.nullcontext([]),

@@ -65,7 +65,7 @@ class Pool:
         self._handle: PoolHandle | None = None
 
     def record(self, steps: Sequence[Step]) -> list[CUDAGraph]:
-        """Return a graph of each step, without running any. After a RuntimeError the pool is of no more use."""
+        """Return a graph of each step, without running any. After an error the pool is of no more use."""
         with _one_capture_at_a_time, _no_garbage_collection(), torch.cuda.device(self.device):
             recorder = _recorder_for(torch.cuda.current_stream())
             _use_cublas()  # a thread's handle cannot be created during a capture
@@ -75,7 +75,7 @@ class Pool:
                 self._handle = torch.cuda.graph_pool_handle()
             try:
                 graphs = [recorder.capture(step, self._handle) for step in steps]
-            except RuntimeError:
+            except Exception:
                 recorder.place_workspaces()  # torch 2.11 refuses random ops until a capture succeeds
                 raise
             segments = torch.cuda.memory_snapshot(self._handle, include_traces=False)
@@ -83,7 +83,7 @@ class Pool:
         return graphs
 
 
-def cause_of(error: RuntimeError) -> str:
+def cause_of(error: Exception) -> str:
     """Return the first line of the error that spoilt a capture."""
     return str(error.__context__ or error).partition("\n")[0]
 

@@ -295,3 +295,40 @@ def test_trainers_losses(replays, tmp_path):
         losses.append(logged_losses(transformers.Trainer(model, arguments, train_dataset=rows[:3] + rows[1:2])))
     assert len(replays) >= 3
     torch.testing.assert_close(*losses, rtol=1e-5, atol=1e-5)
+
+
+@gpu
+@slow
+@pytest.mark.parametrize("loss_name", ["MultipleNegativesRankingLoss", "CachedMultipleNegativesRankingLoss"])
+def test_the_losses_of_sentence_transformers_trainer(loss_name, replays, tmp_path):
+    """Each step has two forward passes. The cached loss replays them without gradients, and repeats them eagerly."""
+    library = pytest.importorskip("sentence_transformers")
+    import datasets
+    from sentence_transformers.sentence_transformer import losses
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdef"]
+    transformers.BertTokenizer({word: index for index, word in enumerate(words)}).save_pretrained(tmp_path)
+    transformers.BertModel(build("bert").config).save_pretrained(tmp_path)
+    data = datasets.Dataset.from_dict({"anchor": ["a b c d e", "b c f"], "positive": ["e d c", "f a b c d"]})
+    found = []
+    for cuda_graph in True, False:
+        model = library.SentenceTransformer(str(tmp_path), device="cuda", local_files_only=True)
+        ff.swap(model, unpad=True, cuda_graph=cuda_graph, check=False)
+        arguments = library.SentenceTransformerTrainingArguments(max_steps=4, **training_options(str(tmp_path)))
+        loss = getattr(losses, loss_name)(model)
+        found.append(logged_losses(library.SentenceTransformerTrainer(model, arguments, train_dataset=data, loss=loss)))
+    assert len(replays) >= 4
+    torch.testing.assert_close(*found, rtol=1e-5, atol=1e-5)
+
+
+@gpu
+@pytest.mark.parametrize(
+    ("family", "dtype", "is_packed"), [("bert", torch.bfloat16, True), ("bloom", torch.bfloat16, False)]
+)
+def test_without_it_small_inference_is_packed_only_on_the_blocks(family, dtype, is_packed, packed_layers):
+    model = swapped_copy(build(family).to("cuda", dtype), unpad=True)
+    inputs = batch()
+    with torch.no_grad():
+        hidden = model.base_model(inputs["input_ids"], attention_mask=inputs["attention_mask"]).last_hidden_state
+    assert bool(packed_layers) == is_packed
+    assert torch.equal(hidden.any(-1), inputs["attention_mask"].bool())

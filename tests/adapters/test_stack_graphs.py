@@ -154,6 +154,15 @@ def test_a_state_that_comes_back_finds_its_graphs(models):
     assert compare(models, program) == 1
 
 
+def test_the_graphs_of_states_that_are_gone_make_room(models):
+    for tenths in range(1, 10):
+        for model in models:
+            model.layers[1][2].p = tenths / 10
+        assert compare(models, lambda model: step(model, 4, 4)) >= 1
+    (lane,) = stack.graphs_of(models[0]).lanes
+    assert len(lane.captures) <= 7
+
+
 def test_a_parameters_hook_sees_each_backward_and_no_capture(models):
     seen = []
     models[0].layers[0][0].weight.register_hook(seen.append)

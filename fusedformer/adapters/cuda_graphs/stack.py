@@ -1,15 +1,17 @@
 """Which graph serves a stack's call, and when its layers run eagerly."""
 
 import dataclasses
+import math
 import weakref
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fusedformer import _torch_compat, graphs
 from fusedformer.adapters.cuda_graphs.capture import Capture, Rehearsal, RunLayers, Work
-from fusedformer.adapters.cuda_graphs.lanes import Lane, Replay, Ticket
+from fusedformer.adapters.cuda_graphs.lanes import Lane, Replay, Replayed, Ticket
 from fusedformer.adapters.refusal import Refusal
 from fusedformer.log import log_once
 from fusedformer.ops.support.backends import forced_backend
@@ -17,7 +19,6 @@ from fusedformer.ops.support.backends import forced_backend
 MEMORY_SHARE = 0.25  # of a card's memory, for the graphs of all stacks on it
 MOST_LANES = 4  # forward passes that wait for their backward: a triplet loss has three
 MOST_CAPTURES = 128  # in one lane
-_MOST_STATES = 32  # of the layers: training and eval, with and without gradients, adapters on and off
 _MOST_KEYS_SEEN = 4096
 
 _stacks: weakref.WeakKeyDictionary[nn.Module, "StackGraphs"] = weakref.WeakKeyDictionary()
@@ -38,9 +39,18 @@ def free_graphs(stack: nn.Module) -> None:
 class _State:
     """The layers, for as long as the guard finds them unchanged."""
 
-    descriptions: Sequence[object]  # held, so that their ids stay theirs
     trained: list[Tensor]
     failure: str | None = None
+    fewest_rows_too_many: float = math.inf  # for the memory budget
+
+
+class _Key(NamedTuple):
+    """All that a graph depends on."""
+
+    state: _State
+    constants: Hashable
+    settings: Hashable
+    inputs: tuple[tuple[torch.Size, torch.dtype, bool], ...]
 
 
 class StackGraphs:
@@ -51,13 +61,12 @@ class StackGraphs:
         self._forget(())
 
     def _forget(self, tensors: Sequence[Tensor]) -> None:
-        self.lanes: list[Lane] = []
+        self.lanes: list[Lane[_Key]] = []
         self._tensors = tensors  # the layers' parameters and buffers
         self._addresses = list(map(Tensor.data_ptr, tensors))
-        self._states: dict[tuple[int, ...], _State] = {}  # by the ids of their descriptions
-        self._seen: set[Hashable] = set()
+        self._states: dict[tuple[weakref.ref[object], ...], _State] = {}  # by their descriptions
+        self._seen: set[_Key] = set()
         self._stream: int | None = None
-        self._fewest_rows_too_many = float("inf")
 
     def replay(
         self,
@@ -79,7 +88,7 @@ class StackGraphs:
         try:
             state = self._state_of(layers, descriptions)
             self._check_call(state, inputs)
-            key = state, constants, _settings(), tuple([(x.shape, x.dtype, x.requires_grad) for x in inputs])
+            key = _Key(state, constants, _settings(), tuple([(x.shape, x.dtype, x.requires_grad) for x in inputs]))
             if self._is_new(key):
                 return None
             ticket = Ticket()
@@ -92,7 +101,7 @@ class StackGraphs:
             self.log_eager(str(refusal))
             return None
         if capture.has_backward:
-            return Replay.apply(lane, ticket, capture, len(inputs), *inputs, *trained)
+            return Replay.apply(Replayed(lane, ticket, capture, trained), *inputs, *trained)
         with lane.lock:
             return capture.forward(inputs)
 
@@ -103,21 +112,31 @@ class StackGraphs:
         """Return the layers' present state. Drops all graphs if any tensor of theirs was replaced or has moved."""
         if list(map(Tensor.data_ptr, self._tensors)) != self._addresses:
             self._forget(self._tensors)
-        key = tuple(map(id, descriptions))
+        key = tuple(map(weakref.ref, descriptions))
         if key not in self._states:
             tensors = _tensors_of(layers)
-            if len(self._states) == _MOST_STATES or list(map(id, tensors)) != list(map(id, self._tensors)):
+            if list(map(id, tensors)) != list(map(id, self._tensors)):
                 self._forget(tensors)
-            self._states[key] = _State(descriptions, [x for x in tensors if x.requires_grad])
+            self._drop_past_states()
+            self._states[key] = _State([x for x in tensors if x.requires_grad])
         return self._states[key]
+
+    def _drop_past_states(self) -> None:
+        """Those that the guard has let go cannot come back."""
+        self._states = {key: state for key, state in self._states.items() if all(ref() is not None for ref in key)}
+        for lane in self.lanes:
+            lane.captures = {key: each for key, each in lane.captures.items() if key.state in self._states.values()}
+        self.lanes = [lane for lane in self.lanes if lane.captures]  # a pool ends with its last graph
 
     def _check_call(self, state: _State, inputs: Sequence[Tensor]) -> None:
         if state.failure is not None:
             raise Refusal(state.failure)
         if not _torch_compat.can_graph_layers():
             raise Refusal("this release of torch lacks what it takes")
-        if _torch_compat.saved_tensors_hooks() is not None or _torch_compat.running_node_number() is not None:
+        if _torch_compat.saved_tensors_hooks() is not None:
             raise Refusal("it is checkpointed, or its activations are offloaded")
+        if _torch_compat.running_node_number() is not None:
+            raise Refusal("it is called from inside a backward pass")
         if _torch_compat.dispatcher_has_listeners() or _torch_compat.in_forward_mode():
             raise Refusal("a dispatch mode or a transform expects to see each op")
         device = inputs[0].device
@@ -128,7 +147,7 @@ class StackGraphs:
             raise Refusal("it is called on several streams")
         self._stream = stream
 
-    def _is_new(self, key: Hashable) -> bool:
+    def _is_new(self, key: _Key) -> bool:
         if key in self._seen:
             return False
         if len(self._seen) == _MOST_KEYS_SEEN:
@@ -136,27 +155,27 @@ class StackGraphs:
         self._seen.add(key)
         return True
 
-    def _take_lane(self, ticket: Ticket, device: torch.device) -> Lane:
+    def _take_lane(self, ticket: Ticket, device: torch.device) -> Lane[_Key]:
         for lane in self.lanes:
             if lane.try_to_take(ticket):
                 return lane
         if len(self.lanes) >= MOST_LANES:
             raise Refusal(f"{MOST_LANES} forward passes are waiting for their backward already")
-        lane = Lane(device)
+        lane = Lane[_Key](device)
         lane.hand_to(ticket)
         self.lanes.append(lane)
         return lane
 
-    def _capture(self, lane: Lane, state: _State, work: Work, check: bool) -> Capture:
+    def _capture(self, lane: Lane[_Key], state: _State, work: Work, check: bool) -> Capture:
         rows = work.inputs[0]
         if len(lane.captures) == MOST_CAPTURES:
             raise Refusal(f"it has {MOST_CAPTURES} graphs already")
-        if len(rows) < self._fewest_rows_too_many:
+        if len(rows) < state.fewest_rows_too_many:
             try:
                 return _checked_capture(work, lane.pool, check)
             except torch.OutOfMemoryError:
-                self._fewest_rows_too_many = len(rows)
-            except RuntimeError as error:
+                state.fewest_rows_too_many = len(rows)
+            except Exception as error:  # eager code raises it again if it is no fault of the capture
                 state.failure = f"a capture failed: {graphs.cause_of(error)}"
             self.lanes.remove(lane)  # a pool gives its memory back only as a whole
         raise Refusal(state.failure or f"graphs may take only {MEMORY_SHARE:.0%} of the card's memory")

@@ -17,10 +17,12 @@ from fusedformer.ops.blocks import AttentionBatch
 from fusedformer.ops.packing import HostTokens
 
 _CONSTANTS = type(None), bool, int, float, str
+_RECORDS = AttentionBatch, Packing, HostTokens
 _BATCH_FIELDS = [field.name for field in dataclasses.fields(AttentionBatch) if not field.name.startswith("_")]
 
 
-class Precedent(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Precedent:
     """What an eager call of a layer has shown, for the later ones of its kind."""
 
     dtype: torch.dtype  # of the tokens that it returns
@@ -28,6 +30,7 @@ class Precedent(NamedTuple):
     result: Any  # with None for each of its items
     has_extras: bool  # beside the tokens
     masks: tuple[tuple[int | str, bool], ...]  # the arguments that were read as masks, and if for cross-attention
+    has_cache: bool
     ran_own_code: bool
 
 
@@ -41,7 +44,8 @@ def precedent_of(call: LayerCall, result: Any) -> Precedent:
     ]
     blank = map_leaves(lambda _: None, result)
     has_extras = result is not rows and any(extra is not None for extra in result[1:])
-    return Precedent(rows.dtype, rows.requires_grad, blank, has_extras, tuple(masks), call.blocks is None)
+    has_cache = any(hasattr(value, "get_seq_length") for value in call.given.values())
+    return Precedent(rows.dtype, rows.requires_grad, blank, has_extras, tuple(masks), has_cache, call.blocks is None)
 
 
 class _OwnOperands(NamedTuple):
@@ -58,7 +62,7 @@ class NotedLayers:
     def __init__(self, graphs: StackGraphs, plan: StackPlan, check: bool) -> None:
         self._graphs = graphs
         self._reads_extras = plan.reads_extras
-        self._descriptions: list[object] = []
+        self._precedents: list[Precedent] = []
         self._check = check
         self._calls: list[LayerCall] = []
         self._own: list[_OwnOperands | None] = []
@@ -67,10 +71,8 @@ class NotedLayers:
 
     def note(self, call: LayerCall, rows: Tensor, precedent: Precedent) -> Tensor:
         """Return a stand-in for the call's tokens. Raises a `Refusal` if no graph can hold this call."""
-        if any(hasattr(value, "get_seq_length") for value in call.given.values()):
+        if precedent.has_cache:
             raise Refusal("it fills a KV cache; pass use_cache=False")
-        if any(batch is not None and batch.attend is not None for batch in call.batches):
-            raise Refusal("its attention needs the padded batch")
         if precedent.ran_own_code != (call.blocks is None):
             raise Refusal("its layers take another route from call to call")
         if precedent.has_extras and self._reads_extras:
@@ -81,7 +83,7 @@ class NotedLayers:
         self._layouts.append(self._inputs.add((call.batches, own)))
         self._calls.append(call)
         self._own.append(own)
-        self._descriptions.append(precedent)
+        self._precedents.append(precedent)
         if rows.dtype == precedent.dtype and rows.requires_grad == precedent.requires_grad:
             return rows
         return torch.empty_like(rows, dtype=precedent.dtype, requires_grad=precedent.requires_grad)
@@ -90,7 +92,7 @@ class NotedLayers:
         """Return the tokens of the last layer, from a graph if there is one."""
         layers = [call.module for call in self._calls]
         tensors = self._inputs.tensors
-        out = self._graphs.replay(self._run_on, layers, self._descriptions, tensors, tuple(self._layouts), self._check)
+        out = self._graphs.replay(self._run_on, layers, self._precedents, tensors, tuple(self._layouts), self._check)
         return self.catch_up(tensors[0]) if out is None else out
 
     def catch_up(self, rows: Tensor, reason: str | None = None) -> Tensor:
@@ -138,9 +140,9 @@ class _Inputs:
         """Return all that a graph depends on in `value`, but for its tensors' shapes and values."""
         if isinstance(value, _CONSTANTS):
             return value
-        if isinstance(value, tuple | list):
-            return tuple([self.add(item) for item in value])
-        if isinstance(value, AttentionBatch | Packing | HostTokens):
+        if isinstance(value, (tuple, list)):
+            return tuple(map(self.add, value))
+        if isinstance(value, _RECORDS):
             if value not in self._layouts:
                 self._layouts[value] = self.add(_fields_of(value))
             return self._layouts[value]
@@ -168,7 +170,7 @@ class _Replacer:
     def _replace(self, value: object) -> object:
         if isinstance(value, Tensor):
             return self._tensors[self._places[id(value)]]
-        if not isinstance(value, AttentionBatch | Packing | HostTokens):
+        if not isinstance(value, _RECORDS):
             return value
         if value not in self._made:
             cls: Any = _StaticTokens if isinstance(value, HostTokens) else type(value)
@@ -179,6 +181,8 @@ class _Replacer:
 def _fields_of(value: AttentionBatch | Packing | HostTokens) -> dict[str, Any]:
     """Return the arguments that make another like it."""
     if isinstance(value, AttentionBatch):
+        if value.attend is not None:
+            raise Refusal("its attention needs the padded batch")
         return {name: field for name in _BATCH_FIELDS if (field := getattr(value, name)) is not None}
     if isinstance(value, Packing):
         return {"tokens": value.tokens, "memory": value.memory, "has_holes": value.has_holes}
