@@ -312,7 +312,8 @@ def test_the_losses_of_sentence_transformers_trainer(loss_name, replays, tmp_pat
     data = datasets.Dataset.from_dict({"anchor": ["a b c d e", "b c f"], "positive": ["e d c", "f a b c d"]})
     found = []
     for cuda_graph in True, False:
-        model = library.SentenceTransformer(str(tmp_path), device="cuda", local_files_only=True)
+        no_downloads = {"local_files_only": True, "model_kwargs": {"use_kernels": False}}
+        model = library.SentenceTransformer(str(tmp_path), device="cuda", **no_downloads)
         ff.swap(model, unpad=True, cuda_graph=cuda_graph, check=False)
         arguments = library.SentenceTransformerTrainingArguments(max_steps=4, **training_options(str(tmp_path)))
         loss = getattr(losses, loss_name)(model)
@@ -322,11 +323,9 @@ def test_the_losses_of_sentence_transformers_trainer(loss_name, replays, tmp_pat
 
 
 @gpu
-@pytest.mark.parametrize(
-    ("family", "dtype", "is_packed"), [("bert", torch.bfloat16, True), ("bloom", torch.bfloat16, False)]
-)
-def test_without_it_small_inference_is_packed_only_on_the_blocks(family, dtype, is_packed, packed_layers):
-    model = swapped_copy(build(family).to("cuda", dtype), unpad=True)
+@pytest.mark.parametrize(("family", "is_packed"), [("bert", True), ("bloom", False)])
+def test_without_it_small_inference_is_packed_only_on_the_blocks(family, is_packed, packed_layers):
+    model = swapped_copy(build(family).cuda(), unpad=True)
     inputs = batch()
     with torch.no_grad():
         hidden = model.base_model(inputs["input_ids"], attention_mask=inputs["attention_mask"]).last_hidden_state

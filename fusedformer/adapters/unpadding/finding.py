@@ -38,6 +38,7 @@ def unpad_stacks(
         for stack in stacks:
             try:
                 runs = _unpad(stack, all_blocks, stack in encoders, cuda_graph, check, undo)
+                runs += "; replayed as CUDA graphs on a GPU" if cuda_graph else ""
                 entries.append(Entry(models[stack], type(stack).__name__, UNPADDING, None, runs))
             except Refusal as refusal:
                 entries.append(Entry(models[stack], type(stack).__name__, UNPADDING, str(refusal)))

@@ -33,7 +33,6 @@ from fusedformer.adapters.unpadding.readers import watch_of
 from fusedformer.log import log_once
 from fusedformer.ops.packing import HostTokens
 from fusedformer.ops.support.library import run_at_trace_time
-from fusedformer.ops.support.precision import matmul_dtype
 from fusedformer.ops.torch_path.linear import outruns_torch
 
 _FEWEST_TOKENS_WORTH_THE_BLOCKS = 256
@@ -124,12 +123,10 @@ class Unpadded(Adapter):
             return masks.count >= _FEWEST_TOKENS_WORTH_THE_BLOCKS and outruns_torch(_first_weight(stack))
         if masks.is_full:
             return False
-        if self.is_all_blocks and stack.training:  # the blocks take no more host time than stock layers
+        # The blocks take less host time than stock layers, unless a decoder's KV cache splits them.
+        if self.is_all_blocks and (stack.training or not self.is_causal):
             return True
-        weight = _first_weight(stack)
-        if self.is_all_blocks and not self.is_causal and matmul_dtype(weight) != torch.float32:
-            return True  # in inference too, unless a KV cache or torch's attention splits them
-        return keeps_gpu_busy(masks.tokens.size * self.width**2, weight)
+        return keeps_gpu_busy(masks.tokens.size * self.width**2, _first_weight(stack))
 
     def _run_packed(
         self, stack: Any, ids: Any, x: Tensor, arguments: dict[str, Any], masks: Masks, reads: Reads
