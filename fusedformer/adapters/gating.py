@@ -65,7 +65,7 @@ def should_fuse(
         work = x.numel() // last * token_width**2 if token_width and last else x.numel() * (width or last)
         if not keeps_gpu_busy(work, x):
             return False
-    return is_ordinary(x) and use_kernels(op, x)
+    return use_kernels(op, x) and is_ordinary(x)
 
 
 def keeps_gpu_busy(work: int, like: Tensor) -> bool:

@@ -27,6 +27,7 @@ from fusedformer.ops.blocks import read_norm
 from fusedformer.ops.support.guard import settings_of
 
 # Counts of linear layers. They only spare the time of observing a module as what it cannot be.
+_LINEARS_IN_A_NORM = range(5)  # which it may hold, and not use
 _LINEARS_IN_AN_MLP = range(2, 5)
 _LINEARS_IN_A_LAYER = range(4, 12)  # at most two attentions and a gated MLP
 _ANY_WIDTH = 16  # for a module without weights
@@ -82,16 +83,16 @@ class Recogniser:
         required = _required_arguments(module)
         guesses = [_tokens(width) for width in _input_widths(module, linears)]
         reasons = {}
-        if not required and not linears:
-            plan = self._plan(NormModule, module, guesses)
-            if not isinstance(plan, Refusal):
-                return norm
-            reasons["norm"] = str(plan)
         if not required and len(linears) in _LINEARS_IN_AN_MLP:
             plan = self._plan(MlpModule, module, guesses)
             if not isinstance(plan, Refusal):
                 return Recognised(MlpModule(self._check), mlp_fusions(bind_mlp(module, plan.mlp)))
             reasons["feed-forward"] = str(plan)
+        if not required and len(linears) in _LINEARS_IN_A_NORM:
+            plan = self._plan(NormModule, module, guesses)
+            if not isinstance(plan, Refusal):
+                return norm
+            reasons["norm"] = str(plan)
         if len(required) == 1 and len(linears) == 1:
             inputs, outputs = _features(linears[0])
             guess = *_tokens(inputs), (required[0], _tensor(BATCH, LENGTH, outputs))

@@ -210,6 +210,11 @@ def test_a_change_counts_whenever_it_is_made_and_only_while_it_lasts(change, whe
     torch.testing.assert_close(run(model, x)[0], stock(x))
 
 
+def test_a_wrong_guess_of_the_arguments_makes_no_noise(recwarn):
+    ff.swap(nn.Sequential(nn.LayerNorm(WIDTH), module_with(lambda self, features: features["tokens"])))
+    assert not recwarn
+
+
 def test_code_with_no_source_file_is_recognised():
     scope = {"rms": rms}
     exec("def forward(self, x): return rms(x, self.eps)", scope)

@@ -272,7 +272,7 @@ class _Recorder(TorchFunctionMode):
         if name in _READS_SIZES:
             return self._with_sizes(function(*args, **kwargs))
         tensors = leaves((args, kwargs), Tensor)
-        self._check(name, function, tensors)
+        self._check(name, function, args, tensors)
         noted_args, noted_kwargs = map_leaves(self._noted, (args, kwargs))
         counts = list(map(_torch_compat.edit_count, tensors))
         result = function(*map_leaves(plain, args), **map_leaves(plain, kwargs))
@@ -286,12 +286,14 @@ class _Recorder(TorchFunctionMode):
             self._written += node.results[: len(written)]
         return result
 
-    def _check(self, name: str, function: Any, tensors: list[Tensor]) -> None:
+    def _check(self, name: str, function: Any, args: tuple[Any, ...], tensors: list[Tensor]) -> None:
         has_fakes = any(map(_torch_compat.is_fake, tensors))
         if name in _READS_VALUES or getattr(function, "__name__", "") in _CONVERSIONS:
             self._open[-1].faults.append(Fault("value", "its code branches on a tensor's values"))
             if has_fakes:
                 raise Refusal("its code branches on a tensor's values")
+        elif name == "getitem" and isinstance(args[1], str):  # torch would warn of a sequence as an index
+            raise FailedRun("its code takes a dictionary")
         elif name == "len" and type(self._with_sizes(tensors[0].shape[0])) is Size:
             self._note_branch(is_corner=False)
         elif has_fakes and (name == "data_ptr" or _is_extension_op(function)):
