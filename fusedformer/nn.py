@@ -37,12 +37,15 @@ def _fused(cls: _Class) -> _Class:
     def construct(self: nn.Module, *args: Any, **kwargs: Any) -> None:
         stock.__init__(self, *args, **kwargs)
         for module in self.modules():
-            if (adapter := _adapter_of(type(module))) is not None:
-                install(module, adapter, ExitStack())
+            inner_adapter = _adapter_of(type(module))
+            if inner_adapter is not None:
+                install(module, inner_adapter, ExitStack())
 
-    members: dict[str, Any] = {"__init__": construct, "fused_by": ()}
-    if (adapter := _adapter_of(stock)) is not None:
-        members |= {"forward": adapted_forward(stock, adapter, stock.forward, stock.forward), "fused_by": (adapter,)}
+    members: dict[str, object] = {"__init__": construct, "fused_by": ()}
+    adapter = _adapter_of(stock)
+    if adapter is not None:
+        members["forward"] = adapted_forward(stock, adapter, stock.forward, stock.forward)
+        members["fused_by"] = (adapter,)
     for name, member in members.items():
         setattr(cls, name, member)
     return cls

@@ -21,7 +21,7 @@ from fusedformer.ops.support.guard import Snapshot, changes_in_a_row, state_of
 from fusedformer.ops.support.library import run_at_trace_time
 
 _MOST_CHANGES_IN_A_ROW = 8
-_NOTHING = Snapshot(())
+_NOTHING_WATCHED = Snapshot(())
 _confirmed: dict[str, None] = {}  # the plans that came out the same at other sizes
 
 
@@ -33,10 +33,12 @@ class Finding(NamedTuple):
 
 
 class Described(NamedTuple):
-    description: Any  # or a `Refusal`
-    watched: Snapshot
-    kind: str  # parts of one kind are compared with their stock code once
-    recorded: tuple[str, ...]  # what transformers may record of its children, which a description skips
+    """A module in one state and one kind of call."""
+
+    description: Any  # what its part's `bind` returned, or a `Refusal`
+    watched: Snapshot = _NOTHING_WATCHED
+    kind: str = ""  # parts of one kind are compared with their stock code once
+    recorded: tuple[str, ...] = ()  # what transformers may record of its children, which a description skips
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,21 +83,27 @@ class Part(Adapter):
             return None if description is None else self.apply(module, description, given)
         description, _, kind, recorded = describe(type(self), module, given)
         if isinstance(description, Refusal):
-            return log_refusal(module, str(description))
+            log_refusal(module, str(description))
+            return None
         if is_recording(recorded):
             return None
-        mismatch = find_mismatch(module, kind, x, lambda: self.example(given)) if self.check else None
-        return self.apply(module, description, given) if mismatch is None else log_refusal(module, mismatch)
+        if self.check:
+            mismatch = find_mismatch(module, kind, x, lambda: self.example(given))
+            if mismatch is not None:
+                log_refusal(module, mismatch)
+                return None
+        return self.apply(module, description, given)
 
 
 def describe(
     part: type[Part], module: nn.Module, arguments: Arguments, token_shape: Sequence[int] | None = None
 ) -> Described:
+    """Return what is known for this state and kind of call, and observe the module only if that is nothing."""
     state = state_of(module)
     try:
         signature = signature_of(part.observed(arguments), 0, token_shape)
     except Refusal as refusal:
-        return Described(refusal, _NOTHING, "", ())
+        return Described(refusal)
     key = part, signature
     described = state.descriptions.get(key)
     if described is not None and described.watched.holds():
@@ -104,12 +112,14 @@ def describe(
     finding = state.findings.get(key)
     if finding is None or not finding.watched.holds():
         if changes_in_a_row(module) > _MOST_CHANGES_IN_A_ROW:  # observing takes longer than the call
-            return Described(Refusal("its settings change with every call"), _NOTHING, "", ())
+            return Described(Refusal("its settings change with every call"))
         finding = find_plan(part, module, signature)
         remember(state.findings, key, finding)
     plan = finding.plan
-    kind = repr((part.__name__, stock_class(module), _form(plan), *signature[1:3], arguments[0].dtype))
-    kind += " with gradients" if module.training or signature.grad_enabled else ""
+    precision = signature.device, signature.autocast, arguments[0].dtype
+    kind = repr((part.__name__, stock_class(module), _without_numbers(plan, int, float), *precision))
+    if module.training or signature.grad_enabled:
+        kind += " with gradients"
     description = plan if isinstance(plan, Refusal) else part.bind(module, plan)
     described = Described(description, finding.watched, kind, recorded_keys(_torch_compat.descendants(module)))
     remember(state.descriptions, key, described)
@@ -117,14 +127,14 @@ def describe(
 
 
 def find_plan(part: type[Part], module: nn.Module, signature: Signature, **options: Any) -> Finding:
-    """`options` are those of `observe`."""
-    watched = _NOTHING
+    """Observe the module, and return its plan or why it has none. `options` are those of `observe`."""
+    watched = _NOTHING_WATCHED
     try:
         observation = observe(module, part.code(module), signature, **options)
         watched = observation.watched
         plan = part.match(observation)
         # A constant that was worked out from a size, such as 1 / length, shows only at other sizes.
-        key = repr((stock_class(module), _form(plan, keep=float)))
+        key = repr((stock_class(module), _without_numbers(plan, int)))
         if key not in _confirmed:
             if part.match(observe(module, part.code(module), signature, other_sizes=True, **options)) != plan:
                 raise Refusal("its code depends on the batch size or the length")
@@ -134,11 +144,11 @@ def find_plan(part: type[Part], module: nn.Module, signature: Signature, **optio
     return Finding(plan, watched)
 
 
-def _form(plan: Any, keep: type = str) -> Any:
-    """The plan without the numbers in which like layers differ."""
+def _without_numbers(plan: object, *types: type) -> object:
+    """Return the plan without its numbers of these types, in which like layers differ."""
     if isinstance(plan, tuple):
-        return [_form(item, keep) for item in plan]
-    return type(plan).__name__ if type(plan) in (int, float) and type(plan) is not keep else plan
+        return [_without_numbers(item, *types) for item in plan]
+    return type(plan).__name__ if type(plan) in types else plan
 
 
 # Under torch.compile, the module is observed while the compiler traces, and guarded by the compiler.
