@@ -200,4 +200,5 @@ def _reduce(
     live = labels != ignore_index
     count = live.sum() if weight is None else torch.where(live, weight[labels.clamp(0, len(weight) - 1)], 0).sum()
     empty = count == 0
-    return (total / count.masked_fill(empty, 1)).masked_fill(empty, math.nan)
+    divisor = count + empty  # 1 in the place of 0, which would make the gradient NaN too
+    return (total / divisor).masked_fill(empty, math.nan)
