@@ -43,7 +43,7 @@ class Adapter:
 
     def proceed(self, module: Any, *args: Any, **kwargs: Any) -> Any:
         """Call what this adapter lies over: one that was installed earlier, or else the stock `forward`."""
-        return getattr(module, f"_beneath_{type(self).__name__}")(*args, **kwargs)
+        return getattr(module, _beneath(self))(*args, **kwargs)
 
     def rewrite(self, forward: Any) -> Callable[..., Any]:
         """Returns what runs when `run` does not."""
@@ -110,23 +110,47 @@ def positional_names(method: Any) -> list[str]:
 
 
 @functools.cache
-def _fused_class(stock: type, adapters: tuple[Adapter, ...], forward: Any) -> type:
+def _fused_class(stock: Any, adapters: tuple[Adapter, ...], forward: Any) -> type:
     """It keeps the stock name and module: transformers and torch.fx save, shard, record and trace by them."""
+
+    @functools.wraps(stock.__init__)
+    def initialise(self: nn.Module, *args: Any, **kwargs: Any) -> None:
+        """`type(model)(config)` builds a stock model."""
+        if type(self) is fused:
+            self.__class__ = stock
+        stock.__init__(self, *args, **kwargs)
+
     members: dict[str, Any] = {
         "__module__": stock.__module__,
         "__qualname__": stock.__qualname__,
         "__doc__": stock.__doc__,
+        "__init__": initialise,
         "__reduce_ex__": _reduce,
         "fused_by": adapters,
         "forward": forward,
     }
     for adapter in adapters:
-        members[f"_beneath_{type(adapter).__name__}"] = members["forward"]
-        members["forward"] = adapted_forward(stock, adapter, forward, members["forward"])
+        beneath = members["forward"]
+        members[_beneath(adapter)] = beneath if positional_names(forward) else _x_optional(beneath)
+        members["forward"] = adapted_forward(stock, adapter, forward, beneath)
         members |= adapter.members(stock)
     fused = type(stock.__name__, (stock,), members)
     STOCK_CLASSES[fused] = stock
     return fused
+
+
+def _beneath(adapter: Adapter) -> str:
+    """The name of the fused class's method that this adapter lies over."""
+    return f"_beneath_{type(adapter).__name__}"
+
+
+def _x_optional(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """For `forward(self, **kwargs)`, in whose calls an adapter finds None as the first argument."""
+
+    def call(self: nn.Module, x: Any, /, **kwargs: Any) -> Any:
+        return forward(self, **kwargs) if x is None else forward(self, x, **kwargs)
+
+    return call
 
 
 def adapted_forward(stock: Any, adapter: Adapter, recognised: Any, beneath: Any) -> Callable[..., Any]:

@@ -30,6 +30,7 @@ READERS = {
     "an unmasked mean": lambda hidden, mask: hidden.mean(1),
     "the last position": lambda hidden, mask: hidden[:, -1],
     "a recurrent layer": recurrent,
+    "a division by the norm": lambda hidden, mask: (hidden / hidden.norm(dim=-1, keepdim=True) * mask)[..., 0],
     "a convolution": lambda hidden, mask: nn.functional.avg_pool1d(hidden.mT, 3, 1, 1).mT * mask,
 }
 OTHERS = {
@@ -111,6 +112,30 @@ def test_masked_positions_that_hold_a_token_are_computed(packed_layers):
     inputs["input_ids"].masked_fill_(mask[..., 0] == 0, 4)
     torch.testing.assert_close(model(**inputs)[0], two_layers("bert").bert(**inputs)[0])
     assert not packed_layers
+
+
+def test_a_hook_after_the_layers_gets_stocks_padding():
+    stock = two_layers("bert", "ForSequenceClassification")
+    stock.bert.pooler.register_forward_pre_hook(lambda _, arguments: arguments[0].mean(1, keepdim=True))
+    inputs = examples(stock) | {"labels": torch.tensor([0, 1, 1], device=DEVICE)}
+    assert_same_step(swapped_copy(stock, unpad=True), stock, inputs)
+
+
+def test_hidden_states_lie_on_the_way_to_the_loss(packed_layers):
+    def gradients(model):
+        output = model(**examples(model), output_hidden_states=True)
+        return torch.autograd.grad(output.loss, output.hidden_states)
+
+    stock = two_layers("bert")
+    torch.testing.assert_close(gradients(swapped_copy(stock, unpad=True)), gradients(stock))
+    assert packed_layers
+
+
+def test_a_decoder_that_does_not_shift_its_labels():
+    stock = transformers.BartForCausalLM(two_layers("bart").config).to(DEVICE).eval()
+    inputs = examples(two_layers("llama"))
+    inputs["labels"][1, 4] = 9  # on the first pad
+    torch.testing.assert_close(swapped_copy(stock, unpad=True)(**inputs).loss, stock(**inputs).loss)
 
 
 def test_one_source_for_several_targets():

@@ -1,5 +1,6 @@
 """Norms and MLPs are recognised by what they compute, and what only looks like one is left."""
 
+import collections
 import copy
 import math
 import random
@@ -15,6 +16,7 @@ from tests.helpers import DEVICE, all_pairs, kernels_running, randn
 
 WIDTH = 16
 SEEN, SCALE = [], 1.0
+RECORDS = collections.defaultdict(collections.deque)
 
 
 def module_with(forward):
@@ -71,6 +73,12 @@ def remembering(self, x):
     return rms(x, self.eps)
 
 
+def hooking(self, x):
+    if x.requires_grad:
+        x.register_hook(torch.sign)
+    return rms(x, self.eps)
+
+
 def forgiving(self, x):
     try:
         x = x.clamp(-99, 99)
@@ -99,6 +107,8 @@ LOOK_ALIKES = {
     "a changed input": in_place,
     "a stored input": remembering,
     "a logged input": lambda self, x: SEEN.append(x) or rms(x, self.eps),
+    "an input that is logged deep inside": lambda self, x: RECORDS["norm"].append(x) or rms(x, self.eps),
+    "a hook on a tensor": hooking,
     "a caught error": forgiving,
     "a clamped MLP": lambda self, x: self.down(self.act(self.up(x).clamp(max=99))),
     "a scaled MLP": lambda self, x: self.down(self.act(self.up(x))) / math.sqrt(2),
@@ -131,6 +141,7 @@ def test_a_look_alike_is_left(name):
     with pytest.raises(ValueError, match="nothing to fuse"):
         ff.swap(module_with(LOOK_ALIKES[name]))
     assert not SEEN
+    assert not RECORDS
 
 
 BY_STATE = {
@@ -208,6 +219,48 @@ def test_a_change_counts_whenever_it_is_made_and_only_while_it_lasts(change, whe
         assert not torch.allclose(stock(x), unchanged)
         torch.testing.assert_close(run(model, x)[0], stock(x))
     torch.testing.assert_close(run(model, x)[0], stock(x))
+
+
+class Switches:
+    scale = 1.0
+
+
+def switch_on_a_class(monkeypatch):
+    return lambda self, x: rms(x, self.eps) * Switches.scale, lambda: monkeypatch.setattr(Switches, "scale", 2.0)
+
+
+def switch_in_a_dictionary(monkeypatch):
+    state = {"scale": 1.0}
+    return lambda self, x: rms(x, self.eps) * state["scale"], lambda: state.update(scale=2.0)
+
+
+def switch_in_a_closure(monkeypatch):
+    scale = 1.0
+
+    def flip():
+        nonlocal scale
+        scale = 2.0
+
+    return lambda self, x: rms(x, self.eps) * scale, flip
+
+
+@pytest.mark.parametrize("make", [switch_on_a_class, switch_in_a_dictionary, switch_in_a_closure])
+def test_a_switch_outside_the_module_counts(make, monkeypatch):
+    forward, flip = make(monkeypatch)
+    model, x = module_with(forward), randn(3, WIDTH)
+    ff.swap(model, check=False)
+    before, kernels = run(model, x)
+    assert kernels == {"norm"}
+    flip()
+    torch.testing.assert_close(run(model, x)[0], 2 * before)
+
+
+def test_a_global_that_has_the_name_of_an_attribute_is_no_change(monkeypatch):
+    model = module_with(RECOGNISED["plain"][1])
+    ff.swap(model, check=False)
+    for step in range(20):
+        monkeypatch.setitem(globals(), "up", float(step))
+        assert run(model, randn(1, WIDTH))[1] == {"ffn"}
 
 
 def test_a_wrong_guess_of_the_arguments_makes_no_noise(recwarn):

@@ -44,6 +44,7 @@ def test_mixed_precision_that_wraps_forward(swaps_first, packed_layers):
     model = two_layers("llama").train()
     if swaps_first:
         ff.swap(model, unpad=True, fuse_loss=True)
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)  # it is one for the whole process
     model = accelerate.Accelerator(mixed_precision="bf16").prepare(model)
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
     if not swaps_first:
@@ -135,6 +136,14 @@ def test_a_rate_that_follows_a_schedule_keeps_nothing(launches):
 
     before = objects_after(100)
     assert objects_after(300) - before < 100
+
+
+def test_a_call_whose_arguments_keep_changing_is_given_up_on(packed_layers, caplog):
+    model = swapped_copy(build("bert"), unpad=True)
+    for step in range(20):
+        model(**examples(model), num_items_in_batch=13.0 + step)
+    assert len(packed_layers) == 16
+    assert "its arguments keep changing" in caplog.text
 
 
 def test_no_file_and_no_stock_class_gains_a_name(launches):

@@ -126,8 +126,23 @@ def map_tensors(function: Callable[[Tensor], Tensor | None], value: Any) -> Any:
     if type(value) is dict:
         return {name: map_tensors(function, item) for name, item in value.items()}
     if isinstance(value, dict) and dataclasses.is_dataclass(value):  # transformers' outputs
-        return type(value)(**{name: map_tensors(function, item) for name, item in value.items()})
+        return with_items(value, {name: map_tensors(function, item) for name, item in value.items()})
     return function(value) if isinstance(value, Tensor) else value
+
+
+def with_items(output: Any, items: dict[str, Any]) -> Any:
+    """Return one of transformers' outputs with other items. What a user's code has added to it stays."""
+    if type(output) is dict:
+        return items
+    fields = type(output).__dataclass_fields__
+    rebuilt = type(output)(**{name: item for name, item in items.items() if name in fields})
+    for name, item in items.items():
+        if name not in fields:
+            rebuilt[name] = item
+    if not torch.compiler.is_compiling():
+        for name in vars(output).keys() - fields.keys() - items.keys():
+            setattr(rebuilt, name, getattr(output, name))
+    return rebuilt
 
 
 def _can_wait(op: Any, kwargs: dict[str, Any], device: torch.device) -> bool:

@@ -10,15 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusedformer._torch_compat import allows_graph_breaks, can_defer_values, has_hooks, in_forward_mode, never_compiled
+from fusedformer._torch_compat import can_defer_values, has_hooks, in_forward_mode, never_compiled
 from fusedformer.adapters.gating import is_dense, is_ordinary
 from fusedformer.adapters.installing import Adapter, Fusions, adapters_of, install, stock_class
-from fusedformer.adapters.loss.deferred import map_tensors
+from fusedformer.adapters.loss.deferred import map_tensors, with_items
 from fusedformer.adapters.loss.logits import Logits, Origin, autograd_state, logits_of
 from fusedformer.adapters.refusal import log_refusal
-from fusedformer.adapters.unpadding.heads import Reads, current_reads
+from fusedformer.adapters.unpadding.heads import Reads, can_break_graph, current_reads
 from fusedformer.ops.support.guard import is_patched
-from fusedformer.ops.support.library import run_at_trace_time
 from fusedformer.ops.support.precision import matmul_dtype
 
 LOSS_OF_LOGITS = "fusedformer_loss"
@@ -61,7 +60,7 @@ class _Call:
         """
         output = outputs.pop()
         if loss_of_logits is not None and isinstance(output, dict) and isinstance(output.get("logits"), Logits):
-            output = type(output)(**{**output, "loss": loss_of_logits(output["logits"])})
+            output = with_items(output, {**output, "loss": loss_of_logits(output["logits"])})
         output = map_tensors(_as_returned, output)
         spared = [origin.close() for origin in self._origins]
         return output, any(spared)
@@ -112,7 +111,7 @@ class LanguageModel(Adapter):
         _this_thread.call = call
         try:
             outputs = [self.proceed(module, x, **arguments)]
-            if call_class is _Call and call.has_missed_the_loss() and _allows_graph_breaks():
+            if call_class is _Call and call.has_missed_the_loss() and can_break_graph():
                 _break_graph()  # inside `try`, any break makes the compiler leave this whole function to Python
         finally:
             _this_thread.call = outer_call
@@ -144,9 +143,6 @@ class LanguageModel(Adapter):
 class OutputLayer(Adapter):
     """Returns `Logits` to its language model, and to any other caller what it always did."""
 
-    def fusions(self, module: nn.Module) -> Fusions:
-        return {}
-
     def takes(self, module: nn.Module, x: Any) -> bool:
         call = _this_thread.call
         return call is not None and call.output_layer is module and isinstance(x, Tensor)
@@ -154,14 +150,9 @@ class OutputLayer(Adapter):
     def run(self, module: Any, x: Tensor, arguments: dict[str, Any]) -> Tensor | None:
         call = _this_thread.call
         assert call is not None
-        if type(call) is _EagerCall and torch.compiler.is_dynamo_compiling() and not _allows_graph_breaks():
+        if type(call) is _EagerCall and torch.compiler.is_dynamo_compiling() and not can_break_graph():
             return None
         return call.logits(x)
-
-
-@run_at_trace_time
-def _allows_graph_breaks() -> bool:
-    return allows_graph_breaks()
 
 
 @never_compiled

@@ -14,7 +14,8 @@ from fusedformer.adapters.observing.recorder import observe
 from fusedformer.adapters.observing.signatures import Signature, arguments_of, remember
 from fusedformer.adapters.observing.sizes import BATCH, LENGTH, OTHER
 from fusedformer.adapters.refusal import Refusal
-from fusedformer.ops.support.guard import Snapshot, read_setting
+from fusedformer.ops.support.guard import Snapshot
+from fusedformer.ops.support.settings import read_setting
 
 _SDPA = "scaled_dot_product_attention"
 _OPS = (SMOOTH - REDUCTIONS) | {_SDPA, "matmul", "bmm", "softmax", "max", "amax", "dropout"}

@@ -1,19 +1,26 @@
 """The Python side of an observation: which functions ran, and what they named."""
 
+import collections
+import dis
 import functools
 import inspect
+import itertools
 import random
 import sys
 from collections.abc import Iterable
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from fusedformer import _torch_compat
 from fusedformer.adapters.refusal import Refusal
-from fusedformer.ops.support.guard import Snapshot, read_setting
+from fusedformer.ops.support.guard import Snapshot
+from fusedformer.ops.support.settings import is_library, package_of, read_setting
 
+_CONTAINERS = list, dict, set, collections.deque
+_DEEPEST_CONTAINER = 3
+_MOST_ITEMS_SEARCHED = 512
 _OF_CHANCE = {"random", "numpy.random", "secrets", "time"}
 _TRUSTED_EXTENSIONS = sys.stdlib_module_names | {"torch", "numpy"}
 
@@ -31,7 +38,7 @@ class Tracker:
         self._seen: set[CodeType] = set()
         self._globals: dict[tuple[int, str], tuple[dict[str, Any], str]] = {}
         self._containers: dict[int, Iterable[Any]] = {}
-        self._contents: list[tuple[Any, Any]] = []  # (a list or dictionary, a copy from before the code ran)
+        self._contents: dict[int, tuple[Any, list[Any]]] = {}  # each container, with its items before the code ran
         self._attention: Any = None  # the function that the interface has just handed out
         self._attention_frame: FrameType | None = None
 
@@ -51,11 +58,14 @@ class Tracker:
 
     def _enter(self, frame: FrameType) -> None:
         code = frame.f_code
+        package = package_of(frame.f_globals)
         if code not in self._seen:
-            package = str(frame.f_globals.get("__name__")).partition(".")[0]
             if package != "fusedformer" and package not in sys.stdlib_module_names:
-                self._watch(frame.f_globals, _names_in(code), package)
+                self._watch(frame)
             self._seen.add(code)
+        if code.co_freevars and not is_library(package) and not _is_defined_by_a_caller(frame):
+            for name in code.co_freevars:
+                self.protect(frame.f_locals.get(name))
         if code.co_name == "_call_impl" and _torch_compat.has_hooks(frame.f_locals["self"]):
             raise Refusal("its code calls a module that has hooks, and is not its child")
         if self._attention is not None and code is getattr(self._attention, "__code__", None):
@@ -78,13 +88,16 @@ class Tracker:
         elif _is_instance(table, "transformers.integrations.moe", "ExpertsInterface"):
             self._recorder.skip_experts()
 
-    def _watch(self, namespace: dict[str, Any], names: frozenset[str], package: str) -> None:
-        """Note these names in the namespace, and in each Python module that one of them leads to."""
+    def _watch(self, frame: FrameType) -> None:
+        """Note the globals that the code loads, and what it may name in each Python module that they lead to."""
+        package = package_of(frame.f_globals)
+        global_names, names = _names_in(frame.f_code)
         self.names |= names
-        is_library = package in ("torch", "transformers")  # their own registries are no settings of a model
-        pending = [namespace]
+        is_users = not is_library(package)  # a library's own registries are no settings of a model
+        pending = [frame.f_globals]
         for scope in pending:
-            for name in names & scope.keys():
+            is_own = scope is frame.f_globals
+            for name in (global_names if is_own else names) & scope.keys():
                 value = scope[name]
                 self._globals[id(scope), name] = scope, name
                 if package != "torch" and _is_chance(value):
@@ -94,37 +107,64 @@ class Tracker:
                         pending.append(vars(value))
                 elif isinstance(value, nn.Module):  # the `kernels` package turns functions into modules
                     self._containers[id(value)] = vars(value).values()
-                elif not is_library and scope is namespace and not name.startswith("__"):
+                elif is_users and not is_library(package_of(scope)) and not name.startswith("__"):
                     read_setting(value, self._containers)
                     self.protect(value)
 
-    def protect(self, value: Any) -> None:
-        """Remember what a container that the twin shares with the original holds."""
-        if not callable(value) and not isinstance(value, ModuleType | nn.Module):
-            container: Any = value if type(value) in (list, dict) else getattr(value, "__dict__", None)
-            if type(container) in (list, dict) and all(container is not other for other, _ in self._contents):
-                self._contents.append((container, container.copy()))
+    def protect(self, value: Any, depth: int = _DEEPEST_CONTAINER) -> None:
+        """Remember what the containers hold that the twin shares with the original."""
+        if not depth or callable(value) or isinstance(value, ModuleType | Tensor):
+            return
+        container: Any = value if isinstance(value, _CONTAINERS) else getattr(value, "__dict__", None)
+        if isinstance(container, _CONTAINERS) and id(container) not in self._contents:
+            items = _items_of(container)
+            self._contents[id(container)] = container, items
+            for item in items[:_MOST_ITEMS_SEARCHED]:
+                self.protect(item, depth - 1)
 
     def undo_writes(self) -> bool:
         """Returns whether there were any."""
-        changed = [(now, before) for now, before in self._contents if _ids(now) != _ids(before)]
-        for container, before in changed:
-            container.clear()
-            (container.update if isinstance(container, dict) else container.extend)(before)
-        return bool(changed)
+        has_changed = False
+        for container, before in self._contents.values():
+            if list(map(id, _items_of(container))) != list(map(id, before)):
+                has_changed = True
+                _refill(container, before)
+        return has_changed
 
     def snapshot(self) -> Snapshot:
         return Snapshot(self._containers.values(), self._globals.values())
 
 
-def _ids(container: Any) -> list[int]:
-    return list(map(id, container.values() if isinstance(container, dict) else container))
+def _is_defined_by_a_caller(frame: FrameType) -> bool:
+    """Such a function's closure holds only the locals of code that is being observed."""
+    caller = frame.f_back
+    while caller is not None and frame.f_code not in caller.f_code.co_consts:
+        caller = caller.f_back
+    return caller is not None
+
+
+def _items_of(container: Any) -> list[Any]:
+    """A dictionary's keys and values take turns."""
+    return list(itertools.chain.from_iterable(container.items()) if isinstance(container, dict) else container)
+
+
+def _refill(container: Any, items: list[Any]) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in zip(items[::2], items[1::2], strict=True):
+            container[key] = value
+    elif isinstance(container, set):
+        container.update(items)
+    else:
+        container.extend(items)
 
 
 @functools.lru_cache(maxsize=4096)
-def _names_in(code: CodeType) -> frozenset[str]:
-    """Strings count too, for `getattr`."""
-    return frozenset([*code.co_names, *(x for x in code.co_consts if isinstance(x, str) and x.isidentifier())])
+def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
+    """Returns the globals that it loads, and all its names. Strings count among those, for `getattr`."""
+    names = frozenset([*code.co_names, *(x for x in code.co_consts if isinstance(x, str) and x.isidentifier())])
+    loaded = frozenset(each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
+    return names if "globals" in loaded else loaded, names
 
 
 def _is_chance(value: Any) -> bool:

@@ -29,8 +29,10 @@ from fusedformer.adapters.observing.sizes import Primes, Size, Symbolic, choose_
 from fusedformer.adapters.observing.twins import in_isolation, must_be_called, twins_of
 from fusedformer.adapters.refusal import Refusal
 
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _READS_SIZES = {"shape", "size", "numel", "nelement"}
 _READS_VALUES = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "contains"}
+_SIDE_EFFECTS = {"register_hook", "retain_grad", "backward", "set", "repr", "format"}
 _CONVERSIONS = {"__bool__", "__int__", "__float__", "__index__"}
 _OPERATORS = {"truediv": "div", "true_divide": "div", "divide": "div", "multiply": "mul", "concat": "cat"}
 _REFLECTED = {"add", "sub", "mul", "div", "truediv", "floordiv", "pow", "and", "or", "matmul"}
@@ -135,7 +137,7 @@ class _Recorder(TorchFunctionMode):
                 vars(twin)["training"] = training
             _torch_compat.redirect_calls(twin, functools.partial(self._call_child, path, module, twin))
             for name, value in vars(twin).items():
-                if not name.startswith("_"):
+                if name not in _OF_EVERY_MODULE:
                     self._tracker.protect(value)
             for name, tensor in _torch_compat.named_own_tensors(twin).items():
                 self._track(tensor, Weight(f"{path}.{name}" if path else name))
@@ -292,6 +294,8 @@ class _Recorder(TorchFunctionMode):
             self._open[-1].faults.append(Fault("value", "its code branches on a tensor's values"))
             if has_fakes:
                 raise Refusal("its code branches on a tensor's values")
+        elif name in _SIDE_EFFECTS:
+            self._open[-1].faults.append(Fault("write", f"its code uses {name} on a tensor"))
         elif name == "getitem" and isinstance(args[1], str):  # torch would warn of a sequence as an index
             raise FailedRun("its code takes a dictionary")
         elif name == "len" and type(self._with_sizes(tensors[0].shape[0])) is Size:

@@ -6,8 +6,9 @@ The user's own instance would fire its hooks, and could keep a fake tensor.
 import contextlib
 import functools
 import sys
+import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
@@ -25,13 +26,19 @@ _RECORDING = "transformers.utils.output_capturing"
 
 def in_isolation(function: Callable[[], Result]) -> Result:
     """Call it in a thread of its own, which no dispatch mode, checkpoint, profiler or compiler of the caller sees."""
+    outcome: Future[Result] = Future()
 
-    def run() -> Result:
+    def run() -> None:
         this_thread.runs_stock = True
-        return function()
+        try:
+            outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
 
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(run).result()
+    thread = threading.Thread(target=run)  # a pool refuses work once the main thread has ended
+    thread.start()
+    thread.join()
+    return outcome.result()
 
 
 @contextlib.contextmanager

@@ -17,10 +17,10 @@ from fusedformer.adapters.observing.recorder import observe
 from fusedformer.adapters.observing.signatures import Arguments, Signature, arguments_of, remember, signature_of
 from fusedformer.adapters.observing.twins import follow, is_recording, must_be_called, recorded_keys
 from fusedformer.adapters.refusal import Refusal, log_refusal
-from fusedformer.ops.support.guard import Snapshot, changes_in_a_row, state_of
+from fusedformer.ops.support.guard import Snapshot, can_afford_finding, state_of
 from fusedformer.ops.support.library import run_at_trace_time
 
-_MOST_CHANGES_IN_A_ROW = 8
+KEEPS_CHANGING = "its settings, its globals or its arguments keep changing"
 _NOTHING_WATCHED = Snapshot(())
 _confirmed: dict[str, None] = {}  # the plans that came out the same at other sizes
 
@@ -111,8 +111,8 @@ def describe(
 
     finding = state.findings.get(key)
     if finding is None or not finding.watched.holds():
-        if changes_in_a_row(module) > _MOST_CHANGES_IN_A_ROW:  # observing takes longer than the call
-            return Described(Refusal("its settings change with every call"))
+        if token_shape is None and not can_afford_finding(module):  # a packed layer's stack has asked already
+            return Described(Refusal(KEEPS_CHANGING))
         finding = find_plan(part, module, signature)
         remember(state.findings, key, finding)
     plan = finding.plan

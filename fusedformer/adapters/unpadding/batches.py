@@ -53,19 +53,19 @@ def check_shapes(shape: torch.Size, arguments: dict[str, Any], reads: Reads) -> 
             raise Refusal("its mask is not [batch, length]")
     if memory_shape[0] != shape[0]:
         raise Refusal("one source serves several targets")
-    for marks in reads.positions, reads.tokens:
+    for marks in reads.positions, reads.needed:
         if marks is not None and marks.shape not in (shape, shape[1:], (1,)):
             raise Refusal("its labels do not have the shape of its input")
 
 
 def read_masks(shape: torch.Size, ids: Tensor | None, arguments: dict[str, Any], reads: Reads) -> Masks:
-    """This is the call's one wait for the GPU. With no mask, `reads.tokens` says what a decoder has to keep."""
+    """This is the call's one wait for the GPU. With no mask, `reads.needed` says what a decoder has to keep."""
     given = arguments.get("attention_mask")
-    kept = reads.tokens if given is None else None
+    kept = reads.needed if given is None else None
     *arrays, host_ids = _on_host(given, arguments.get("encoder_attention_mask"), reads.positions, kept, ids)
     mask, memory_mask, read, marks = (None if each is None else each != 0 for each in arrays)
-    if reads.has_labels and read is not None:
-        reads.count = int(np.count_nonzero(read))
+    if reads.bounds_labels and read is not None and read.shape == tuple(shape):
+        reads.most_labels = int(np.count_nonzero(read))
     if mask is None:
         mask = np.ones(shape, bool) if marks is None else _through_last(marks | read)
     memory = arguments.get("encoder_hidden_states")

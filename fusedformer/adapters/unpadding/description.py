@@ -11,14 +11,14 @@ from fusedformer.adapters.installing import has_adapter
 from fusedformer.adapters.observing.signatures import Signature, remember
 from fusedformer.adapters.observing.sizes import BATCH, LENGTH, OTHER
 from fusedformer.adapters.observing.twins import follow, must_be_called
+from fusedformer.adapters.parts.describing import KEEPS_CHANGING
 from fusedformer.adapters.refusal import Refusal
 from fusedformer.adapters.unpadding.layers import KnownLayers, PackedLayer
 from fusedformer.adapters.unpadding.own_code import MixesTokens
 from fusedformer.adapters.unpadding.packing import AttentionKey, MaskForm, Packing, Visibility
 from fusedformer.adapters.unpadding.stack_plan import MASKS, StackPlan, observe_stack, passes_masks_unread, plan_stack
-from fusedformer.ops.support.guard import changes_in_a_row, state_of
+from fusedformer.ops.support.guard import can_afford_finding, state_of
 
-_MOST_CHANGES_IN_A_ROW = 8
 _MEMORY_ARGUMENTS = "encoder_hidden_states", "encoder_attention_mask"
 
 
@@ -105,8 +105,8 @@ def describe_stack(stack: nn.Module, signature: Signature) -> StackDescription:
         return description
     plan = state.findings.get(signature)
     if plan is None or (isinstance(plan, StackPlan) and not plan.watched.holds()):
-        if changes_in_a_row(stack) > _MOST_CHANGES_IN_A_ROW:
-            raise Refusal("its settings change with every call")
+        if not can_afford_finding(stack):
+            raise Refusal(KEEPS_CHANGING)
         try:
             plan = plan_stack(observe_stack(stack, signature), _is_layer, _mixes_tokens)
         except Refusal as refusal:

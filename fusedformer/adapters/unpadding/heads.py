@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedformer._torch_compat import allows_graph_breaks, never_compiled
-from fusedformer.adapters.installing import Adapter
+from fusedformer._torch_compat import allows_graph_breaks, assert_on_device, never_compiled
+from fusedformer.adapters.installing import Adapter, stock_forward
 from fusedformer.adapters.refusal import Refusal
 from fusedformer.ops.support.backends import can_read_values
 from fusedformer.ops.support.library import run_at_trace_time
@@ -18,25 +18,29 @@ from fusedformer.ops.support.library import run_at_trace_time
 _IGNORED = -100
 
 
+@dataclass
 class Reads:
-    """What a head tells the stack that it reads from. Masks are boolean, and broadcast to [B, L]."""
+    """What a head tells the stack below it. Masks are boolean, and broadcast to [B, L]."""
 
-    def __init__(self, positions: Tensor | None, tokens: Tensor | None = None, has_labels: bool = False) -> None:
-        self.positions = positions
-        self.tokens = tokens  # for a decoder with no mask: it may drop what follows each row's last True
-        self.has_labels = has_labels
-        self.wants_cache = False  # the caller said so; a model in between may fill in the config's default
-        self.count: int | None = None  # of the labelled positions, once the stack has read them on the host
+    positions: Tensor | None = None  # whose hidden states it may read
+    needed: Tensor | None = None  # for a decoder with no mask, which may drop what follows each row's last True
+    has_labels: bool = False
+    wants_cache: bool = False  # the caller said so; a model in between may fill in the config's default
+    bounds_labels: bool = False  # its loss has no more labels than `positions`, since its code is the stock one
+    most_labels: int | None = None  # that bound, which the stack learns when it reads its mask on the host
 
     def labelled_rows(self, hidden: Tensor, labels: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
         """The rows of [tokens, d] that count in a loss, and their labels, if finding them takes no wait for a GPU."""
         if labels.is_cpu and can_read_values(labels):
             rows = (labels != ignore_index).nonzero()[:, 0]
-        elif self.count is not None and ignore_index == _IGNORED:
-            rows = torch.nonzero_static(labels != _IGNORED, size=self.count)[:, 0]
-        else:
+            return hidden.index_select(0, rows), labels[rows]
+        if self.most_labels is None or ignore_index != _IGNORED or not len(labels):
             return hidden, labels
-        return hidden.index_select(0, rows), labels[rows]
+        rows = torch.nonzero_static(labels != _IGNORED, size=self.most_labels + 1, fill_value=-1)[:, 0]
+        is_spare = rows < 0
+        assert_on_device(is_spare[-1], "the loss has more labels than the model was given")
+        rows = rows.clamp(min=0)
+        return hidden.index_select(0, rows), labels[rows].masked_fill_(is_spare, _IGNORED)
 
 
 class _ThreadState(threading.local):
@@ -63,22 +67,29 @@ def _real_tokens(model: Any, ids: Tensor | None, arguments: dict[str, Any]) -> R
 
 
 def _next_token(model: Any, ids: Tensor | None, arguments: dict[str, Any]) -> Reads:
-    labels, shifted, kept = arguments.get("labels"), arguments.get("shift_labels"), arguments.get("logits_to_keep", 0)
+    labels = arguments.get("labels")
+    shifted = arguments.get("shift_labels")
+    kept = arguments.get("logits_to_keep", 0)
     if isinstance(kept, Tensor) or kept:  # generation, or a loss of the caller's own
         return _everything()
     if labels is None:
         return _before_tokens(arguments.get("attention_mask"))
-    positions = _shift(labels != _IGNORED, -1) if shifted is None else shifted != _IGNORED
+    labelled = labels != _IGNORED
+    if shifted is not None and shifted.shape != labels.shape:
+        return _everything()
+    # Most models shift the labels themselves, but a decoder of BART's kind takes them as they are.
+    positions = labelled | (_shift(labelled, -1) if shifted is None else shifted != _IGNORED)
     pad_id = getattr(model.config, "pad_token_id", None)
     if ids is None or pad_id is None or ids.shape != labels.shape or arguments.get("attention_mask") is not None:
         return Reads(positions, has_labels=True)
-    return Reads(positions, (labels != _IGNORED) | (ids != pad_id).to(labels.device), has_labels=True)
+    return Reads(positions, labelled | (ids != pad_id).to(labels.device), has_labels=True)
 
 
 def _target(model: Any, ids: Tensor | None, arguments: dict[str, Any]) -> Reads:
     if not model.config.is_encoder_decoder:  # a language model behind a tower for images or sound
         return _next_token(model, ids, arguments)
-    labels, inputs = arguments.get("labels"), arguments.get("decoder_input_ids")
+    labels = arguments.get("labels")
+    inputs = arguments.get("decoder_input_ids")
     if labels is None:
         return _before_tokens(arguments.get("decoder_attention_mask"))
     positions = labels != _IGNORED
@@ -97,7 +108,8 @@ def _before_tokens(mask: Any) -> Reads:
 
 def _one_token(model: Any, ids: Tensor | None, arguments: dict[str, Any]) -> Reads:
     """A classifier reads the first token; over a decoder, the last that is not `pad_token_id`, or the end tokens."""
-    config, has_labels = model.config, arguments.get("labels") is not None
+    config = model.config
+    has_labels = arguments.get("labels") is not None
     if config.is_encoder_decoder:
         return _everything() if ids is None else Reads(ids == config.eos_token_id, has_labels=has_labels)
     mask = arguments.get("attention_mask")
@@ -144,14 +156,15 @@ _READERS: dict[str, Callable[[Any, Tensor | None, dict[str, Any]], Reads]] = {
 class Head(Adapter):
     """Hands the stacks below a `Reads`, and changes nothing else."""
 
-    kind: str
+    suffix: str  # of its class's name
+    is_stock: bool  # no subclass has overridden `forward`
 
     def takes(self, module: Any, x: Any) -> bool:
         return not torch.compiler.is_dynamo_compiling() or can_break_graph()
 
     def run(self, module: Any, x: Any, arguments: dict[str, Any]) -> Any:
         outer = _this_thread.reads
-        _this_thread.reads = _reads_of(self.kind, module, x, arguments)
+        _this_thread.reads = _reads_of(self, module, x, arguments)
         try:
             return self.proceed(module, x, **arguments)
         finally:
@@ -159,9 +172,10 @@ class Head(Adapter):
 
 
 @never_compiled
-def _reads_of(kind: str, module: Any, x: Any, arguments: dict[str, Any]) -> Reads:
+def _reads_of(head: Head, module: Any, x: Any, arguments: dict[str, Any]) -> Reads:
     ids = x if isinstance(x, Tensor) and not x.is_floating_point() else None
-    reads = _READERS[kind](module, ids, arguments)
+    reads = _READERS[head.suffix](module, ids, arguments)
+    reads.bounds_labels = reads.has_labels and head.is_stock
     reads.wants_cache = bool(arguments.get("use_cache"))
     return reads
 
@@ -171,17 +185,17 @@ def can_break_graph() -> bool:
     return allows_graph_breaks()
 
 
-def recognise_head(model: nn.Module, cls: type) -> Head | None:
+def recognise_head(model: nn.Module, cls: type[nn.Module]) -> Head | None:
     """The adapter of a model with the `forward` of transformers' class `cls`, or None if it only joins its stacks.
 
     Raises a `Refusal` for a head that may read padding.
     """
     if "ForQuestionAnswering" in cls.__name__:
         raise Refusal("question answering takes a softmax over padded positions too; see docs/unpadding.md")
-    kind = next(filter(cls.__name__.endswith, _READERS), None)
+    suffix = next(filter(cls.__name__.endswith, _READERS), None)
     summary = getattr(model, "sequence_summary", None)
-    if kind is not None and (summary is None or summary.summary_type == "first"):
-        return Head(kind)
+    if suffix is not None and (summary is None or summary.summary_type == "first"):
+        return Head(suffix, is_stock=stock_forward(model) is cls.forward)
     if cls.__name__.endswith(("Model", "DecoderWrapper")) and "Head" not in cls.__name__:
         return None
     raise Refusal(f"{cls.__name__} may read padded positions; if it does not, swap the model inside it")

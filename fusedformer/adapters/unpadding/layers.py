@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fusedformer._torch_compat import descendants, edit_count
 from fusedformer.adapters.comparing import Example, find_mismatch, two_rows
@@ -81,8 +82,7 @@ class StackCall:
         self.wants_graph = False
         self.noted: NotedLayers | None = None  # for as long as that graph is in prospect
         self._lookup = None if known is None else _Lookup(known)
-        self._unpacked: Tensor | None = None
-        self._edits: int | None = None
+        self._unpacked = WeakIdKeyDictionary()  # each with its count of edits
 
     def describe(self, module: nn.Module, given: Arguments) -> _Known:
         token_shape = self.packing.tokens.shape
@@ -96,16 +96,13 @@ class StackCall:
 
     def unpack(self, rows: Tensor) -> Tensor:
         unpacked = self.packing.tokens.unpack(rows)
-        if self.packing.shares_results:  # a checkpoint would keep this call, and so the tensor, alive
-            self._unpacked = unpacked
-            self._edits = edit_count(unpacked)
+        self._unpacked[unpacked] = edit_count(unpacked)
         return unpacked
 
-    def untouched_result(self) -> Tensor | None:
-        """Return what the last layer did, if that is known to have zeros at the padding still."""
-        if self._unpacked is None or self._edits is None or edit_count(self._unpacked) != self._edits:
-            return None
-        return self._unpacked
+    def has_unpacked(self, tensor: Tensor) -> bool:
+        """Whether this is a layer's result, which is known to have zeros at the padding still."""
+        edits = self._unpacked.get(tensor)
+        return edits is not None and edits == edit_count(tensor)
 
 
 class _ThreadState(threading.local):

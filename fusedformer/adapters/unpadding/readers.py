@@ -49,14 +49,14 @@ class PaddingWatch:
 
     def _test(self, gradients: Tensor, mask: Flags) -> None:
         largest = gradients.float().numpy()
-        if not np.isfinite(largest).all():  # a gradient scaler skips this step
+        if not np.isfinite(largest[mask]).all():  # a gradient scaler skips this step
             return
         self._has_tested = True
-        if (largest * ~mask).max() > _ROUNDING * (largest * mask).max():
+        if not largest[~mask].max() <= _ROUNDING * largest[mask].max():
             raise RuntimeError(
                 f"swap: a gradient reached padded positions of {self._name}'s output, which unpad=True fills with "
-                "zeros. So your head or loss reads padding: an unmasked mean, a recurrent layer, or a label on a pad. "
-                "Mask it, or leave unpad off. To train on the zeros, pass check=False."
+                "zeros. So your head or loss reads padding: an unmasked mean, a recurrent layer, a label on a pad, "
+                "or a division by the norm. Mask it first, or leave unpad off. To train on the zeros, pass check=False."
             )
 
 

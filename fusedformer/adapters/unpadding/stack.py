@@ -63,8 +63,7 @@ class Unpadded(Adapter):
         """Returns None if the stock code should run as it was called."""
         reads = None if self.feeds_decoder else current_reads()
         if reads is None:
-            reads = Reads(None)
-            reads.wants_cache = bool(arguments.get("use_cache"))
+            reads = Reads(wants_cache=bool(arguments.get("use_cache")))
         x = arguments.get("inputs_embeds") if ids is None else ids
         if not isinstance(x, Tensor) or not x.numel() or not self._may_pack(x, arguments, reads):
             return None
@@ -94,7 +93,7 @@ class Unpadded(Adapter):
             return False
         if self._wants_graph(x) or arguments.get("encoder_attention_mask") is not None:
             return True
-        return reads.tokens is not None and self.is_causal
+        return reads.needed is not None and self.is_causal
 
     def _read_masks(self, stack: Any, x: Tensor, arguments: dict[str, Any], reads: Reads) -> Masks:
         if _option(stack, arguments, "output_attentions"):
@@ -143,7 +142,7 @@ class Unpadded(Adapter):
         description = describe_stack(stack, signature)
         plan = description.plan
         if (plan.reads_first_token and not self.reads_first_token) or (
-            is_derived and reads.tokens is not None and not plan.is_causal
+            is_derived and reads.needed is not None and not plan.is_causal
         ):
             raise Refusal("it has changed since the swap")
 
@@ -167,7 +166,7 @@ class Unpadded(Adapter):
         this_thread.packed_calls += 1
         if packing.has_masks:
             description.learn(stack, packing, masks.longest)
-        return self._with_zeros(stack, output, masks, call.untouched_result())
+        return self._with_zeros(stack, output, masks, call)
 
     def _prepare(
         self, stack: Any, arguments: dict[str, Any], description: StackDescription, packing: Packing
@@ -185,37 +184,32 @@ class Unpadded(Adapter):
             return tokens_for_graphs(mask, x.device, has_memory=masks.memory is not None)
         return HostTokens(mask, x.device, SIGNIFICANT_BITS)
 
-    def _with_zeros(self, stack: nn.Module, output: Any, masks: Masks, unpacked: Tensor | None = None) -> Any:
-        """Return the output with zeros at the padding of its hidden states. A last LayerNorm would leave its bias.
-
-        `unpacked` has them already.
-        """
+    def _with_zeros(self, stack: nn.Module, output: Any, masks: Masks, call: StackCall | None = None) -> Any:
+        """Return the output with zeros at the padding of its hidden states. A last LayerNorm would leave its bias."""
         if not masks.has_padding:
             return output
-        last = output[0]
         zeroed: dict[int, Tensor] = {}
 
         def zero(state: Any) -> Any:
-            if not isinstance(state, Tensor) or state.shape[:-1] != masks.tokens.shape:
+            if not isinstance(state, Tensor) or state.shape[:-1] != masks.tokens.shape or not state.is_floating_point():
                 return state
-            if id(state) not in zeroed:
-                zeroed[id(state)] = state if state is unpacked else _masked(state, masks.tokens)
+            if id(state) not in zeroed:  # a layer's own result stays, or it would lie off the way to the loss
+                has_zeros = call is not None and call.has_unpacked(state)
+                zeroed[id(state)] = state if has_zeros else _masked(state, masks.tokens)
                 if self.check:
                     watch_of(stack).watch(zeroed[id(state)], masks.tokens)
             return zeroed[id(state)]
 
         def cleaned(value: Any) -> Any:
-            """Of all hidden states, the first is the embedding, which is the stock one."""
-            if type(value) is tuple and value:
+            if type(value) is tuple and value:  # all hidden states. The first is the embedding, which is the stock one
                 return value[0], *map(zero, value[1:])
-            return zero(value) if value is last else value
+            if isinstance(value, dict):
+                for name, item in list(value.items()):
+                    if (new := cleaned(item)) is not item:
+                        value[name] = new
+            return zero(value)
 
-        if not isinstance(output, dict):
-            return tuple(map(cleaned, output))
-        for name, value in list(output.items()):
-            if (new := cleaned(value)) is not value:
-                output[name] = new
-        return output
+        return tuple(map(cleaned, output)) if type(output) is tuple else cleaned(output)
 
 
 def _option(stack: Any, arguments: dict[str, Any], name: str) -> bool:

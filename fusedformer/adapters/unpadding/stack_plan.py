@@ -112,6 +112,12 @@ def _check_glue(observation: Observation, layers: list[Call], glue: list[Node]) 
     """Refuse if anything after a layer mixes tokens. Returns whether something reads each sequence's first token."""
     primes = observation.primes
     outputs = downstream([tokens_in(layer.result) for layer in layers], observation.nodes)
+    if type(observation.calls[0].result) not in (Value, tuple, dict):
+        raise Refusal("it returns something other than tensors in a tuple or a dictionary")
+    for call in observation.calls[1:]:
+        is_glue = set(layers).isdisjoint(call.lineage())
+        if is_glue and has_live_hooks(call) and not outputs.isdisjoint(leaves(call.arguments, Value)):
+            raise Refusal(f"{type(call.module).__name__} has hooks, and so may read the padding")
     reads_first_token = False
     for node in glue:
         has_tokens = any(x in outputs and count_lengths(x, primes) for x in node.operands)

@@ -8,24 +8,32 @@ cheap enough for every call. Only when it differs are the settings compared by v
 import itertools
 import operator
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from types import FunctionType
 from typing import Any, Generic, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fusedformer import _torch_compat
 from fusedformer.ops.support.library import run_at_trace_time
+from fusedformer.ops.support.settings import (
+    DEEPEST_SETTING,
+    Containers,
+    is_library,
+    package_of,
+    read_setting,
+    tensor_facts,
+)
 
 Description = TypeVar("Description")
 
 ATTRIBUTE = "_fusedformer_guard"
 _STATES_KEPT = 6  # training and eval, each with an adapter on, off and merged
 _FINDINGS_KEPT = 32  # the replicas on each card have their own
-_DEEPEST_SETTING = 3  # as in `module.config.rope_parameters["rope_theta"]`
-_LARGEST_SETTING = 256  # entries. A larger container is data, such as a table of labels
-_SCALARS = (type(None), bool, int, float, str, torch.dtype, torch.device)
-_tensor_facts = operator.attrgetter("dtype", "shape", "device", "requires_grad")
+# Finding something out takes as long as many calls, so a module that keeps changing is given up on.
+_FIRST_FINDINGS = 16
+_CALLS_PER_LATER_FINDING = 128
 
 
 def is_plain(module: nn.Module) -> bool:
@@ -70,42 +78,6 @@ def _are_same(now: list[object], before: list[object]) -> bool:
     return len(now) == len(before) and all(map(operator.is_, now, before))
 
 
-def read_setting(value: object, containers: dict[int, Iterable[object]], depth: int = _DEEPEST_SETTING) -> object:
-    """Return a value that is equal for equal settings. What may change in place in it is added to `containers`."""
-    if isinstance(value, _SCALARS):
-        return type(value), value
-    if isinstance(value, Tensor):
-        return type(value), *_facts(value)
-    if isinstance(value, nn.Module):
-        return type(value)
-    is_container = isinstance(value, dict | list | tuple | set | frozenset)
-    items = value if is_container or callable(value) else getattr(value, "__dict__", value)
-    if not depth or not isinstance(items, dict | list | tuple | set | frozenset) or len(items) > _LARGEST_SETTING:
-        return _Identity(value)
-    values = items.values() if isinstance(items, dict) else items
-    if not isinstance(items, tuple | frozenset):
-        containers[id(items)] = items
-    keys = tuple(items) if isinstance(items, dict) else ()
-    return type(value), keys, tuple([read_setting(item, containers, depth - 1) for item in values])
-
-
-class _Identity:
-    """Equal only for one object, which it keeps alive so that its id is not reused."""
-
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and self.value is other.value
-
-
-def _facts(tensor: Tensor) -> tuple[object, ...]:
-    return () if nn.parameter.is_lazy(tensor) else _tensor_facts(tensor)
-
-
 class _Reading:
     """A module and its descendants, read once. It does not refer to the module, which refers to it."""
 
@@ -115,25 +87,11 @@ class _Reading:
         tensors = [tensor for module in modules for tensor in _torch_compat.own_tensors(module)]
         self._classes = list(map(type, modules))
         self._tensors = [tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)]
-        self._facts = list(map(_tensor_facts, self._tensors))
+        self._facts = list(map(tensor_facts, self._tensors))
         self._attributes = _attributes(root)
 
-        containers: dict[int, Iterable[object]] = {id(module): vars(module) for module in self._descendants}
-        read: dict[int, object] = {}  # by id, since many modules hold one config
-        settings: list[object] = [read_setting(hooks, containers) for hooks in _torch_compat.global_hooks()]
-        for module in modules:
-            settings.append(type(module))
-            for name, value in vars(module).items():
-                if name != ATTRIBUTE and not _is_bookkeeping(name):
-                    if id(value) not in read:
-                        read[id(value)] = read_setting(value, containers)
-                    settings.append((name, read[id(value)]))
-        for cls in dict.fromkeys(base for each in self._classes for base in each.__mro__):
-            if cls not in nn.Module.__mro__:
-                containers[id(cls)] = vars(cls).values()
-                members = (value for name, value in vars(cls).items() if callable(value) or not name.startswith("__"))
-                settings += [read_setting(value, containers, depth=0) for value in members]
-        self.settings = tuple(settings)
+        containers: Containers = {id(module): vars(module) for module in self._descendants}
+        self.settings = (*_settings_of_modules(modules, containers), *_settings_of_classes(self._classes, containers))
         self.members = [*map(id, self._descendants), *map(id, tensors)]
         self._snapshot = Snapshot(containers.values())
 
@@ -142,8 +100,32 @@ class _Reading:
             _are_same(_attributes(root), self._attributes)
             and self._snapshot.holds()
             and [type(root), *map(type, self._descendants)] == self._classes
-            and list(map(_tensor_facts, self._tensors)) == self._facts
+            and list(map(tensor_facts, self._tensors)) == self._facts
         )
+
+
+def _settings_of_modules(modules: list[nn.Module], containers: Containers) -> Iterator[object]:
+    """A hook counts by its identity alone, since it is called whatever it holds."""
+    for hooks in _torch_compat.global_hooks():
+        yield read_setting(hooks, containers, depth=1)
+    read: dict[int, object] = {}  # by id, since many modules hold one config
+    for module in modules:
+        yield type(module)
+        for name, value in vars(module).items():
+            if name != ATTRIBUTE and not _is_bookkeeping(name):
+                if id(value) not in read:
+                    read[id(value)] = read_setting(value, containers, 1 if name.endswith("_hooks") else DEEPEST_SETTING)
+                yield name, read[id(value)]
+
+
+def _settings_of_classes(classes: list[type[nn.Module]], containers: Containers) -> Iterator[object]:
+    for cls in dict.fromkeys(base for each in classes for base in each.__mro__ if base not in nn.Module.__mro__):
+        containers[id(cls)] = vars(cls).values()
+        is_users = not is_library(package_of(cls))
+        for name, member in vars(cls).items():
+            if callable(member) or not name.startswith("__"):
+                may_change = is_users or isinstance(member, FunctionType)  # a user's patch may lie on any class
+                yield read_setting(member, containers, DEEPEST_SETTING if may_change else 0)
 
 
 def _is_bookkeeping(name: str) -> bool:
@@ -171,7 +153,7 @@ class _Guard:
         self.owner = weakref.ref(module)
         self.states: list[State] = []  # the latest first
         self.findings = findings  # by settings
-        self.changes_in_a_row = 0  # calls that each found settings of which nothing was known
+        self.credit = _FIRST_FINDINGS * _CALLS_PER_LATER_FINDING  # each call earns one
 
     def __reduce__(self) -> tuple[object, ...]:
         """A copy or a pickle of the module starts with nothing."""
@@ -179,11 +161,8 @@ class _Guard:
 
     def find(self, module: nn.Module) -> State:
         """Return the state of a module that has changed since the latest one, and make it the latest."""
-        self.changes_in_a_row += 1
         earlier = next((state for state in self.states[1:] if state.reading.holds(module)), None)
         state = earlier or self._read(module)
-        if state.findings:
-            self.changes_in_a_row = 0
         # A state with other parameters is dropped, or it would keep their memory.
         others = [each for each in self.states if each is not state and each.reading.members == state.reading.members]
         self.states = [state, *others[: _STATES_KEPT - 1]]
@@ -207,8 +186,8 @@ def state_of(module: nn.Module) -> State:
     guard = module.__dict__.get(ATTRIBUTE)
     if type(guard) is not _Guard or guard.owner() is not module:  # a replica starts with its original's attributes
         guard = module.__dict__[ATTRIBUTE] = _Guard(module, guard.findings if type(guard) is _Guard else {})
+    guard.credit += 1
     if guard.states and guard.states[0].reading.holds(module):
-        guard.changes_in_a_row = 0
         return guard.states[0]
     return guard.find(module)
 
@@ -218,9 +197,13 @@ def settings_of(module: nn.Module) -> object:
     return _Reading(module).settings
 
 
-def changes_in_a_row(module: nn.Module) -> int:
-    """Return how many of the latest calls of `state_of` each found settings that were new."""
-    return module.__dict__[ATTRIBUTE].changes_in_a_row
+def can_afford_finding(module: nn.Module) -> bool:
+    """Whether the calls of `state_of` repay working out something more. If so, that is charged to them."""
+    guard = module.__dict__[ATTRIBUTE]
+    credit = min(guard.credit, _FIRST_FINDINGS * _CALLS_PER_LATER_FINDING)
+    if credit >= _CALLS_PER_LATER_FINDING:
+        guard.credit = credit - _CALLS_PER_LATER_FINDING
+    return credit >= _CALLS_PER_LATER_FINDING
 
 
 def forget(module: nn.Module) -> None:
