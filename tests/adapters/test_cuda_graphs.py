@@ -119,6 +119,21 @@ def test_a_layers_own_code_is_replayed_too(family, options, replays, caplog):
 
 @gpu
 @slow
+def test_own_codes_dropout_is_the_same_in_a_replay_and_in_an_eager_call(replays):
+    model = swapped_copy(
+        build("bloom", hidden_dropout=0.3, attention_dropout=0.3).cuda().train(), unpad=True, cuda_graph=True
+    )
+    losses = []
+    for seed in 1, 2, 1, 2:
+        torch.manual_seed(seed)
+        losses.append(step(model, batch()))
+    assert len(replays) == 2
+    torch.testing.assert_close(losses[2:], losses[:2])
+    assert losses[0] != losses[1]
+
+
+@gpu
+@slow
 def test_forwards_that_wait_or_are_dropped_and_a_second_backward(replays):
     def program(model):
         model(**batch())
