@@ -19,7 +19,7 @@ WIDTH = 8
 def run_layers(layers, inputs):
     rows, shift = inputs
     for layer in layers:
-        rows = layer(rows) + shift
+        rows = layer(rows) * layer.scales[0] + shift
     return rows
 
 
@@ -27,6 +27,8 @@ class Stack(nn.Module):
     def __init__(self):
         super().__init__()
         layers = [nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Dropout(0.3)) for _ in range(2)]
+        for layer in layers:
+            layer.scales = [torch.rand(WIDTH).cuda()]
         self.layers = nn.ModuleList(layers)
         self.layers[0][0].unused = nn.Parameter(torch.ones(3))
         self.shift = nn.Parameter(torch.randn(WIDTH))
@@ -134,6 +136,7 @@ CHANGES = {
     "eval": lambda model: model.eval(),
     "rate": lambda model: setattr(model.layers[1][2], "p", 0.6),
     "frozen": lambda model: model.layers[0].requires_grad_(False),
+    "attribute": lambda model: setattr(model.layers[1], "scales", [torch.ones(WIDTH, device="cuda")]),
     "moved": move_a_weight,
     "replaced": lambda model: setattr(model.layers[1][0], "bias", nn.Parameter(torch.ones(WIDTH, device="cuda"))),
 }
@@ -192,6 +195,14 @@ def test_after_a_bad_capture_the_stack_runs_eagerly_and_says_so_once(run, reason
         model.layers[0].hidden = [model.shift]
     assert compare(models, lambda model: step(model, 5, 5, 5)) == 0
     assert [reason in message for message in caplog.messages] == [True]
+
+
+def test_a_tensor_on_the_host_keeps_the_layers_eager(models, caplog):
+    """A graph would hold its value, and miss any change."""
+    for model in models:
+        model.layers[0].scales = [torch.tensor(2.0, device="cpu")]
+    assert compare(models, lambda model: step(model, 4, 4, 4)) == 0
+    assert ["several devices" in message for message in caplog.messages] == [True]
 
 
 def test_past_the_budget_larger_batches_run_eagerly(models, monkeypatch, caplog):

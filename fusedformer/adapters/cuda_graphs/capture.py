@@ -18,6 +18,7 @@ Gradients = list[Tensor | None]
 # The same kernels run on both sides, so only the order of atomic sums can differ.
 _TOLERANCE = 1e-2
 _SHARE_OF_LARGEST = 1e-2  # a smaller gradient, such as a key's bias has, is mostly rounding
+_SAMPLE_SIZE = 16384
 
 
 class Work(NamedTuple):
@@ -145,27 +146,33 @@ class Rehearsal:
             out = call.forward(work.inputs)
             call.check_leaves(out)
             self._grad_out = torch.randn_like(out)
-            self._results = [out.detach(), *(call.backward(out, self._grad_out) if out.requires_grad else ())]
+            gradients = call.backward(out, self._grad_out) if out.requires_grad else []
+        self._samples = _samples_of([out, *gradients])
 
     def is_repeated_by(self, capture: Capture) -> bool:
         with random_state_kept(self._inputs[0].device):
-            results = [
-                capture.forward(self._inputs),
-                *(capture.backward(self._grad_out) if capture.has_backward else ()),
-            ]
-        if [x is None for x in results] != [x is None for x in self._results]:
+            out = capture.forward(self._inputs)
+            gradients = capture.backward(self._grad_out) if capture.has_backward else []
+        replayed = _samples_of([out, *gradients])
+        if replayed.keys() != self._samples.keys():
             return False
-        sizes = []
-        errors = []
-        for replayed, eager in zip(results, self._results, strict=True):
-            if replayed is not None and eager is not None:
-                # Where fp16 overflows, both do.
-                replayed, eager = (x.float().nan_to_num(0, 0, 0) for x in (replayed, eager))
-                sizes.append(eager.norm())
-                errors.append(torch.dist(replayed, eager))
-        size = torch.stack(sizes)
-        size[1:].clamp_(min=_SHARE_OF_LARGEST * size[1:].max() if len(sizes) > 1 else 0)
-        return bool((torch.stack(errors) <= _TOLERANCE * size).all())
+        errors = torch.stack([torch.dist(replayed[place], eager) for place, eager in self._samples.items()])
+        sizes = torch.stack([eager.norm() for eager in self._samples.values()])
+        gradient_sizes = sizes[1:]
+        if len(gradient_sizes):
+            gradient_sizes.clamp_(min=_SHARE_OF_LARGEST * gradient_sizes.max())
+        return bool((errors <= _TOLERANCE * sizes).all())
+
+
+def _samples_of(tensors: Gradients) -> dict[int, Tensor]:
+    """Return evenly spaced elements of each, by its place. Keeping all would take the gradients' memory again."""
+    samples = {}
+    for place, tensor in enumerate(tensors):
+        if tensor is not None:
+            stride = tensor.numel() // _SAMPLE_SIZE | 1  # odd, so as to meet many columns
+            sample = tensor.detach().flatten()[::stride]
+            samples[place] = sample.float().nan_to_num(0, 0, 0)  # where fp16 overflows, it does on both sides
+    return samples
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fusedformer import _torch_compat, graphs
 from fusedformer.adapters.cuda_graphs.capture import Capture, Rehearsal, RunLayers, Work
 from fusedformer.adapters.cuda_graphs.lanes import Lane, Replay, Replayed, Ticket
+from fusedformer.adapters.cuda_graphs.weights import Weights
 from fusedformer.adapters.refusal import Refusal
 from fusedformer.log import log_once
 from fusedformer.ops.support.backends import forced_backend
@@ -58,12 +59,11 @@ class StackGraphs:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._forget(())
+        self._forget(Weights(()))
 
-    def _forget(self, tensors: Sequence[Tensor]) -> None:
+    def _forget(self, weights: Weights) -> None:
         self.lanes: list[Lane[_Key]] = []
-        self._tensors = tensors  # the layers' parameters and buffers
-        self._addresses = list(map(Tensor.data_ptr, tensors))
+        self._weights = weights
         self._states: dict[tuple[weakref.ref[object], ...], _State] = {}  # by their descriptions
         self._seen: set[_Key] = set()
         self._stream: int | None = None
@@ -110,16 +110,21 @@ class StackGraphs:
 
     def _state_of(self, layers: Sequence[nn.Module], descriptions: Sequence[object]) -> _State:
         """Return the layers' present state. Drops all graphs if any tensor of theirs was replaced or has moved."""
-        if list(map(Tensor.data_ptr, self._tensors)) != self._addresses:
-            self._forget(self._tensors)
         key = tuple(map(weakref.ref, descriptions))
-        if key not in self._states:
-            tensors = _tensors_of(layers)
-            if list(map(id, tensors)) != list(map(id, self._tensors)):
-                self._forget(tensors)
+        state = self._states.get(key)
+        if state is None:
             self._drop_past_states()
-            self._states[key] = _State([x for x in tensors if x.requires_grad])
-        return self._states[key]
+        if state is None or not self._weights.are_in_place():
+            failure = None
+            try:
+                weights = Weights(layers)
+            except Refusal as refusal:
+                weights = Weights(())
+                failure = str(refusal)
+            if not weights.are_same_as(self._weights):
+                self._forget(weights)
+            state = self._states[key] = _State([x for x in weights.tensors if x.requires_grad], failure)
+        return state
 
     def _drop_past_states(self) -> None:
         """Those that the guard has let go cannot come back."""
@@ -140,7 +145,7 @@ class StackGraphs:
         if _torch_compat.dispatcher_has_listeners() or _torch_compat.in_forward_mode():
             raise Refusal("a dispatch mode or a transform expects to see each op")
         device = inputs[0].device
-        if any(x.device != device for x in (*inputs, *self._tensors[:1])):
+        if any(x.device != device for x in (*inputs, *self._weights.tensors[:1])):
             raise Refusal("its inputs lie on several devices")
         stream = _torch_compat.current_stream(device.index)
         if self._stream not in (None, stream):
@@ -191,17 +196,6 @@ def _checked_capture(work: Work, pool: graphs.Pool, check: bool) -> Capture:
     if check and not rehearsal.is_repeated_by(capture):
         raise RuntimeError("its first replay differed from eager code")
     return capture
-
-
-def _tensors_of(layers: Sequence[nn.Module]) -> list[Tensor]:
-    """Return their parameters and buffers, each once."""
-    modules = [module for layer in layers for module in layer.modules()]
-    tensors = list({id(x): x for module in modules for x in _torch_compat.own_tensors(module)}.values())
-    if any(type(x) not in (Tensor, nn.Parameter) for x in tensors):
-        raise Refusal("its weights are sharded or quantised")
-    if len({x.device for x in tensors}) > 1:
-        raise Refusal("its layers lie on several devices")
-    return tensors
 
 
 def _settings() -> Hashable:

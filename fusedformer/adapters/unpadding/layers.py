@@ -42,7 +42,10 @@ class _Known:
 
 
 KnownLayers = dict[Signature, dict[nn.Module, _Known]]
-"""A stack keeps these if nothing can change a layer between the stack's guard and the layer's call."""
+"""A stack keeps these if nothing can change a layer between the stack's guard and the layer's call.
+
+Its observation ran the layers' code too, so it watches their globals as well.
+"""
 
 
 class _Lookup:
@@ -79,8 +82,7 @@ class StackCall:
         self.routes = routes
         self.check = check
         self.calls_left: int | None = None  # of layers, if tokens stay packed between them
-        self.wants_graph = False
-        self.noted: NotedLayers | None = None  # for as long as that graph is in prospect
+        self.noted: NotedLayers | None = None  # if a CUDA graph is to run them
         self._lookup = None if known is None else _Lookup(known)
         self._unpacked = WeakIdKeyDictionary()  # each with its count of edits
 
@@ -166,23 +168,16 @@ class PackedLayer(Adapter):
 def _run_or_note(call: LayerCall, rows: Tensor, known: _Known, turn: Turn) -> Any:
     """Return what `call.run` does. While a graph is to run the layers, all but the last get stand-ins for tokens."""
     noted = turn.stack.noted
-    if noted is not None:
-        reason = None
-        if known.precedent is not None:
-            try:
-                stand_in = noted.note(call, rows, known.precedent)
-            except RunPadded:
-                raise
-            except Refusal as refusal:
-                reason = str(refusal)
-            else:
-                return with_tokens(known.precedent.result, stand_in if turn.stays_packed else noted.replay())
-        turn.stack.noted = None
-        rows = noted.catch_up(rows, reason)
-    result = call.run(rows)
-    if known.precedent is None and turn.stack.wants_graph:
+    if noted is None:
+        return call.run(rows)
+    if known.precedent is None:
+        result = call.run(noted.catch_up(rows))
         known.precedent = precedent_of(call, result)
-    return result
+        return result
+    stand_in = noted.note(call, rows, known.precedent)
+    if stand_in is None:
+        return call.run(noted.catch_up(rows))
+    return with_tokens(known.precedent.result, stand_in if turn.stays_packed else noted.replay())
 
 
 def _compare_with_stock(module: nn.Module, kind: str, turn: Turn, given: Arguments) -> None:

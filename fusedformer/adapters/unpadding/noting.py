@@ -21,6 +21,10 @@ _RECORDS = AttentionBatch, Packing, HostTokens
 _BATCH_FIELDS = [field.name for field in dataclasses.fields(AttentionBatch) if not field.name.startswith("_")]
 
 
+class _NoGraph(Refusal):
+    """No graph can hold this call of a layer. It can still run packed."""
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Precedent:
     """What an eager call of a layer has shown, for the later ones of its kind."""
@@ -68,25 +72,36 @@ class NotedLayers:
         self._own: list[_OwnOperands | None] = []
         self._inputs = _Inputs()
         self._layouts: list[Hashable] = []
+        self._has_caught_up = False
 
-    def note(self, call: LayerCall, rows: Tensor, precedent: Precedent) -> Tensor:
-        """Return a stand-in for the call's tokens. Raises a `Refusal` if no graph can hold this call."""
-        if precedent.has_cache:
-            raise Refusal("it fills a KV cache; pass use_cache=False")
-        if precedent.ran_own_code != (call.blocks is None):
-            raise Refusal("its layers take another route from call to call")
-        if precedent.has_extras and self._reads_extras:
-            raise Refusal("its layers return more than their tokens")
+    def note(self, call: LayerCall, rows: Tensor, precedent: Precedent) -> Tensor | None:
+        """Return a stand-in for the call's tokens, or None if the caller must catch up and run it."""
+        if self._has_caught_up:
+            return None
         if not self._calls:
             self._inputs.add(rows)
-        own = _own_operands(call, precedent) if call.runs_own_code else None
-        self._layouts.append(self._inputs.add((call.batches, own)))
+        try:
+            self._check_precedent(call, precedent)
+            own = _own_operands(call, precedent) if call.runs_own_code else None
+            layout = self._inputs.add((call.batches, own))
+        except _NoGraph as refusal:
+            self._graphs.log_eager(str(refusal))
+            return None
         self._calls.append(call)
         self._own.append(own)
+        self._layouts.append(layout)
         self._precedents.append(precedent)
         if rows.dtype == precedent.dtype and rows.requires_grad == precedent.requires_grad:
             return rows
         return torch.empty_like(rows, dtype=precedent.dtype, requires_grad=precedent.requires_grad)
+
+    def _check_precedent(self, call: LayerCall, precedent: Precedent) -> None:
+        if precedent.has_cache:
+            raise _NoGraph("it fills a KV cache; pass use_cache=False")
+        if precedent.ran_own_code != (call.blocks is None):
+            raise _NoGraph("its layers take another route from call to call")
+        if precedent.has_extras and self._reads_extras:
+            raise _NoGraph("its layers return more than their tokens")
 
     def replay(self) -> Tensor:
         """Return the tokens of the last layer, from a graph if there is one."""
@@ -95,14 +110,13 @@ class NotedLayers:
         out = self._graphs.replay(self._run_on, layers, self._precedents, tensors, tuple(self._layouts), self._check)
         return self.catch_up(tensors[0]) if out is None else out
 
-    def catch_up(self, rows: Tensor, reason: str | None = None) -> Tensor:
-        """Run the noted layers eagerly, and return the tokens for which `rows` stands in."""
-        if reason is not None:
-            self._graphs.log_eager(reason)
-        if self._calls:
+    def catch_up(self, rows: Tensor) -> Tensor:
+        """Run the noted layers eagerly, and note no more. Return the tokens for which `rows` stands in."""
+        if self._calls and not self._has_caught_up:
             rows = self._inputs.tensors[0]
-        for call in self._calls:
-            rows = tokens_in(call.run(rows))
+            for call in self._calls:
+                rows = tokens_in(call.run(rows))
+        self._has_caught_up = True
         return rows
 
     def _run_on(self, layers: Sequence[nn.Module], tensors: Sequence[Tensor]) -> Tensor:
@@ -149,7 +163,7 @@ class _Inputs:
         if isinstance(value, dict):
             return tuple([(name, self.add(item)) for name, item in value.items()])
         if not isinstance(value, Tensor):
-            raise Refusal(f"its layers are given a {type(value).__name__}")
+            raise _NoGraph(f"its layers are given a {type(value).__name__}")
         if id(value) not in self.places:
             self.places[id(value)] = len(self.tensors)
             self.tensors.append(value)
@@ -182,7 +196,7 @@ def _fields_of(value: AttentionBatch | Packing | HostTokens) -> dict[str, Any]:
     """Return the arguments that make another like it."""
     if isinstance(value, AttentionBatch):
         if value.attend is not None:
-            raise Refusal("its attention needs the padded batch")
+            raise _NoGraph("its attention needs the padded batch")
         return {name: field for name in _BATCH_FIELDS if (field := getattr(value, name)) is not None}
     if isinstance(value, Packing):
         return {"tokens": value.tokens, "memory": value.memory, "has_holes": value.has_holes}

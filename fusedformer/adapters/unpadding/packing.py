@@ -181,18 +181,22 @@ class Packing:
         queries = self.tokens.mask[:, None, :, None]
         real = queries & keys.mask[:, None, None, :]
         shown = visible(mask) & queries
-        is_lit = shown if mask.dtype == torch.bool else (mask > torch.finfo(mask.dtype).min) & queries
+        # An additive mask may also hold values between those that show and those that hide.
+        not_hidden = shown if mask.dtype == torch.bool else (mask > torch.finfo(mask.dtype).min) & queries
+
         positions = torch.arange(max(real.shape[2:]), device=mask.device, dtype=torch.int32)
-        distance = positions[: real.shape[3]] - positions[: real.shape[2], None]
-        seen, possible = (distance * each.any(1).any(0) for each in (shown, real))
-        backward, forward = -seen.min(), seen.max()
-        guess = real if is_cross else real & (distance >= -backward) & (distance <= forward)
+        distances = positions[: real.shape[3]] - positions[: real.shape[2], None]  # from each query to each key
+        shown_distances = distances * shown.any(1).any(0)
+        real_distances = distances * real.any(1).any(0)
+        reach_back = -shown_distances.min()
+        reach_ahead = shown_distances.max()
+        guess = real if is_cross else real & (distances >= -reach_back) & (distances <= reach_ahead)
         facts = [
-            backward,
-            forward,
-            possible.max(),
-            (is_lit & ~real).any(),
-            ((guess == shown) & (is_lit == shown)).all(),
+            reach_back,
+            reach_ahead,
+            real_distances.max(),
+            (not_hidden & ~real).any(),
+            ((guess == shown) & (not_hidden == shown)).all(),
         ]
         backward, forward, farthest, shows_padding, is_exact = torch.stack([x.int() for x in facts]).tolist()
         if shows_padding:

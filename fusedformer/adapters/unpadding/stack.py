@@ -229,7 +229,6 @@ def _ask_for_graph(stack: nn.Module, description: StackDescription, call: StackC
     elif call.calls_left is None:
         graphs.log_eager("it records, skips or reworks the results of its layers")
     else:
-        call.wants_graph = True
         call.noted = NotedLayers(graphs, description.plan, call.check)
 
 
