@@ -302,7 +302,6 @@ def test_generation_calls_a_hook_for_every_token(quickly):
 
 
 def test_what_is_kept_is_bounded_and_can_be_released(quickly, monkeypatch):
-    # The torch path keeps the indices of its last few batches, which are no part of generation's cache.
     model = endless(num_decoder_layers=1)
 
     def held_after(count):
