@@ -27,6 +27,7 @@ from tests.mock_gpu import arithmetic, driver
 SETTING = Setting(torch.device("cuda"))
 _ROUNDS = 15
 _SECONDS_PER_TURN = 0.01
+_SECONDS_FOR_AUTOGRAD_TO_LET_GO = 0.1  # its thread frees a step's last tensors after `backward` has returned
 _LENGTH = 128
 _STEPS_TO_SETTLE = 4  # a swapped model is observed, and its graphs are captured, in its first steps
 
@@ -177,6 +178,11 @@ def _counted(run: Step) -> driver.Counts:
     return driver.counts() - before
 
 
+def _peak_bytes(run: Step) -> int:
+    time.sleep(_SECONDS_FOR_AUTOGRAD_TO_LET_GO)  # or the last step's tensors would count as alive before this one
+    return peak_memory(run, SETTING.device)
+
+
 def _bytes_held_by_graphs() -> int:
     """A CUDA graph keeps its activations' memory between steps, so a step's peak does not show it."""
     gc.collect()
@@ -209,7 +215,7 @@ def count(work: Work, rounds: int = _ROUNDS) -> dict[str, Any]:
         held_by_other_graphs = _bytes_held_by_graphs()
         run = steps[side] = build()
         run()  # compiles
-        peak_bytes = peak_memory(run, SETTING.device) + _bytes_held_by_graphs() - held_by_other_graphs
+        peak_bytes = _peak_bytes(run) + _bytes_held_by_graphs() - held_by_other_graphs
         run()  # refills the allocator's cache
         counts = _counted(run)
         sides[side] = {"launches": counts.launches, "syncs": counts.syncs, "peak_bytes": peak_bytes}
