@@ -19,7 +19,7 @@ OWN_ROPE = {"Gemma4TextAttention"}
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_what_is_reported_as_fused_runs_and_is_right(name):
+def test_what_is_reported_as_fused_runs_and_is_right(name, caplog):
     model, inputs = zoo.build(name)
     _, stock_loss, stock_gradients = zoo.loss_and_gradients(model, inputs)
     has_labels = "labels" in inputs or "targets" in inputs
@@ -28,6 +28,7 @@ def test_what_is_reported_as_fused_runs_and_is_right(name):
 
     with kernels_running() as launches:
         output, loss, gradients = zoo.loss_and_gradients(model, inputs)
+    assert "falls back" not in caplog.text
     parts = {entry.part for entry in report.fused}
     kernels = {"attention": "attention", "norm": "norm", "feed-forward": "ffn"}
     assert kernels_in(launches) == {kernel for part, kernel in kernels.items() if part in parts}

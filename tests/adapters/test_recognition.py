@@ -136,6 +136,18 @@ def test_any_spelling_is_fused(name):
         torch.testing.assert_close(out, stock.train(training)(x))
 
 
+@pytest.mark.parametrize("name", ["one plus weight", "gated"])
+def test_any_number_of_leading_axes_is_fused(name):
+    kernel, forward = RECOGNISED[name]
+    stock = module_with(forward)
+    model = swapped_copy(stock)
+    for leading in (), (3,), (2, 3), (2, 1, 3):
+        x = randn(*leading, WIDTH)
+        out, kernels = run(model, x)
+        assert kernels == {kernel}
+        torch.testing.assert_close(out, stock(x))
+
+
 @pytest.mark.parametrize("name", LOOK_ALIKES)
 def test_a_look_alike_is_left(name):
     with pytest.raises(ValueError, match="nothing to fuse"):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fusedformer.adapters.observing.graph import Node, Value, leaves
-from fusedformer.adapters.observing.sizes import BATCH, Primes, Symbolic
+from fusedformer.adapters.observing.sizes import BATCH, LENGTH, OTHER, Primes, Symbolic
 
 CASTS = {"to", "float", "double", "half", "bfloat16", "type", "type_as", "contiguous", "clone"}
 RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as"}
@@ -43,11 +43,11 @@ def token_axes(shape: Sequence[int], primes: Primes) -> list[int]:
 
 def count_lengths(value: Value, primes: Primes) -> int:
     """1 for a tensor with a row for each token; 2 for one with an entry for each pair, such as a mask."""
-    return len(token_axes(value.shape, without_batch(primes)))
+    return len(token_axes(value.shape, lengths_among(primes)))
 
 
-def without_batch(primes: Primes) -> Primes:
-    return {name: prime for name, prime in primes.items() if name != BATCH}
+def lengths_among(primes: Primes) -> Primes:
+    return {name: prime for name, prime in primes.items() if name in (LENGTH, OTHER)}
 
 
 def treats_tokens_alone(node: Node, primes: Primes) -> bool:

@@ -69,7 +69,7 @@ def observe(
         raise Refusal("its parameters are not initialised yet")
     if any(map(_is_compiled, module.modules())):
         raise Refusal("a part of it is scripted or compiled")
-    primes = choose_primes(_sizes_in(module, signature), skip=3 if other_sizes else 0)
+    primes = choose_primes(_sizes_in(module, signature), second_set=other_sizes)
     recorder = _Recorder(primes, signature, pairs_for_failures)
 
     def run() -> Observation:

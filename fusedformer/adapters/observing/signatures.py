@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusedformer.adapters.observing.graph import Argument
-from fusedformer.adapters.observing.sizes import BATCH, LENGTH, OTHER
+from fusedformer.adapters.observing.sizes import BATCH, LENGTH, OTHER, ROWS
 from fusedformer.adapters.refusal import Refusal
 from fusedformer.ops.support.precision import autocast_dtype
 
@@ -19,7 +19,7 @@ Kinds = tuple[tuple[int | str, Any], ...]
 
 _KINDS_KEPT = 64
 _CONSTANTS = (type(None), bool, str, float)
-_TOKEN_AXES = {0: (), 1: (LENGTH,), 2: (BATCH, LENGTH), 3: (BATCH, LENGTH, OTHER)}
+_TOKEN_AXES = {0: (), 1: (LENGTH,), 2: (BATCH, LENGTH), 3: (BATCH, LENGTH, ROWS)}
 
 
 class Signature(NamedTuple):

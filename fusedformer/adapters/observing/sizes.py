@@ -9,7 +9,11 @@ import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-BATCH, LENGTH, OTHER = "batch", "length", "other"  # the last is the memory's length, or a third axis of tokens
+BATCH = "batch"
+LENGTH = "length"
+OTHER = "other"  # a second length, such as the memory's
+ROWS = "rows"  # a third axis before the features, as when each head is normalised
+_NAMES = BATCH, LENGTH, OTHER, ROWS
 Primes = Mapping[str, int]
 
 
@@ -25,11 +29,11 @@ class Symbolic(NamedTuple):
         return self.function(*[x.evaluate(sizes) if isinstance(x, Symbolic) else x for x in self.operands])
 
 
-def choose_primes(taken: Iterable[int], skip: int = 0) -> dict[str, int]:
-    """Primes that divide none of `taken`. `skip` passes over so many."""
+def choose_primes(taken: Iterable[int], second_set: bool = False) -> dict[str, int]:
+    """Primes that divide none of `taken`."""
     sizes = set(taken) - {0}
     primes = (n for n in itertools.count(5) if all(n % d for d in range(2, n)) and all(size % n for size in sizes))
-    return dict(zip((BATCH, LENGTH, OTHER), itertools.islice(primes, skip, None), strict=False))
+    return dict(zip(_NAMES, itertools.islice(primes, len(_NAMES) if second_set else 0, None), strict=False))
 
 
 class Size(int):

@@ -16,9 +16,9 @@ from fusedformer.adapters.matching.tokens import (
     RESHAPES,
     TRANSPOSES,
     count_lengths,
+    lengths_among,
     token_axes,
     treats_tokens_alone,
-    without_batch,
 )
 from fusedformer.adapters.observing.graph import (
     Argument,
@@ -165,7 +165,7 @@ def _keeps_tokens_apart(node: Node, rows: Value, primes: Primes) -> bool:
     if node.name == "unobserved":
         return node.call.runs_experts or _is_small_kernel(node.call)
     is_batched = node.name in ("matmul", "bmm") and len(rows.shape) > 2 and rows.shape[0] % primes[BATCH] == 0
-    return is_batched and treats_tokens_alone(node, without_batch(primes))
+    return is_batched and treats_tokens_alone(node, lengths_among(primes))
 
 
 def _is_small_kernel(call: Call) -> bool:
