@@ -275,6 +275,14 @@ def test_a_global_that_has_the_name_of_an_attribute_is_no_change(monkeypatch):
         assert run(model, randn(1, WIDTH))[1] == {"ffn"}
 
 
+def test_a_matcher_that_fails_leaves_the_part(monkeypatch, caplog):
+    stock, x = module_with(RECOGNISED["plain"][1]), randn(3, WIDTH)
+    model = swapped_copy(stock)
+    monkeypatch.setattr("fusedformer.adapters.matching.mlps.find_mlp", lambda *_: [][0])
+    assert torch.equal(run(model, x)[0], stock(x))
+    assert "we could not read its code (IndexError" in caplog.text
+
+
 def test_a_wrong_guess_of_the_arguments_makes_no_noise(recwarn):
     ff.swap(nn.Sequential(nn.LayerNorm(WIDTH), module_with(lambda self, features: features["tokens"])))
     assert not recwarn

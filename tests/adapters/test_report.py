@@ -9,6 +9,7 @@ import transformers
 from torch import nn
 
 import fusedformer as ff
+from fusedformer.adapters import gating
 from tests.adapters.models import batch, build, kernels_in, swapped_copy
 from tests.helpers import DEVICE, OpCalls, kernels_running
 
@@ -126,6 +127,20 @@ def test_below_the_reported_sizes_a_model_runs_its_stock_ops(family):
             each(torch.zeros((smallest - 1) // 16, 16, dtype=torch.long, device="cuda"))
         traces.append(calls.names())
     assert traces[0] == traces[1]
+
+
+@pytest.mark.gpu
+def test_a_layers_own_code_is_unpadded_from_the_reported_size(packed_layers, monkeypatch):
+    monkeypatch.setattr(gating, "_work_per_host_time", lambda device: (14 * 32**2,) * 2)
+    model = build("gemma2")
+    (row,) = [entry for entry in ff.swap(model, unpad=True, check=False).fused if entry.part == "unpadding"]
+    assert row.runs == "unpadded from 14 tokens a batch (14 in fp32), on its own code"
+    inputs = batch(model, "right")
+    with torch.no_grad():
+        model(**{name: value[:, :6] for name, value in inputs.items()})
+        assert not packed_layers
+        model(**inputs)
+        assert packed_layers
 
 
 @pytest.mark.gpu

@@ -13,7 +13,7 @@ from fusedformer.adapters.observing.graph import Observation, Value, Weight, lea
 from fusedformer.adapters.observing.recorder import observe
 from fusedformer.adapters.observing.signatures import Signature, arguments_of, remember
 from fusedformer.adapters.observing.sizes import BATCH, LENGTH, OTHER
-from fusedformer.adapters.refusal import Refusal
+from fusedformer.adapters.refusal import Refusal, refusing_surprises
 from fusedformer.ops.support.guard import Snapshot
 from fusedformer.ops.support.settings import read_setting
 
@@ -66,6 +66,7 @@ def _key(module: nn.Module, function: Callable[..., Any], names: set[str]) -> Ha
     return function, type(module), module.training, *settings
 
 
+@refusing_surprises()
 def _try_each_option(module: nn.Module, observe: Callable[[Signature], Observation]) -> Semantics:
     groups = getattr(module, "num_key_value_groups", 1)
     vectors = [len(tensor) for tensor in module.parameters(recurse=False) if tensor.dim() == 1]  # sinks, perhaps

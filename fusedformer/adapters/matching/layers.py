@@ -20,7 +20,7 @@ class ChildPlan(NamedTuple):
 Branch = AttentionPlan | MlpPlan | ChildPlan
 
 
-class Step(NamedTuple):
+class SublayerPlan(NamedTuple):
     """`post_norm(dropout(branch(pre_norm(x))) + x)`, or the branch alone."""
 
     branch: Branch
@@ -31,8 +31,8 @@ class Step(NamedTuple):
 
 
 class LayerPlan(NamedTuple):
-    steps: tuple[Step, ...]
-    result: Any  # what the layer returns, with `Tokens` for the last step's result
+    steps: tuple[SublayerPlan, ...]
+    result: Any  # what the layer returns, with `TokenSlot` for the last step's result
 
     @property
     def can_compile(self) -> bool:
@@ -49,7 +49,7 @@ def match_layer(observation: Observation) -> LayerPlan:
     tokens = result[0] if type(result) is tuple and result else result
     if not isinstance(tokens, Value) or len(reader.x.shape) != 3 or tokens.shape != reader.x.shape:
         raise Refusal("it does not return tokens like those that it is given")
-    steps: list[Step] = []
+    steps: list[SublayerPlan] = []
     value = tokens
     while (source := reader.peel(value)) is not reader.x:
         if value.dtype != reader.x.dtype or source.dtype != reader.x.dtype:
@@ -63,7 +63,7 @@ def match_layer(observation: Observation) -> LayerPlan:
     return plan
 
 
-def _find_step(reader: Reader, output: Value) -> tuple[Step, Value]:
+def _find_step(reader: Reader, output: Value) -> tuple[SublayerPlan, Value]:
     """The sublayer that gave `output`, and its input."""
     post_norm, summed = _unnormed(reader, output)
     reasons = []
@@ -79,7 +79,7 @@ def _find_step(reader: Reader, output: Value) -> tuple[Step, Value]:
                     pre_norm, source = _unnormed(reader, source)
                 if source is residual:
                     reader.check_skipped(_position(residual), _position(output))
-                    return Step(branch, True, pre_norm, post_norm, dropout_p), residual
+                    return SublayerPlan(branch, True, pre_norm, post_norm, dropout_p), residual
             except Refusal as refusal:
                 reasons.append(str(refusal))
             del reader.called[marks[0] :], reader.cache_writes[marks[1] :]
@@ -87,7 +87,7 @@ def _find_step(reader: Reader, output: Value) -> tuple[Step, Value]:
         child, source = _find_child(reader, output)
     except Refusal:
         raise Refusal(reasons[0] if reasons else why_unexpected(summed, "something other than sublayers")) from None
-    return Step(child), source
+    return SublayerPlan(child), source
 
 
 def _unnormed(reader: Reader, value: Value) -> tuple[NormPlan | None, Value]:

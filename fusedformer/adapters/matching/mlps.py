@@ -59,8 +59,9 @@ def _find_form(formula: Formula, shapes: Shapes, sizes: Sizes) -> _Form | None:
         return None
     sample = sampler()
     inputs = [sample(shape, spread=True) for shape in shapes]
-    found = formula.evaluate(inputs, dict(sizes)).flatten(0, -2)
-    rows = [tensor.flatten(0, -2) for tensor in inputs]
+    found = formula.evaluate(inputs, dict(sizes))
+    found = found.reshape(-1, found.shape[-1])
+    rows = [tensor.reshape(-1, tensor.shape[-1]) for tensor in inputs]
     halves = rows[0].chunk(2, -1)
     for name, activate in ACTIVATIONS.items():
         if len(rows) == 2:

@@ -10,14 +10,14 @@ from fusedformer.adapters.matching.formulas import ARITHMETIC, agree, sampler
 from fusedformer.adapters.matching.reader import Reader
 from fusedformer.adapters.matching.tokens import CASTS
 from fusedformer.adapters.observing.graph import Observation, Value, leaves
-from fusedformer.adapters.refusal import Refusal
+from fusedformer.adapters.refusal import Refusal, refusing_surprises
 
-Layout = Literal["once", "first half", "halves", "neighbours"]
+TableLayout = Literal["once", "first half", "halves", "neighbours"]
 """Where a table holds each pair's angle. The last two hold it twice, and only their values show that they do."""
 
 
 class Rotation(NamedTuple):
-    layout: Layout
+    layout: TableLayout
     interleaved: bool
 
     def apply(self, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -36,7 +36,7 @@ class Trial(NamedTuple):
 
 def rotation_trials(shape: Sequence[int], head_size: int, sample: Callable[..., Tensor]) -> Iterator[Trial]:
     """Each rotation that tables of this shape could serve, with random tables. The layouts that need no check lead."""
-    layouts: tuple[Layout, ...] = "once", "first half", "halves", "neighbours"
+    layouts: tuple[TableLayout, ...] = "once", "first half", "halves", "neighbours"
     for layout in layouts:
         pairs = shape[-1] if layout == "once" else shape[-1] // 2
         if len(shape) != 3 or 2 * pairs > head_size or (layout != "once" and shape[-1] % 2):
@@ -47,7 +47,7 @@ def rotation_trials(shape: Sequence[int], head_size: int, sample: Callable[..., 
             yield Trial(Rotation(layout, interleaved), tables, (cos, sin))
 
 
-def _table(angles: Tensor, layout: Layout) -> Tensor:
+def _table(angles: Tensor, layout: TableLayout) -> Tensor:
     if layout == "once":
         return angles
     if layout == "neighbours":
@@ -60,6 +60,7 @@ class RotaryFunctionPlan(NamedTuple):
     dtype: torch.dtype  # of its results
 
 
+@refusing_surprises()
 def match_rotary_function(observation: Observation) -> RotaryFunctionPlan:
     """Of a function `(q, k, cos, sin) -> (q, k)`."""
     reader = Reader(observation)

@@ -11,7 +11,7 @@ from fusedformer.adapters.refusal import Refusal
 _OF_CHANCE = ("dropout", "rand", "uniform", "normal", "bernoulli", "multinomial")
 
 
-class Tokens(NamedTuple):
+class TokenSlot(NamedTuple):
     """Stands for the tokens as they are at this point of the layer."""
 
     name: str = "tokens"
@@ -25,13 +25,13 @@ class Computed(NamedTuple):
 
 
 def source_of(reader: Reader, item: Any, tokens: Value | None = None) -> Any:
-    """`item`, with `Tokens`, an `Argument`, a `Weight` or a `Computed` in place of each tensor."""
+    """`item`, with `TokenSlot`, an `Argument`, a `Weight` or a `Computed` in place of each tensor."""
 
     def replace(leaf: Any) -> Any:
         if isinstance(leaf, Symbolic) and isinstance(leaf.function, Argument):
             return leaf.function
         if isinstance(leaf, Value):
-            return Tokens() if leaf is tokens else _source_of_tensor(reader, leaf)
+            return TokenSlot() if leaf is tokens else _source_of_tensor(reader, leaf)
         if hasattr(leaf, "observed_place"):  # a KV cache
             return leaf.observed_place
         if leaf is None or type(leaf) in (bool, int, float, str):

@@ -27,7 +27,7 @@ from fusedformer.adapters.observing.graph import (
 from fusedformer.adapters.observing.signatures import Arguments, Signature, arguments_of, build_arguments, call_with
 from fusedformer.adapters.observing.sizes import Primes, Size, Symbolic, choose_primes, plain
 from fusedformer.adapters.observing.twins import in_isolation, must_be_called, twins_of
-from fusedformer.adapters.refusal import Refusal
+from fusedformer.adapters.refusal import Refusal, refusing_surprises
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _READS_SIZES = {"shape", "size", "numel", "nelement"}
@@ -45,6 +45,7 @@ class FailedRun(Refusal):
 RealArgument = Callable[[Argument, tuple[int, ...], torch.dtype], Tensor | None]
 
 
+@refusing_surprises()
 def observe(
     module: nn.Module,
     function: Callable[..., Any],

@@ -16,7 +16,7 @@ from fusedformer.adapters.observing.graph import Observation
 from fusedformer.adapters.observing.recorder import observe
 from fusedformer.adapters.observing.signatures import Arguments, Signature, arguments_of, remember, signature_of
 from fusedformer.adapters.observing.twins import follow, is_recording, must_be_called, recorded_keys
-from fusedformer.adapters.refusal import Refusal, log_refusal
+from fusedformer.adapters.refusal import Refusal, log_refusal, refusing_surprises
 from fusedformer.ops.support.guard import Snapshot, can_afford_finding, state_of
 from fusedformer.ops.support.library import run_at_trace_time
 
@@ -132,11 +132,12 @@ def find_plan(part: type[Part], module: nn.Module, signature: Signature, **optio
     try:
         observation = observe(module, part.code(module), signature, **options)
         watched = observation.watched
-        plan = part.match(observation)
+        match = refusing_surprises()(part.match)
+        plan = match(observation)
         # A constant that was worked out from a size, such as 1 / length, shows only at other sizes.
         key = repr((stock_class(module), _without_numbers(plan, int)))
         if key not in _confirmed:
-            if part.match(observe(module, part.code(module), signature, other_sizes=True, **options)) != plan:
+            if match(observe(module, part.code(module), signature, other_sizes=True, **options)) != plan:
                 raise Refusal("its code depends on the batch size or the length")
             remember(_confirmed, key, None)
     except Refusal as refusal:

@@ -10,9 +10,9 @@ from torch.compiler import is_dynamo_compiling
 
 from fusedformer.adapters.gating import should_fuse, this_thread
 from fusedformer.adapters.matching.attention import AttentionPlan
-from fusedformer.adapters.matching.layers import ChildPlan, LayerPlan, Step, match_layer
+from fusedformer.adapters.matching.layers import ChildPlan, LayerPlan, SublayerPlan, match_layer
 from fusedformer.adapters.matching.mlps import MlpPlan
-from fusedformer.adapters.matching.sources import Computed, Tokens
+from fusedformer.adapters.matching.sources import Computed, TokenSlot
 from fusedformer.adapters.observing.graph import Argument, Weight
 from fusedformer.adapters.observing.signatures import Arguments, call_with
 from fusedformer.adapters.observing.sizes import BATCH, LENGTH, OTHER
@@ -76,7 +76,7 @@ def bind_layer(module: nn.Module, plan: LayerPlan, is_packed: bool = False) -> L
     return Layer([_bind(module, *each, is_packed) for each in zip(plan.steps, residuals, strict=True)], plan.result)
 
 
-def bind_residuals(module: nn.Module, steps: Sequence[Step]) -> list[Residual]:
+def bind_residuals(module: nn.Module, steps: Sequence[SublayerPlan]) -> list[Residual]:
     """A sublayer applies the next one's pre-norm, so that this norm and the add before it are one kernel."""
     residuals = []
     is_normed = False
@@ -107,7 +107,7 @@ def run_sublayers(sublayers: Sequence[Sublayer], x: Tensor, inputs: Sequence[Inp
     return run_layer(steps, x, residual)[0]
 
 
-def _bind(module: nn.Module, step: Step, residual: Residual, is_packed: bool) -> Sublayer:
+def _bind(module: nn.Module, step: SublayerPlan, residual: Residual, is_packed: bool) -> Sublayer:
     plan = step.branch
     if isinstance(plan, ChildPlan):
         return Child(plan, follow(module, plan.module), residual if step.has_residual else None)
@@ -146,7 +146,7 @@ class Sources:
         """Return what `source` stands for. A constant stands for itself."""
         if isinstance(source, Argument):
             return source.of(self._arguments)
-        if isinstance(source, Tokens):
+        if isinstance(source, TokenSlot):
             return tokens
         if isinstance(source, Weight):
             return follow(self._module, source.path)

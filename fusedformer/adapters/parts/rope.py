@@ -9,7 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fusedformer._torch_compat import edit_count
 from fusedformer.adapters.gating import is_dense, is_ordinary
-from fusedformer.adapters.matching.rotations import Layout, match_doubled_tables
+from fusedformer.adapters.matching.rotations import TableLayout, match_doubled_tables
 from fusedformer.adapters.observing.signatures import arguments_of
 from fusedformer.adapters.parts.describing import Part, describe
 from fusedformer.adapters.parts.masks import read_once
@@ -40,7 +40,7 @@ class RotaryTables(Part):
         return tables
 
 
-def one_column_per_pair(table: Tensor, layout: Layout) -> Tensor | None:
+def one_column_per_pair(table: Tensor, layout: TableLayout) -> Tensor | None:
     """The table as `rope` takes it, or None unless both features of each pair are known to rotate by one angle."""
     if table.requires_grad or not is_dense(table):
         return None

@@ -14,7 +14,7 @@ from fusedformer._torch_compat import as_float_mask, is_causal_mask
 from fusedformer.adapters.comparing import Example
 from fusedformer.adapters.gating import should_fuse
 from fusedformer.adapters.installing import Adapter, stock_class
-from fusedformer.adapters.matching.layers import ChildPlan, LayerPlan, Step
+from fusedformer.adapters.matching.layers import ChildPlan, LayerPlan, SublayerPlan
 from fusedformer.adapters.matching.mlps import find_mlp
 from fusedformer.adapters.matching.norms import norm_between
 from fusedformer.adapters.matching.reader import Reader
@@ -57,7 +57,7 @@ def _match(observation: Observation) -> LayerPlan:
         if source is not reader.x or (norm.dtype != reader.x.dtype and not layer.norm_first):
             raise Refusal("a dropout or a norm does something unusual")
         pre_norm, post_norm = (norm, None) if layer.norm_first else (None, norm)
-        steps.append(Step(branch, True, pre_norm, post_norm, dropout_p))
+        steps.append(SublayerPlan(branch, True, pre_norm, post_norm, dropout_p))
     reader.finish()
     return LayerPlan(tuple(steps), None)
 

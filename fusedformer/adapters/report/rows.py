@@ -102,12 +102,16 @@ def _where_it_runs(module: nn.Module, model: nn.Module, part: str, found: Recogn
     width = (found.adapter.width if isinstance(found.adapter, NormModule) else None) or width_of(module)
     if not width:
         return "fused in large batches"
+    sizes = from_what_size(weight, width)
+    is_layer = is_in_layer or found.plan is not None
+    runs = f"fused in training, and in inference {sizes}" if is_layer else f"fused {sizes}"
+    return f"{runs}, unless SDPA is the faster" if part.startswith("attention") else runs
+
+
+def from_what_size(weight: Tensor, width: int) -> str:
+    """Returns the words for the smallest batch that keeps this weight's GPU busy."""
     half, full = (math.ceil(smallest_work(weight.get_device(), fp32) / width**2) for fp32 in (False, True))
-    sizes = f"from {half:,} tokens a batch" + (f" ({full:,} in fp32)" if weight.element_size() == 4 else "")
-    sizes = (
-        f"fused in training, and in inference {sizes}" if is_in_layer or found.plan is not None else f"fused {sizes}"
-    )
-    return f"{sizes}, unless SDPA is the faster" if part.startswith("attention") else sizes
+    return f"from {half:,} tokens a batch" + (f" ({full:,} in fp32)" if weight.element_size() == 4 else "")
 
 
 def looks_like(module: nn.Module) -> str | None:

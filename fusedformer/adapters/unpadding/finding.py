@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from fusedformer.adapters.installing import Adapter, has_adapter, install, reaches_forward, stock_class, stock_forward
@@ -14,11 +14,13 @@ from fusedformer.adapters.observing.sizes import BATCH, LENGTH, OTHER
 from fusedformer.adapters.observing.twins import follow
 from fusedformer.adapters.refusal import Refusal
 from fusedformer.adapters.report.entries import UNPADDING, Entry
+from fusedformer.adapters.report.rows import from_what_size
 from fusedformer.adapters.unpadding.heads import recognise_head
 from fusedformer.adapters.unpadding.layers import PackedLayer
 from fusedformer.adapters.unpadding.own_code import MixesTokens
 from fusedformer.adapters.unpadding.stack import Unpadded
 from fusedformer.adapters.unpadding.stack_plan import StackPlan, observe_stack, plan_stack
+from fusedformer.ops.support.backends import forced_backend
 
 
 def unpad_stacks(
@@ -38,7 +40,6 @@ def unpad_stacks(
         for stack in stacks:
             try:
                 runs = _unpad(stack, all_blocks, stack in encoders, cuda_graph, check, undo)
-                runs += "; replayed as CUDA graphs on a GPU" if cuda_graph else ""
                 entries.append(Entry(models[stack], type(stack).__name__, UNPADDING, None, runs))
             except Refusal as refusal:
                 entries.append(Entry(models[stack], type(stack).__name__, UNPADDING, str(refusal)))
@@ -86,12 +87,32 @@ def _unpad(
         for path in route.padded.keys() - {""}:
             _install_once(follow(layer, path), MixesTokens(), undo)
     is_all_blocks = all_blocks >= layers.keys()
-    observed = plan.width, plan.is_causal, plan.reads_first_token, is_all_blocks, feeds_decoder
-    _install_once(stack, Unpadded(*observed, check, cuda_graph), undo)
-    if is_all_blocks:
-        return "unpadded"
-    padded = {type(follow(layer, path)).__name__ for layer, route in layers.items() for path in route.padded}
-    return "unpadded, on its own code" + (f"; in {', '.join(sorted(padded))}, only the linear layers" if padded else "")
+    adapter = Unpadded(
+        width=plan.width,
+        is_causal=plan.is_causal,
+        reads_first_token=plan.reads_first_token,
+        is_all_blocks=is_all_blocks,
+        feeds_decoder=feeds_decoder,
+        check=check,
+        cuda_graph=cuda_graph,
+    )
+    _install_once(stack, adapter, undo)
+    words = ["unpadded" + _sizes_of(adapter, next(stack.parameters()))]
+    if not is_all_blocks:
+        words[0] += ", on its own code"
+        padded = {type(follow(layer, path)).__name__ for layer, route in layers.items() for path in route.padded}
+        words += [f"in {', '.join(sorted(padded))}, only the linear layers"] if padded else []
+    return "; ".join([*words, "replayed as CUDA graphs on a GPU"] if cuda_graph else words)
+
+
+def _sizes_of(adapter: Unpadded, weight: Tensor) -> str:
+    """Returns the report's words for the rule in `Unpadded._gains`."""
+    if not weight.is_cuda or forced_backend() is not None:
+        return ""
+    if adapter.cuda_graph or (adapter.is_all_blocks and not adapter.is_causal):
+        return " and fused at any size"
+    sizes = from_what_size(weight, adapter.width)
+    return f" in training, and in inference {sizes}" if adapter.is_all_blocks else f" {sizes}"
 
 
 def _plan_with_examples(stack: nn.Module) -> StackPlan:

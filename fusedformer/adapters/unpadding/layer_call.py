@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fusedformer.adapters.installing import stock_forward
 from fusedformer.adapters.matching.layers import LayerPlan, match_layer
-from fusedformer.adapters.matching.rotations import Layout
+from fusedformer.adapters.matching.rotations import TableLayout
 from fusedformer.adapters.observing.signatures import Arguments, call_with
 from fusedformer.adapters.parts.describing import Part
 from fusedformer.adapters.parts.layer import Attention, Child, Input, Layer, Sources, bind_layer, run_sublayers
@@ -148,7 +148,7 @@ def _packed_batch(
     return AttentionBatch(memory=memory, rope=rope, attend=attend)
 
 
-def _packed_tables(tokens: Tokens, cos: Tensor, sin: Tensor, layout: Layout) -> tuple[Tensor, Tensor] | None:
+def _packed_tables(tokens: Tokens, cos: Tensor, sin: Tensor, layout: TableLayout) -> tuple[Tensor, Tensor] | None:
     cos_per_pair = one_column_per_pair(cos, layout)
     sin_per_pair = one_column_per_pair(sin, layout)
     if cos_per_pair is None or sin_per_pair is None:

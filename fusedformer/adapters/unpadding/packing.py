@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fusedformer.adapters.parts.attention import AttentionFunction
 from fusedformer.adapters.refusal import Refusal
 from fusedformer.adapters.unpadding.batches import Flags
-from fusedformer.adapters.unpadding.routes import Layout, Route
+from fusedformer.adapters.unpadding.routes import Route, TokenLayout
 from fusedformer.adapters.unpadding.stack_plan import visible
 from fusedformer.ops.blocks import AttentionBatch
 from fusedformer.ops.packing import HostTokens
@@ -89,7 +89,7 @@ class Packing:
     def keys_of(self, is_cross: bool) -> HostTokens:
         return self.memory if is_cross and self.memory is not None else self.tokens
 
-    def pack(self, tensor: Tensor, layout: Layout) -> Tensor:
+    def pack(self, tensor: Tensor, layout: TokenLayout) -> Tensor:
         """As one sequence that holds all the tokens."""
         tokens = self._tokens_of(layout)
         if layout.has_batch and tensor.shape[layout.axis - 1] > 1:
@@ -97,13 +97,13 @@ class Packing:
             return flat.index_select(layout.axis - 1, tokens.places).unsqueeze(layout.axis - 1)
         return tensor.index_select(layout.axis, tokens.places % tokens.shape[1])
 
-    def unpack(self, tensor: Tensor, layout: Layout) -> Tensor:
+    def unpack(self, tensor: Tensor, layout: TokenLayout) -> Tensor:
         if not layout.has_batch:
             raise RunPadded("a child that needs the padded batch is given positions that were packed")
         rows = tensor.squeeze(layout.axis - 1).movedim(layout.axis - 1, 0)
         return self._tokens_of(layout).unpack(rows).movedim((0, 1), (layout.axis - 1, layout.axis))
 
-    def _tokens_of(self, layout: Layout) -> HostTokens:
+    def _tokens_of(self, layout: TokenLayout) -> HostTokens:
         if layout.is_memory and self.memory is None:
             raise RunPadded("its layers attend to something other than encoder_hidden_states")
         return self.memory if layout.is_memory and self.memory is not None else self.tokens

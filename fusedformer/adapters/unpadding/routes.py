@@ -37,7 +37,7 @@ from fusedformer.adapters.observing.twins import recorded_key
 from fusedformer.adapters.refusal import Refusal
 
 
-class Layout(NamedTuple):
+class TokenLayout(NamedTuple):
     """Where a tensor has its row for each token."""
 
     axis: int  # of the length. Before it lies the batch's, if there is one
@@ -45,7 +45,7 @@ class Layout(NamedTuple):
     is_memory: bool
 
 
-Layouts = tuple[tuple[Argument, Layout], ...]
+Layouts = tuple[tuple[Argument, TokenLayout], ...]
 
 
 class PaddedChild(NamedTuple):
@@ -222,14 +222,14 @@ def _layouts(values: list[tuple[Argument, Value]], primes: Primes) -> Layouts | 
     return found if len(found) == len(values) else None
 
 
-def _layout(value: Value, primes: Primes) -> Layout | None:
+def _layout(value: Value, primes: Primes) -> TokenLayout | None:
     axes = token_axes(value.shape, primes)
     sizes = [value.shape[axis] for axis in axes]
     if not axes or sizes[-1] not in (primes[LENGTH], primes[OTHER]):
         return None
     if len(axes) > 1 and (axes[:-1] != [axes[-1] - 1] or sizes[0] != primes[BATCH]):
         return None
-    return Layout(axes[-1], len(axes) == 2, sizes[-1] == primes[OTHER])
+    return TokenLayout(axes[-1], len(axes) == 2, sizes[-1] == primes[OTHER])
 
 
 def _token_weights(call: Call, observation: Observation, layer: Call) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ from fusedformer.adapters.observing.graph import Argument, Call, Node, Observati
 from fusedformer.adapters.observing.recorder import observe
 from fusedformer.adapters.observing.signatures import Signature
 from fusedformer.adapters.observing.sizes import BATCH, LENGTH, OTHER
-from fusedformer.adapters.refusal import Refusal
+from fusedformer.adapters.refusal import Refusal, refusing_surprises
 from fusedformer.adapters.unpadding.routes import Route, has_live_hooks, named_arguments, route_of
 from fusedformer.ops.support.guard import Snapshot
 
@@ -51,6 +51,7 @@ def _example(place: Argument, shape: tuple[int, ...], dtype: torch.dtype) -> Ten
     return torch.full(shape, 3 if place.path[0] == 0 else 0, dtype=dtype, device="cpu")
 
 
+@refusing_surprises()
 def plan_stack(
     observation: Observation, is_layer: Callable[[nn.Module], bool], can_pad: Callable[[nn.Module], bool]
 ) -> StackPlan:
