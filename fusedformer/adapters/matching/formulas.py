@@ -82,16 +82,17 @@ class Formula(NamedTuple):
         """`exact` keeps all arithmetic in fp64."""
         values = list(inputs)
 
+        def sized(item: Any) -> Any:
+            return item.evaluate(sizes) if isinstance(item, Symbolic) else item
+
         def thawed(item: Any) -> Any:
             if isinstance(item, _Slot):
                 return values[item.index]
             if isinstance(item, _Slice):
-                return slice(*map(thawed, item.bounds))
-            if isinstance(item, Symbolic):
-                return item.evaluate(sizes)
+                return slice(*map(sized, item.bounds))
             if isinstance(item, torch.dtype) and exact and item.is_floating_point:
                 return torch.float64
-            return device if isinstance(item, torch.device) else item
+            return device if isinstance(item, torch.device) else sized(item)
 
         for step in self.steps:
             args, kwargs = map_leaves(thawed, (step.args, step.kwargs))

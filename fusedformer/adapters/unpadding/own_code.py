@@ -55,9 +55,10 @@ class OwnCode:
         """A KV cache is filled with padded keys, as stock code would fill it."""
         if not hasattr(value, "get_seq_length"):
             return value
+        packing = self._packing  # `self` holds the stand-in, which must not hold it in turn
 
         def write(k: Tensor, v: Tensor, is_cross: bool, layer: int) -> None:
-            tokens = self._packing.memory if is_cross and self._packing.memory else self._packing.tokens
+            tokens = packing.memory if is_cross and packing.memory else packing.tokens
             k, v = (tokens.unpack(_as_rows(x)).transpose(1, 2) for x in (k, v))
             caches.write(value, k, v, is_cross, layer)
 

@@ -5,6 +5,7 @@ The first layer packs the real tokens, and the last restores the shape.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -200,16 +201,20 @@ class Unpadded(Adapter):
                     watch_of(stack).watch(zeroed[id(state)], masks.tokens)
             return zeroed[id(state)]
 
-        def cleaned(value: Any) -> Any:
-            if type(value) is tuple and value:  # all hidden states. The first is the embedding, which is the stock one
-                return value[0], *map(zero, value[1:])
-            if isinstance(value, dict):
-                for name, item in list(value.items()):
-                    if (new := cleaned(item)) is not item:
-                        value[name] = new
-            return zero(value)
+        if type(output) is tuple:
+            return tuple(_map_states(zero, item) for item in output)
+        return _map_states(zero, output)
 
-        return tuple(map(cleaned, output)) if type(output) is tuple else cleaned(output)
+
+def _map_states(function: Callable[[Any], Any], value: Any) -> Any:
+    """Return a part of a stack's output, with `function` applied to whatever may be a layer's result."""
+    if type(value) is tuple and value:  # all hidden states. The first is the embedding, which is the stock one
+        return value[0], *map(function, value[1:])
+    if isinstance(value, dict):
+        for name, item in list(value.items()):
+            if (new := _map_states(function, item)) is not item:
+                value[name] = new
+    return function(value)
 
 
 def _option(stack: Any, arguments: dict[str, Any], name: str) -> bool:
