@@ -36,17 +36,9 @@ def version_and_reports(*folders):
 
 @pytest.mark.parametrize("release", ["5.17", "5.20", "5.22", "5.24"])
 def test_the_same_report_as_on_the_installed_release(release, tmp_path):
-    command = (
-        "pip",
-        "install",
-        "--quiet",
-        "--no-deps",
-        "--no-compile",
-        "--target",
-        tmp_path,
-        f"transformers=={release}.*",
-    )
-    subprocess.run([sys.executable, "-m", *command], check=True)
+    # With its dependencies, which differ from one release to the next.
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--target", tmp_path]
+    subprocess.run([*install, f"transformers=={release}.*"], check=True)
     version, reports = version_and_reports(tmp_path)
     assert version.startswith(f"{release}.")
     assert reports == version_and_reports()[1]

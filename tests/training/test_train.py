@@ -176,8 +176,8 @@ def test_a_missing_extra_says_what_to_install(trained, files, monkeypatch):
 
 
 @pytest.mark.slow
-def test_other_commands_do_not_import_the_extra():
+def test_other_commands_do_not_import_the_extras():
     code = "import sys, fusedformer.cli; print(*sys.modules)"
     modules = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "fusedformer.cli.train" in modules
-    assert not modules & {"fusedformer.training", "sentencepiece", "sacrebleu", "matplotlib"}
+    assert not modules & {"ctranslate2", "matplotlib", "sacrebleu", "sentencepiece", "sentencex", "transformers"}
