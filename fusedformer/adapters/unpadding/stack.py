@@ -10,11 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.utils import is_tracing
 
-from fusedformer._torch_compat import in_functorch_transform, never_compiled
+from fusedformer._torch_compat import never_compiled
 from fusedformer.adapters.cuda_graphs.stack import graphs_of
-from fusedformer.adapters.gating import keeps_gpu_busy, this_thread
+from fusedformer.adapters.gating import is_ordinary, keeps_gpu_busy, this_thread
 from fusedformer.adapters.installing import Adapter
 from fusedformer.adapters.observing.signatures import arguments_of, signature_of
 from fusedformer.adapters.refusal import Refusal
@@ -33,6 +32,7 @@ from fusedformer.adapters.unpadding.packing import (
 from fusedformer.adapters.unpadding.readers import watch_of
 from fusedformer.log import log_once
 from fusedformer.ops.packing import HostTokens
+from fusedformer.ops.support.backends import can_read_values
 from fusedformer.ops.support.library import run_at_trace_time
 from fusedformer.ops.torch_path.linear import outruns_torch
 
@@ -101,7 +101,7 @@ class Unpadded(Adapter):
             raise Refusal("the attention weights are wanted")
         if arguments.get("cu_seq_lens_q") is not None:
             raise Refusal("it was given packed documents")
-        if is_tracing(x) or in_functorch_transform() or x.is_meta:
+        if x.is_meta or not (is_ordinary(x) and can_read_values(x)):
             raise Refusal("its mask cannot be read during a trace or a CUDA graph's capture")
         shape = x.shape[:-1] if x.is_floating_point() else x.shape
         check_shapes(shape, arguments, reads)
@@ -109,7 +109,8 @@ class Unpadded(Adapter):
         masks = read_masks(shape, None if pad_id is None else x, arguments, reads)
         if self.check:
             watch_of(stack).test_arrivals()
-        check_readers(masks, pad_id, self.reads_first_token, self.feeds_decoder)
+        if not masks.is_full:
+            check_readers(masks, pad_id, self.reads_first_token, self.feeds_decoder)
         return masks
 
     def _gains(self, stack: Any, x: Tensor, masks: Masks) -> bool:
