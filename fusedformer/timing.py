@@ -83,9 +83,11 @@ def peak_memory(step: Step, device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         step()
         return torch.cuda.max_memory_allocated(device) - before
-    with _profiler(ProfilerActivity.CPU, profile_memory=True) as profiler:
+    _silence_profiler()
+    # torch.profiler's own wrapper would build a tree of all ops, which takes far longer than the step.
+    with torch.autograd.profiler.profile(profile_memory=True) as profiler:
         step()
-    events = profiler.profiler.kineto_results.events()
+    events = profiler.kineto_results.events()
     changes = sorted((event for event in events if event.name() == "[memory]"), key=lambda event: event.start_ns())
     return max(itertools.accumulate((change.nbytes() for change in changes), initial=0))
 
@@ -98,13 +100,13 @@ def gpu_busy_ms(step: Step, device: torch.device) -> float | None:
     if device.type != "cuda" or ProfilerActivity.CUDA not in torch.profiler.supported_activities():
         return None
     torch.cuda.synchronize(device)
-    with _profiler(ProfilerActivity.CUDA) as profiler:
+    _silence_profiler()
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
         step()
         torch.cuda.synchronize(device)
     on_gpu = [event for event in profiler.events() or () if event.device_type == DeviceType.CUDA]
     return sum(event.time_range.elapsed_us() for event in on_gpu if not event.is_user_annotation) / 1000 or None
 
 
-def _profiler(activity: ProfilerActivity, profile_memory: bool = False) -> profile:
+def _silence_profiler() -> None:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler reports each start and stop
-    return profile(activities=[activity], profile_memory=profile_memory, acc_events=True)

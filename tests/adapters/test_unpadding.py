@@ -344,7 +344,7 @@ def test_a_large_batch_without_padding_is_packed_only_for_a_faster_matmul(family
     inputs = examples(stock, "none", decoder_mask=True)
     with (
         ff.backend("torch"),
-        mock.patch.multiple(stack, _FEWEST_TOKENS_WORTH_THE_BLOCKS=18, outruns_torch=lambda weight: is_faster),
+        mock.patch.multiple(stack, _LEAST_WORK_WORTH_THE_BLOCKS=1, outruns_torch=lambda weight: is_faster),
     ):
         assert_same_step(swapped_copy(stock, unpad=True), stock, inputs)
     assert bool(packed_layers) == is_faster

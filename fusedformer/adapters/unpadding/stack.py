@@ -36,7 +36,7 @@ from fusedformer.ops.support.backends import can_read_values
 from fusedformer.ops.support.library import run_at_trace_time
 from fusedformer.ops.torch_path.linear import outruns_torch
 
-_FEWEST_TOKENS_WORTH_THE_BLOCKS = 256
+_LEAST_WORK_WORTH_THE_BLOCKS = 2**22  # tokens x width^2, on a CPU
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,7 +121,7 @@ class Unpadded(Adapter):
             if not masks.is_full:
                 return True
             # Only packed layers reach the blocks, whose matmuls may repay the packing by themselves.
-            return masks.count >= _FEWEST_TOKENS_WORTH_THE_BLOCKS and outruns_torch(_first_weight(stack))
+            return masks.count * self.width**2 >= _LEAST_WORK_WORTH_THE_BLOCKS and outruns_torch(_first_weight(stack))
         if masks.is_full:
             return False
         # The blocks take less host time than stock layers, unless a decoder's KV cache splits them.
