@@ -1,5 +1,6 @@
 """One suite for every machine: kernels run on the GPU where there is one, and in the interpreter otherwise."""
 
+import gc
 import os
 
 import pytest
@@ -19,6 +20,11 @@ os.environ["FUSEDFORMER_TUNING_DIR"] = os.path.join(os.path.dirname(__file__), "
 
 def pytest_configure(config):
     plugin.register(config)
+
+
+def pytest_collection_finish():
+    """Spares each later full garbage collection a walk through all that torch and transformers have imported."""
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

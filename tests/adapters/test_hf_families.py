@@ -86,7 +86,14 @@ def _dropout_sites(model):
                 yield module, name
 
 
-@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in ("roberta", "marian")])
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(name, marks=() if name in ("bert", "gpt2") else pytest.mark.slow)
+        for name in FAMILIES
+        if name not in ("roberta", "marian")
+    ],
+)
 def test_each_dropout_acts_where_it_did(family, launches):
     """A rate of 1 makes dropout deterministic, so each site can be compared by itself."""
     models = build(family).train(), swapped_copy(build(family)).train()

@@ -37,8 +37,14 @@ def check_family(family, padding, packed_layers):
         assert packed_layers[2:] == [real_outputs(inputs).sum()] * (2 if family in SEQ2SEQ else 0)
 
 
-@pytest.mark.parametrize("padding", ["right", "left", "holes", "empty row"])
-@pytest.mark.parametrize("family", ENCODERS + DECODERS + SEQ2SEQ)
+@pytest.mark.parametrize(
+    ("family", "padding"),
+    [
+        pytest.param(family, padding, marks=() if family in ONE_OF_EACH or padding == "right" else pytest.mark.slow)
+        for family in ENCODERS + DECODERS + SEQ2SEQ
+        for padding in ["right", "left", "holes", "empty row"]
+    ],
+)
 def test_loss_outputs_and_gradients_are_stocks(family, padding, packed_layers):
     with ff.backend("torch"):
         check_family(family, padding, packed_layers)

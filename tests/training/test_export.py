@@ -31,6 +31,7 @@ def with_random_model(translator, **options):
     return translator
 
 
+@pytest.mark.slow
 def test_transformers_gives_our_translations(trained, translator, out):
     toy.command("export", trained, out, "--to", "transformers")
     assert not list(out.glob("*.py"))
